@@ -1,0 +1,9 @@
+"""Fused dropout kernels that draw the mask from a key and never store it.
+
+The operations are in `maskless.numpy` and `maskless.torch`.
+"""
+
+from maskless._mask import Key, Shard
+
+__all__ = ["Key", "Shard"]
+__version__ = "0.1.0"

@@ -1,0 +1,82 @@
+"""The elementwise kernel: dropout with its optional bias, activation, residual, explicit mask and bias gradient."""
+
+from maskless._cpu.functions import activate, activation_gradient
+from maskless._cpu.masks import SCATTERED_ROWS, decisions_for
+from maskless._cpu.memory import Lanes, Row, decode, encode
+from maskless._cpu.simd import F32, I8, Value, constant, loop, select
+from maskless._cpu.target import LANES
+from maskless._cpu.tiling import Options, Walk, accumulate, loops_of, tiled_launch
+from maskless._layout import Axis, merge_axes
+from maskless._mask import ACTIVATIONS
+from maskless._problem import Launch, Problem
+
+_STREAMED = ("x", "dy", "residual", "out", "mask", "mask_out")
+
+
+def prepare(problem: Problem) -> Launch:
+    loops = merge_axes(problem.in_memory_order(loops_of(problem)))
+    if not loops or loops[-1].steps[-2] in (0, 1):
+        return tiled_launch(problem, elementwise, loops)
+    # The mask index is scattered along a row, so the rows must be an axis along which it is consecutive or constant.
+    *outer, columns = loops
+    suited = sorted((axis for axis in outer if axis.steps[-2] in (0, 1)), key=lambda axis: axis.steps[-2])
+    rows = suited[-1] if suited else Axis(1, (0,) * len(columns.steps))
+    return tiled_launch(problem, elementwise, [*(axis for axis in outer if axis is not rows), rows, columns], SCATTERED_ROWS)
+
+
+def elementwise(options: Options, block: Value) -> None:
+    walk = Walk(options, block)
+    decisions = decisions_for(walk)
+    for strip in walk.strips():
+        for piece in decisions.pieces(strip):
+            for row in loop(0, piece.rows):
+                rows = walk.rows_at(walk.advance(piece.origins, row))
+                for at, keep in decisions.vectors(piece, row):
+                    _step(walk, rows, at, keep)
+
+
+def _step(walk: Walk, rows: dict[str, Row], at: Lanes, keep: Value | None) -> None:
+    op = walk.options.op
+    for name in _STREAMED:
+        if name in rows and name != op.packed:
+            rows[name].prefetch(at)
+    if "mask" in rows and op.packed != "mask":
+        keep = ~decode(rows["mask"].load_stored(at), rows["mask"].dtype).equals(0)
+    if "out" in rows:
+        result = _result(walk, rows, at, keep)
+        rows["out"].store(at, result)
+        if "dbias" in rows:
+            accumulate(rows["dbias"], at, result)
+    if "mask_out" in rows:
+        keep = constant(I8, 0, LANES).equals(0) if keep is None else keep
+        if op.packed == "mask_out":
+            packed = Row(walk.access["mask_out"], rows["mask_out"].address, walk.own_steps["mask_out"])
+            count = None if at.count is None else (at.count + 7) // 8
+            packed.store_encoded(Lanes(at.column // 8, count), at.only(keep, 0).view(I8))
+        else:
+            store_flags(rows["mask_out"], at, keep)
+
+
+def store_flags(row: Row, at: Lanes, flags: Value) -> None:
+    one = constant(I8, 1) if row.element == I8 else encode(constant(F32, 1.0, LANES), row.dtype)
+    row.store_encoded(at, select(flags, one, 0))
+
+
+def _result(walk: Walk, rows: dict[str, Row], at: Lanes, keep: Value | None) -> Value:
+    real, variant = walk.real, walk.options.op.variant
+    scale = walk.arguments.scale.to(real)
+    x = rows["x"].load(at, real) if "x" in rows else constant(real, 1.0, LANES)
+    if "bias" in rows:
+        x += rows["bias"].load(at, real)
+    dropped: Value | float = 0.0
+    if "dy" in rows:
+        kept = rows["dy"].load(at, real) * scale
+        if variant in ACTIVATIONS:
+            kept = activation_gradient(variant, x, kept)
+    else:
+        kept = (activate(variant, x) if variant in ACTIVATIONS else x) * scale
+        if variant == "affine":
+            shift, dropped = (number.to(real) for number in walk.arguments.numbers)
+            kept += shift
+    result = kept if keep is None else select(keep, kept, dropped)
+    return result + rows["residual"].load(at, real) if "residual" in rows else result

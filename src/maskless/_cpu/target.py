@@ -1,0 +1,23 @@
+"""The processor that Numba compiles for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another than the host."""
+
+import platform
+
+from llvmlite import binding
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+
+CPU_NAME: str = config.CPU_NAME or binding.get_host_cpu_name()
+FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+
+_enabled = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
+_is_arm = platform.machine().lower() in ("aarch64", "arm64")
+
+HAS_MASKED_ACCESS = {"avx512bw", "avx512vl"} <= _enabled
+HAS_FLOAT16_CONVERSION = _is_arm or "f16c" in _enabled
+VECTOR_BITS = 512 if HAS_MASKED_ACCESS else 256 if "avx2" in _enabled else 128
+VECTOR_NAME = {512: "AVX-512", 256: "AVX2", 128: "NEON" if _is_arm else "generic"}[VECTOR_BITS]
+
+# Elements per step of a kernel: two registers of float32, which is one full register of 16-bit data.
+LANES = VECTOR_BITS // 16
+# Counters per draw. Four registers of each word hide the multiplier's latency.
+PHILOX_LANES = VECTOR_BITS // 16

@@ -1,0 +1,182 @@
+"""Cuts a problem into work items, and walks one inside a kernel.
+
+The innermost loop runs over columns. Rows come in strips, and any further axes number the strips. An item is a range
+of strips and a range of columns. The cut depends on the shape alone, so sums do not depend on the thread count.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from maskless._cpu.compile import Program
+from maskless._cpu.launch import Arguments, make_launch
+from maskless._cpu.memory import Access, Lanes, Row, load, store
+from maskless._cpu.simd import F32, F64, I64, Type, Value, Variable, constant, loop, minimum, when
+from maskless._cpu.target import LANES
+from maskless._layout import Axis, axes_of
+from maskless._problem import ROW_SUMS, Launch, Op, Problem
+
+# Beside the operands' addresses, the walk keeps two counts: the mask index, and the position on the last axis but one.
+COUNTS = ("index", "query")
+# Items are small enough to balance the threads, and large enough that two threads seldom fault on one huge page.
+_ITEM_SIZES = (1 << 14, 1 << 21)
+_ITEMS_WANTED = 32
+_SUMMED_ROWS = 64
+
+
+class Options(NamedTuple):
+    """All that is fixed when a kernel is compiled."""
+
+    op: Op
+    operands: tuple[tuple[str, Access], ...]
+    indexing: str  # how the mask index moves along a row: "consecutive", "constant" or "scattered"; "" without a draw
+    is_double: bool
+
+    @property
+    def real(self) -> Type:
+        return F64 if self.is_double else F32
+
+
+def loops_of(problem: Problem) -> list[Axis]:
+    """One loop per axis, with the step of each operand and each count."""
+    rank = len(problem.shape)
+    partial_sum = (0,) * (rank - 1) + (8 if problem.is_double else 4,)
+    strides = [partial_sum if name in ROW_SUMS else problem.strides(name) for name in problem.layouts]
+    indexed = problem.drawn or problem.op.packed == "mask"
+    query = tuple(int(axis == rank - 2 and problem.op.variant == "causal") for axis in range(rank))
+    return axes_of(problem.shape, [*strides, problem.index_steps if indexed else (0,) * rank, query])
+
+
+def _ceiling(count: int, part: int) -> int:
+    return -(-count // part)
+
+
+def tiled_launch(
+    problem: Problem,
+    program: Program,
+    loops: Sequence[Axis],
+    most_rows: int = 2**63,
+    whole_rows: bool = False,
+    thread_bytes: int = 0,
+) -> Launch:
+    """`loops` go from the outermost to the columns. `most_rows` limits a strip."""
+    still = Axis(1, (0,) * (len(problem.layouts) + len(COUNTS)))
+    *outer, rows, columns = [*[still] * (2 - len(loops)), *loops]
+    sums = [number for number, name in enumerate(problem.layouts) if name in ROW_SUMS]
+    width = problem.shape[-1] if sums else 0
+    sums_by_column = bool(sums and columns.steps[sums[0]])
+
+    size = min(max(math.prod(problem.shape) // _ITEMS_WANTED, _ITEM_SIZES[0]), _ITEM_SIZES[1])
+    least_rows = _SUMMED_ROWS if sums_by_column else most_rows if most_rows < 2**63 else 1
+    widest = _ceiling(size // max(1, min(least_rows, rows.size)), 1024) * 1024
+    item_columns = max(1, columns.size if whole_rows else min(columns.size, widest))
+    item_rows = max(least_rows, max(size, 0 if sums_by_column else _SUMMED_ROWS * width) // item_columns)
+    strip_rows = max(1, min(rows.size, item_rows, most_rows))
+    item_strips = item_rows // strip_rows
+    strips_per_plane = max(1, _ceiling(rows.size, strip_rows))
+    strips = strips_per_plane * math.prod(axis.size for axis in outer)
+    groups, blocks = max(1, _ceiling(strips, item_strips)), max(1, _ceiling(columns.size, item_columns))
+
+    # Items that share rows but not columns can share a row of partial sums.
+    items_per_partial = blocks if sums_by_column else 1
+    partial_bytes = _ceiling(width, 64) * 64 * (8 if problem.is_double else 4)
+    words = [blocks, item_columns, columns.size, strips, item_strips, strips_per_plane, strip_rows, rows.size]
+    words += [len(outer), width, items_per_partial, partial_bytes, _ceiling(math.prod(problem.shape), 8)]
+    words += [*columns.steps, *rows.steps]
+    words += [layout.strides[-1] if layout.strides else 0 for layout in problem.layouts.values()]
+    words += [word for axis in reversed(outer) for word in (axis.size, *axis.steps)]
+    shared_bytes = groups * blocks // items_per_partial * len(sums) * partial_bytes
+    return make_launch(problem, program, _options(problem, columns), groups * blocks, words, shared_bytes, thread_bytes)
+
+
+def _options(problem: Problem, columns: Axis) -> Options:
+    operands = []
+    for (name, layout), step in zip(problem.layouts.items(), columns.steps, strict=False):
+        if name in ROW_SUMS:
+            access = Access(layout.dtype, "dense" if step else "repeat")
+        else:
+            access = Access.of(layout.dtype, layout.strides[0] if name == problem.op.packed else step)
+        operands.append((name, access if columns.size > 1 else Access(layout.dtype)))
+    indexing = {0: "constant", 1: "consecutive"}.get(columns.steps[-2] if columns.size > 1 else 1, "scattered")
+    indexed = problem.drawn or problem.op.packed == "mask"
+    return Options(problem.op, tuple(operands), indexing if indexed else "", problem.is_double)
+
+
+class Strip(NamedTuple):
+    """Some rows, and the range of their columns that belongs to the current item."""
+
+    origins: dict[str, Value]  # each operand's address, and each count, at column 0 of the first row
+    rows: Value
+    start: Value
+    stop: Value
+
+
+class Walk:
+    """The kernel's side of `tiled_launch`."""
+
+    def __init__(self, options: Options, block: Value) -> None:
+        self.options, self.real = options, options.real
+        self.access = dict(options.operands)
+        self.arguments = arguments = Arguments(block, [*self.access])
+        self._names = [*self.access, *COUNTS]
+        self._sums = [name for name in self.access if name in ROW_SUMS]
+        self._blocks, self._item_columns, self.columns, self._strips, self._item_strips = arguments.words(5)
+        self._strips_per_plane, self._strip_rows, self._rows, self._outer_count = arguments.words(4)
+        self._width, self._items_per_partial, self._partial_bytes, self.packed_bytes = arguments.words(4)
+        self.column_steps = dict(zip(self._names, arguments.words(len(self._names)), strict=True))
+        self.row_steps = dict(zip(self._names, arguments.words(len(self._names)), strict=True))
+        self.own_steps = dict(zip(self.access, arguments.words(len(self.access)), strict=True))
+        self._partial_dtype = "float64" if options.is_double else "float32"
+
+    def strips(self) -> Iterator[Strip]:
+        arguments = self.arguments
+        for item in arguments.items():
+            first, start = item // self._blocks * self._item_strips, item % self._blocks * self._item_columns
+            origins = arguments.addresses | {"index": arguments.first_index, "query": constant(I64, 0)}
+            origins |= {name: self._partial(name, item // self._items_per_partial) for name in self._sums}
+            for strip in loop(first, minimum(first + self._item_strips, self._strips)):
+                row = strip % self._strips_per_plane * self._strip_rows
+                moved = self.advance(self._plane(origins, strip // self._strips_per_plane), row)
+                stop = minimum(start + self._item_columns, self.columns)
+                yield Strip(moved, minimum(self._rows - row, self._strip_rows), start, stop)
+            if self._sums:
+                with when(arguments.finish_item()):
+                    self._add_up_partials()
+
+    def advance(self, origins: dict[str, Value], rows: Value) -> dict[str, Value]:
+        return {name: origin + rows * self.row_steps[name] for name, origin in origins.items()}
+
+    def rows_at(self, origins: dict[str, Value]) -> dict[str, Row]:
+        """A summed output's row is its item's row of partial sums."""
+        partials = {name: self.access[name]._replace(dtype=self._partial_dtype) for name in self._sums}
+        accesses = self.access | partials
+        return {name: Row(access, origins[name], self.column_steps[name]) for name, access in accesses.items()}
+
+    def _plane(self, origins: dict[str, Value], number: Value) -> dict[str, Value]:
+        moved, rest = {name: Variable(origins[name]) for name in self._names}, Variable(number)
+        for axis in loop(0, self._outer_count):
+            record = self.arguments.rest + axis * (8 * (1 + len(self._names)))
+            position, rest.value = rest.value % load(record, I64), rest.value // load(record, I64)
+            for place, name in enumerate(self._names, 1):
+                moved[name].value += position * load(record + 8 * place, I64)
+        return {name: variable.value for name, variable in moved.items()}
+
+    def _partial(self, name: str, number: Value) -> Value:
+        return self.arguments.shared_scratch + (number * len(self._sums) + self._sums.index(name)) * self._partial_bytes
+
+    def _add_up_partials(self) -> None:
+        for name in self._sums:
+            output = Row(self.access[name]._replace(walk="strided"), self.arguments.addresses[name], self.own_steps[name])
+            for column in loop(0, self._width, LANES):
+                total = Variable(constant(F64, 0.0, LANES))
+                for number in loop(0, self.arguments.item_count // self._items_per_partial):
+                    total.value += Row(Access(self._partial_dtype), self._partial(name, number)).load(Lanes(column, None), F64)
+                output.store(Lanes(column, minimum(self._width - column, LANES)), total.value)
+
+
+def accumulate(partial: Row, at: Lanes, value: Value) -> None:
+    """Add to a row of partial sums."""
+    if partial.walk == "dense":
+        partial.store(at, partial.load(at, value.element) + value)
+    else:
+        store(partial.address, load(partial.address, value.element) + at.only(value).sum())

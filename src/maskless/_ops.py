@@ -1,0 +1,145 @@
+"""The one way down to the kernels: check the buffers, pick the back end, and write into the given outputs."""
+
+import functools
+import importlib
+import itertools
+import math
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from maskless import _cpu
+from maskless._layout import FLOATS, MASK_DTYPES, Form, Layout, layout_of, locate, overlap
+from maskless._mask import Draw, Ints, Where, index_map
+from maskless._problem import MASKS, OUTPUTS, ROW_INPUTS, ROW_SUMS, Launch, Op, Problem
+
+ELEMENTWISE = Op()
+Labels = tuple[tuple[str, str], ...]  # (operand, the name that the caller knows it by)
+
+
+class _Neighbours(NamedTuple):
+    """Two operands that must not overlap, and the distances between their addresses at which they might."""
+
+    output: int
+    other: int
+    nearest: int
+    farthest: int
+    may_coincide: bool
+
+
+class _Plan(NamedTuple):
+    launch: Launch
+    neighbours: list[_Neighbours]
+    layouts: list[Layout]
+    labels: list[str]
+    index_steps: Ints
+
+
+def run(
+    op: Op,
+    draw: Draw,
+    operands: dict[str, Any],
+    numbers: tuple[float, float] = (0.0, 0.0),
+    labels: Labels = (),
+    shape: Ints | None = None,
+) -> None:
+    """Run one kernel on the operands that are not None. The first sets the shape, unless `shape` is given.
+
+    Everything that depends only on shapes, strides and dtypes is checked once, and remembered with the launch.
+    """
+    arrays, addresses, forms = [], [], []
+    for name, array in operands.items():
+        if array is not None:
+            address, form = locate(dict(labels).get(name, name) if labels else name, array)
+            arrays.append(array)
+            addresses.append(address)
+            forms.append((name, form))
+    shared_axes, whole, start = draw.where
+    backend = os.environ.get("MASKLESS_BACKEND")
+    plan = _plan(op, tuple(forms), shape, shared_axes, whole, draw.key is not None, backend, labels)
+    for output, other, nearest, farthest, may_coincide in plan.neighbours:
+        distance = addresses[other] - addresses[output]
+        if nearest < distance < farthest and (distance or not may_coincide):
+            _refuse_overlap(plan, addresses, output, other)
+    first_index = draw.offset
+    if start:
+        first_index += sum(position * step for position, step in zip(start, plan.index_steps, strict=True))
+    plan.launch(arrays, addresses, draw, first_index, numbers)
+
+
+def _refuse_overlap(plan: _Plan, addresses: list[int], output: int, other: int) -> None:
+    if overlap(addresses[output], plan.layouts[output], addresses[other], plan.layouts[other]):
+        raise ValueError(
+            f"{plan.labels[output]} must not overlap {plan.labels[other]}, "
+            f"got buffers that start {addresses[other] - addresses[output]} bytes apart"
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    op: Op,
+    forms: tuple[tuple[str, Form], ...],
+    shape: Ints | None,
+    shared_axes: Ints,
+    whole: Ints,
+    drawn: bool,
+    backend: str | None,
+    labels: Labels,
+) -> _Plan:
+    label = {name: name for name, _ in forms} | dict(labels)
+    layouts = {name: layout_of(label[name], form, _dtypes(op, name)) for name, form in forms}
+    first = next(iter(layouts.values()))
+    shape = first.shape if shape is None else shape
+    for name, layout in layouts.items():
+        _check_shape(op, name, label[name], layout.shape, shape)
+        if layout.device != first.device:
+            raise ValueError(f"{label[name]} must be on {first.device} like {label[forms[0][0]]}, got {layout.device}")
+        if name in OUTPUTS and not layout.writable:
+            raise ValueError(f"{label[name]} must be writable, got a read-only array")
+        if name in OUTPUTS and layout.may_overlap_itself():
+            raise ValueError(f"{label[name]} must not overlap itself, got byte strides {layout.strides}")
+    problem = Problem(op, shape, layouts, index_map(shape, Where(shared_axes, whole))[1], drawn)
+    launch = _backend(backend, first.device)(problem)
+    return _Plan(launch, _neighbours(layouts), [*layouts.values()], [*map(label.__getitem__, layouts)], problem.index_steps)
+
+
+def _dtypes(op: Op, name: str) -> tuple[str, ...]:
+    return ("uint8",) if name == op.packed else MASK_DTYPES if name in MASKS else FLOATS
+
+
+def _check_shape(op: Op, name: str, label: str, given: Ints, shape: Ints) -> None:
+    if name == "attn_mask":
+        sizes = zip(reversed(given), reversed(shape), strict=False)
+        if len(given) > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+            raise ValueError(f"{label} must broadcast to shape {shape}, got {given}")
+        return
+    if name in ROW_INPUTS + ROW_SUMS:
+        if not shape:
+            raise ValueError(f"{label} needs an input with at least one axis, got shape {shape}")
+        shape = shape[-1:]
+    elif name == op.packed:
+        shape = (-(-math.prod(shape) // 8),)
+    if given != shape:
+        raise ValueError(f"{label} must have shape {shape}, got {given}")
+
+
+def _neighbours(layouts: dict[str, Layout]) -> list[_Neighbours]:
+    pairs = []
+    for (i, (name, output)), (j, (other_name, other)) in itertools.permutations(enumerate(layouts.items()), 2):
+        if name in OUTPUTS and output.size and other.size:
+            (low, high), (other_low, other_high) = output.span(), other.span()
+            # A kernel reads each element of its inputs before it writes the same element of its data outputs.
+            in_place = name in ("out", "second_out") and other_name in ("x", "dy", "residual")
+            pairs.append(_Neighbours(i, j, low - other_high, high - other_low, in_place and output.same_places(other)))
+    return pairs
+
+
+def _backend(name: str | None, device: str) -> Callable[[Problem], Launch]:
+    name = name or ("cpu" if device == "cpu" else "triton")
+    if name == "triton":
+        return importlib.import_module("maskless._gpu").prepare
+    if name != "cpu":
+        raise ValueError(f"MASKLESS_BACKEND must be 'cpu' or 'triton', got {name!r}")
+    if device != "cpu":
+        raise ValueError(f"MASKLESS_BACKEND=cpu needs data on the CPU, got device {device}")
+    return _cpu.prepare

@@ -1,0 +1,95 @@
+"""Every operation in slow, obvious NumPy. This is the definition that the kernels are tested against.
+
+Functions take the mask as a boolean array and compute in float64, except `dropout`, whose rounding is specified.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from maskless._mask import Key, Shard
+
+Array = np.ndarray
+
+
+def philox(low: Any, high: Any, seed: int, rounds: int = 10) -> Array:
+    """Philox4x32 for the counter (low, high), both 64 bits. The four words are on the last axis."""
+    low, high = np.broadcast_arrays(np.asarray(low, np.uint64), np.asarray(high, np.uint64))
+    c0, c1, c2, c3 = low % 2**32, low >> 32, high % 2**32, high >> 32
+    k0, k1 = seed % 2**32, seed >> 32
+    for _ in range(rounds):
+        first, second = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1, c2, c3 = (second >> 32) ^ c1 ^ k0, second % 2**32, (first >> 32) ^ c3 ^ k1, first % 2**32
+        k0, k1 = (k0 + 0x9E3779B9) % 2**32, (k1 + 0xBB67AE85) % 2**32
+    return np.stack([c0, c1, c2, c3], axis=-1)
+
+
+def draws(indices: Array, key: Key) -> Array:
+    block = philox(indices // 8, key.stream, key.seed)
+    word = np.take_along_axis(block, (indices % 8 // 2).astype(np.intp)[..., None], axis=-1)[..., 0]
+    return np.where(indices % 2 == 1, word, (word >> 16) | (word % 2**16 << 16))
+
+
+def keep_mask(
+    shape: Sequence[int], p: float, rng: Key | int, shared_axes: Sequence[int] = (), shard: Shard | None = None
+) -> Array:
+    shard = shard or Shard(shape, [0] * len(shape))
+    shared = {axis % len(shape) for axis in shared_axes}
+    indices = np.zeros(shape, np.uint64)
+    for axis, positions in enumerate(np.indices(shape, np.uint64, sparse=True)):
+        if axis not in shared:
+            indices = indices * shard.shape[axis] + positions + shard.start[axis]
+    key = rng if isinstance(rng, Key) else Key(rng)
+    return (draws(indices.reshape(-1), key) >= round(p * 2**32)).reshape(shape)
+
+
+def dropout(x: Array, mask: Array, p: float, mode: str = "upscale_in_train") -> Array:
+    real = np.float64 if x.dtype == np.float64 else np.float32
+    scale = 1 / (1 - p) if mode == "upscale_in_train" and p < 1 else 1
+    with np.errstate(all="ignore"):
+        return np.where(mask, x.astype(real) * real(scale), real(0)).astype(x.dtype)
+
+
+def _wide(x: Array | None, missing: float = 0.0) -> Array:
+    return np.asarray(missing if x is None else x).astype(np.float64)
+
+
+def _sum_of_rows(x: Array) -> Array:
+    return x.sum(axis=tuple(range(x.ndim - 1)))
+
+
+def activation_and_slope(activation: str, x: Array) -> tuple[Array, Array]:
+    if activation == "relu":
+        return np.maximum(x, 0), (x > 0).astype(np.float64)
+    if activation == "gelu":
+        gate = np.vectorize(math.erfc, otypes=[np.float64])(-x / math.sqrt(2)) / 2
+        gate_slope = np.exp(-(x**2) / 2) / math.sqrt(2 * math.pi)
+    elif activation == "gelu_tanh":
+        tanh = np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+        gate, gate_slope = (1 + tanh) / 2, (1 - tanh**2) / 2 * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * x**2)
+    else:
+        gate = (1 + np.tanh(x / 2)) / 2
+        gate_slope = gate * (1 - gate)
+    return x * gate, gate + x * gate_slope
+
+
+def bias_dropout_add(x: Array, bias: Array | None, residual: Array | None, mask: Array, p: float) -> Array:
+    return dropout(np.asarray(_wide(x) + _wide(bias)), mask, p) + _wide(residual)
+
+
+def bias_dropout_add_backward(dy: Array, mask: Array, p: float) -> tuple[Array, Array]:
+    dx = dropout(_wide(dy), mask, p)
+    return dx, _sum_of_rows(dx)
+
+
+def bias_act_dropout(x: Array, bias: Array | None, activation: str, mask: Array, p: float) -> Array:
+    return dropout(np.asarray(activation_and_slope(activation, _wide(x) + _wide(bias))[0]), mask, p)
+
+
+def bias_act_dropout_backward(
+    dy: Array, x: Array, bias: Array | None, activation: str, mask: Array, p: float
+) -> tuple[Array, Array]:
+    dx = dropout(_wide(dy), mask, p) * activation_and_slope(activation, _wide(x) + _wide(bias))[1]
+    return dx, _sum_of_rows(dx)

@@ -1,0 +1,213 @@
+"""Dropout on NumPy arrays. See docs/interface.md for the arguments that all functions share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from maskless import _explicit, _keys, _mask, _ops
+from maskless._layout import FLOATS, dtype_name
+from maskless._mask import Draw, Shard
+from maskless._problem import Op
+
+__all__ = [
+    "apply_mask",
+    "bias_act_dropout",
+    "bias_act_dropout_backward",
+    "bias_dropout_add",
+    "bias_dropout_add_backward",
+    "dropout",
+    "keep_mask",
+]
+
+Array = np.ndarray
+
+
+def _result_dtype(**arrays: Any) -> np.dtype:
+    """Check the arrays' types. The first is required, and the rest may be None."""
+    dtypes = set()
+    for number, (name, array) in enumerate(arrays.items()):
+        if array is None and number:
+            continue
+        if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
+            raise TypeError(f"{name} must be a NumPy array, got {type(array).__name__}")
+        if dtype_name(array.dtype) not in FLOATS:
+            raise TypeError(f"{name} must have one of the dtypes {', '.join(FLOATS)}, got {array.dtype}")
+        dtypes.add(array.dtype)
+    # NumPy has no rule for float16 with bfloat16, and adds them in float32.
+    return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
+
+
+def _draw(shape: Sequence[int], p: Any, training: bool, rng: Any, shared_axes: Any, mode: Any, shard: Any) -> Draw:
+    p = _mask.check_p(p)
+    where, scale = _mask.check_where(shape, shared_axes, shard), _mask.scale_of(p, training, mode)
+    _keys.check_rng(rng)
+    return Draw(_keys.key_from(rng) if training and p else None, p, scale, where)
+
+
+def _output(out: Any, like: Array, dtype: np.dtype) -> Array:
+    if out is None:
+        return np.empty_like(like, dtype, order="C" if 0 in like.strides else "K", subok=False)
+    if _result_dtype(out=out) != dtype:
+        raise TypeError(f"out must have dtype {dtype}, got {out.dtype}")
+    return out
+
+
+def _require_key(p: float, rng: Any) -> None:
+    if _mask.check_p(p) and rng is None:
+        raise ValueError("rng must be what the forward call was given, got None")
+
+
+def dropout(
+    x: Array,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    rng: Any = None,
+    shared_axes: Sequence[int] = (),
+    mode: str = "upscale_in_train",
+    shard: Shard | None = None,
+    out: Array | None = None,
+) -> Array:
+    """Zero each element with probability `p`, and scale the rest.
+
+    >>> dropout(np.ones(8, np.float32), 0.5, rng=0)
+    array([2., 0., 2., 2., 2., 2., 2., 2.], dtype=float32)
+    """
+    dtype = _result_dtype(x=x)
+    if inplace and out is not None:
+        raise ValueError(f"out must be None when inplace is true, got {type(out).__name__}")
+    out = x if inplace else _output(out, x, dtype)
+    draw = _draw(x.shape, p, training, rng, shared_axes, mode, shard)
+    _ops.run(_ops.ELEMENTWISE, draw, {"x": x, "out": out}, labels=(("out", "x"),) if inplace else ())
+    return out
+
+
+def bias_dropout_add(
+    x: Array,
+    bias: Array | None,
+    residual: Array | None,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    rng: Any = None,
+    shared_axes: Sequence[int] = (),
+    mode: str = "upscale_in_train",
+    shard: Shard | None = None,
+    out: Array | None = None,
+) -> Array:
+    """`dropout(x + bias) + residual`, in one pass."""
+    out = _output(out, x, _result_dtype(x=x, bias=bias, residual=residual))
+    draw = _draw(x.shape, p, training, rng, shared_axes, mode, shard)
+    _ops.run(_ops.ELEMENTWISE, draw, {"x": x, "bias": bias, "residual": residual, "out": out})
+    return out
+
+
+def bias_act_dropout(
+    x: Array,
+    bias: Array | None,
+    activation: str,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    rng: Any = None,
+    shared_axes: Sequence[int] = (),
+    mode: str = "upscale_in_train",
+    shard: Shard | None = None,
+    out: Array | None = None,
+) -> Array:
+    """`dropout(activation(x + bias))`, in one pass."""
+    op = Op(variant=_mask.check_activation(activation))
+    out = _output(out, x, _result_dtype(x=x, bias=bias))
+    _ops.run(op, _draw(x.shape, p, training, rng, shared_axes, mode, shard), {"x": x, "bias": bias, "out": out})
+    return out
+
+
+def bias_dropout_add_backward(
+    dy: Array,
+    p: float,
+    *,
+    rng: Any = None,
+    shared_axes: Sequence[int] = (),
+    mode: str = "upscale_in_train",
+    shard: Shard | None = None,
+    out: Array | None = None,
+) -> tuple[Array, Array]:
+    """Return `(dx, dbias)` for `dropout` or `bias_dropout_add`. The residual's gradient is `dy` itself."""
+    _require_key(p, rng)
+    dx = _output(out, dy, _result_dtype(dy=dy))
+    dbias = np.empty(dy.shape[-1:], dy.dtype)
+    draw = _draw(dy.shape, p, True, rng, shared_axes, mode, shard)
+    _ops.run(_ops.ELEMENTWISE, draw, {"dy": dy, "out": dx, "dbias": dbias if dy.ndim else None})
+    return dx, dbias if dy.ndim else dx.copy()
+
+
+def bias_act_dropout_backward(
+    dy: Array,
+    x: Array,
+    bias: Array | None,
+    activation: str,
+    p: float,
+    *,
+    rng: Any = None,
+    shared_axes: Sequence[int] = (),
+    mode: str = "upscale_in_train",
+    shard: Shard | None = None,
+    out: Array | None = None,
+) -> tuple[Array, Array | None]:
+    """Return `(dx, dbias)` for `bias_act_dropout`, each in its input's dtype. Without a bias, `dbias` is None."""
+    _require_key(p, rng)
+    op = Op(variant=_mask.check_activation(activation))
+    _result_dtype(dy=dy, bias=bias)
+    dx = _output(out, x, _result_dtype(x=x))
+    dbias = None if bias is None else np.empty(bias.shape, bias.dtype)
+    draw = _draw(x.shape, p, True, rng, shared_axes, mode, shard)
+    _ops.run(op, draw, {"x": x, "dy": dy, "bias": bias, "out": dx, "dbias": dbias})
+    return dx, dbias
+
+
+def keep_mask(
+    shape: int | Sequence[int],
+    p: float,
+    *,
+    rng: Any = None,
+    shared_axes: Sequence[int] = (),
+    shard: Shard | None = None,
+    dtype: DTypeLike = bool,
+    packed: bool = False,
+    out: Array | None = None,
+) -> Array:
+    """The mask that the other functions use, 1 where kept. A given `out` keeps its own dtype.
+
+    >>> keep_mask(8, 0.5, rng=0, dtype=np.uint8), keep_mask(8, 0.5, rng=0, packed=True)
+    (array([1, 0, 1, 1, 1, 1, 1, 1], dtype=uint8), array([253], dtype=uint8))
+    """
+    sizes = _mask.check_ints("shape", shape)
+    name = _explicit.check_mask_dtype(np.dtype(dtype), packed)
+    if out is None:
+        out = np.empty(_explicit.stored_shape(sizes, packed), name)
+    elif not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a NumPy array, got {type(out).__name__}")
+    draw = _draw(sizes, p, True, rng, shared_axes, "upscale_in_train", shard)
+    _explicit.write_mask(draw, sizes, packed, out, lambda shape: np.empty(shape, np.uint8))
+    return out
+
+
+def apply_mask(
+    x: Array,
+    mask: Array,
+    p: float,
+    *,
+    packed: bool = False,
+    mode: str = "upscale_in_train",
+    out: Array | None = None,
+) -> Array:
+    """Dropout with a given mask, in which anything but 0 keeps."""
+    out = _output(out, x, _result_dtype(x=x))
+    if not isinstance(mask, np.ndarray):
+        raise TypeError(f"mask must be a NumPy array, got {type(mask).__name__}")
+    draw = Draw(None, 0.0, _mask.scale_of(_mask.check_p(p), True, mode))
+    _ops.run(_explicit.READ_PACKED if packed else _ops.ELEMENTWISE, draw, {"x": x, "mask": mask, "out": out})
+    return out

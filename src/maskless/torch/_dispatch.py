@@ -1,0 +1,127 @@
+"""The steps that every function shares: check the tensors, draw the key, and choose the way down."""
+
+import functools
+import importlib.util
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskless import _keys, _mask
+from maskless._layout import FLOATS
+from maskless._mask import Draw, Key
+from maskless.torch._autograd import apply, is_plain
+from maskless.torch._operation import Call, Operation, Tensors
+
+FLOAT_DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def obstacle(x: Tensor) -> str:
+    """Why the kernels cannot take this tensor, whatever its shape; empty if they can."""
+    if x.is_nested or x.layout is not torch.strided:
+        return "a nested tensor" if x.is_nested else f"a tensor of layout {x.layout}"
+    if x.dtype not in FLOAT_DTYPES:
+        return f"a tensor of dtype {x.dtype}"
+    if x.is_cpu or x.is_meta or (x.is_cuda and _HAS_TRITON):
+        return ""
+    return f"a tensor on {x.device.type}" + " without Triton installed" * x.is_cuda
+
+
+def check_tensor(name: str, x: Any, like: Tensor | None = None, shape: Sequence[int] | None = None) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}")
+    if obstacle(x):
+        raise TypeError(f"{name} must be a dense {'/'.join(FLOATS)} tensor on a CPU or GPU, got {obstacle(x)}")
+    check_beside(name, x, like, shape)
+
+
+def check_beside(name: str, x: Tensor, like: Tensor | None, shape: Sequence[int] | None) -> None:
+    if like is not None and x.device != like.device:
+        raise ValueError(f"{name} must be on {like.device} like the input, got {x.device}")
+    if shape is not None and x.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(x.shape)}")
+
+
+def check_optional(x: Tensor, residual: Any = None, **rows: Any) -> None:
+    """Check the input, a residual of its shape, and tensors that are one of its rows long."""
+    check_tensor("x", x)
+    if residual is not None:
+        check_tensor("residual", residual, x, x.shape)
+    for name, row in rows.items():
+        if row is not None:
+            if not x.dim():
+                raise ValueError(f"{name} needs an input with at least one axis, got shape ()")
+            check_tensor(name, row, x, x.shape[-1:])
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=4)
+
+
+def warn_left_to_torch(reason: str) -> None:
+    if not torch.compiler.is_compiling():
+        _warn_once(f"maskless leaves dropout on {reason} to torch")
+
+
+def goes_to_torch(x: Any, drops: bool, customised: bool) -> bool:
+    """For functions that torch has too: whether its own must take this input. Anything else bad is an error."""
+    if isinstance(x, Tensor):
+        reason = obstacle(x)
+        if not reason:
+            return False
+        if not customised and (x.is_floating_point() or x.is_complex()):
+            if drops:
+                warn_left_to_torch(reason)
+            return True
+    elif isinstance(x, torch.fx.Proxy) and not customised:
+        return True
+    check_tensor("x", x)
+    return False
+
+
+def draw_key(rng: Any, device: torch.device, plain: bool) -> Any:
+    """A plain call gets a key on the CPU as integers. A tensor is never the caller's, who may change it before backward."""
+    if rng is None:
+        key = torch.randint(_keys.TORCH_WORD_LIMIT, (2,), device=device)
+    elif isinstance(rng, Tensor):
+        if not rng.is_cpu and rng.device != device:
+            raise ValueError(f"rng must be on the CPU or on {device} like the input, got {rng.device}")
+        key = rng.reshape(-1).clone()
+    elif isinstance(rng, Key | int):
+        if isinstance(rng, Key) and torch.compiler.is_dynamo_compiling():
+            return torch.as_tensor(rng._words, device=device).clone()  # type: ignore[union-attr]
+        return _keys.key_from(rng)
+    else:
+        if torch._C._current_graph_task_id() != -1:
+            warnings.warn(
+                "rng is a generator and is drawn from during backward. Checkpointing restores only the default "
+                "generators, so the recomputed mask differs and gradients are wrong: pass a key, or rng=None",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+        key = _keys.key_from(rng)
+        if type(key) is tuple:
+            return key
+    return _keys.host_key(key) if plain and key.is_cpu else key.to(device)
+
+
+def check_draw(shape: Sequence[int], p: Any, training: bool, rng: Any, shared_axes: Any, mode: Any, shard: Any) -> Draw:
+    """The draw, still without its key. Its `p` is 0 if nothing is dropped."""
+    p = _mask.check_p(p)
+    if rng is not None:
+        _keys.check_rng(rng)
+    where = _mask.check_where(shape, shared_axes, shard)
+    return Draw(None, p if training else 0.0, _mask.scale_of(p, training, mode), where)
+
+
+def dispatch(
+    operation: Operation, inputs: Tensors, draw: Draw, rng: Any, variant: str = "", numbers: Sequence[float] = ()
+) -> Tensors:
+    plain = is_plain(inputs, rng)
+    if draw.p:
+        draw = Draw(draw_key(rng, inputs[0].device, plain), draw.p, draw.scale, draw.where)
+    return apply(operation, Call(draw, variant, numbers), inputs, plain)

@@ -1,0 +1,156 @@
+"""The elementwise functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskless import _explicit, _mask, _ops
+from maskless._layout import FLOATS, MASK_DTYPES, dtype_name, layout_of, locate
+from maskless._mask import Draw, Shard
+from maskless.torch._autograd import FusedInPlace, is_plain, key_tensor, register
+from maskless.torch._composed import flatten_draw, write_mask
+from maskless.torch._dispatch import (
+    check_beside,
+    check_draw,
+    check_optional,
+    check_tensor,
+    dispatch,
+    draw_key,
+    goes_to_torch,
+)
+from maskless.torch._elementwise import APPLY_MASK, BIAS_ACT_DROPOUT, BIAS_DROPOUT_ADD, DROPOUT
+from maskless.torch._operation import Call
+
+register(DROPOUT, BIAS_DROPOUT_ADD, BIAS_ACT_DROPOUT, APPLY_MASK)
+
+
+def dropout(
+    x: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    rng: Any = None,
+    shared_axes: Sequence[int] = (),
+    mode: str = "upscale_in_train",
+    shard: Shard | None = None,
+) -> Tensor:
+    """Zero each element with probability `p`, and scale the rest. With nothing to do, it returns `x` itself.
+
+    >>> dropout(torch.ones(8), 0.5, rng=0)
+    tensor([2., 0., 2., 2., 2., 2., 2., 2.])
+    """
+    customised = rng is not None or shard is not None or shared_axes != () or mode != "upscale_in_train"
+    if goes_to_torch(x, training, customised):
+        return F.dropout(x, p, training, inplace)
+    draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
+    if not draw.p and draw.scale == 1:
+        return x
+    return _dropout_in_place(x, draw, rng) if inplace else dispatch(DROPOUT, (x,), draw, rng)[0]
+
+
+def _dropout_in_place(x: Tensor, draw: Draw, rng: Any) -> Tensor:
+    if not is_plain((x,), rng) or x.is_inference() != torch.is_inference_mode_enabled():
+        return x.copy_(dispatch(DROPOUT, (x,), draw, rng)[0])
+    if not x.is_contiguous() and layout_of("x", locate("x", x)[1], FLOATS).may_overlap_itself():
+        raise ValueError(f"x must not overlap itself when inplace is true, got strides {x.stride()}")
+    if draw.p:
+        draw = draw._replace(key=draw_key(rng, x.device, plain=True))
+    FusedInPlace.apply(x, DROPOUT, Call(draw))
+    _ops.run(_ops.ELEMENTWISE, draw, {"x": x, "out": x})
+    return x
+
+
+def bias_dropout_add(
+    x: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    rng: Any = None,
+    shared_axes: Sequence[int] = (),
+    mode: str = "upscale_in_train",
+    shard: Shard | None = None,
+) -> Tensor:
+    """`dropout(x + bias) + residual`, in one pass each way."""
+    check_optional(x, residual, bias=bias)
+    draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
+    return dispatch(BIAS_DROPOUT_ADD, (x, bias, residual), draw, rng)[0]
+
+
+def bias_act_dropout(
+    x: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    rng: Any = None,
+    shared_axes: Sequence[int] = (),
+    mode: str = "upscale_in_train",
+    shard: Shard | None = None,
+) -> Tensor:
+    """`dropout(activation(x + bias))`, in one pass each way."""
+    check_optional(x, bias=bias)
+    draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
+    return dispatch(BIAS_ACT_DROPOUT, (x, bias), draw, rng, _mask.check_activation(activation))[0]
+
+
+def keep_mask(
+    shape: int | Sequence[int],
+    p: float,
+    *,
+    rng: Any = None,
+    shared_axes: Sequence[int] = (),
+    shard: Shard | None = None,
+    dtype: torch.dtype | type[bool] = torch.bool,
+    packed: bool = False,
+    out: Tensor | None = None,
+    device: torch.device | str | None = None,
+) -> Tensor:
+    """The mask that the other functions use, 1 where kept. A given `out` keeps its own dtype.
+
+    >>> keep_mask(8, 0.5, rng=0, packed=True)
+    tensor([253], dtype=torch.uint8)
+    """
+    symbolic = isinstance(shape, tuple | list) and any(isinstance(size, torch.SymInt) for size in shape)
+    sizes = tuple(shape) if symbolic else _mask.check_ints("shape", shape)  # type: ignore[arg-type]
+    stored = getattr(torch, _explicit.check_mask_dtype(torch.bool if dtype is bool else dtype, packed))
+    draw = check_draw(sizes, p, True, rng, shared_axes, "upscale_in_train", shard)
+    if out is None:
+        device = rng.device if device is None and isinstance(rng, Tensor) else device
+        result = torch.empty(_explicit.stored_shape(sizes, packed), dtype=stored, device=device)
+    else:
+        _check_mask("out", out, None if device is None else torch.empty(0, device=device), sizes, packed)
+        result = out
+    plain = is_plain((result,), rng)
+    key = draw_key(rng, result.device, plain) if draw.p else None
+    if plain:
+        torch.autograd.graph.increment_version(write_mask(draw._replace(key=key), sizes, packed, result))
+        return result
+    key = key_tensor((0, 0) if key is None else key, result.device)
+    mask = torch.ops.maskless.keep_mask(key, list(sizes), result.dtype, packed, *flatten_draw(draw))
+    return mask if out is None else out.copy_(mask)
+
+
+def _check_mask(name: str, mask: Any, like: Tensor | None, shape: Sequence[int], packed: bool) -> None:
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"{name} must be a torch tensor, got {type(mask).__name__}")
+    dtypes = ("uint8",) if packed else MASK_DTYPES
+    if dtype_name(mask.dtype) not in dtypes:
+        raise TypeError(f"{name} must have one of the dtypes {', '.join(dtypes)}, got {mask.dtype}")
+    if mask.requires_grad:
+        raise ValueError(f"{name} is a mask, which has no gradient, got a tensor with requires_grad=True")
+    check_beside(name, mask, like, _explicit.stored_shape(tuple(shape), packed))
+
+
+def apply_mask(x: Tensor, mask: Tensor, p: float, *, packed: bool = False, mode: str = "upscale_in_train") -> Tensor:
+    """Dropout with a given mask, in which anything but 0 keeps."""
+    check_tensor("x", x)
+    _check_mask("mask", mask, x, x.shape, packed)
+    draw = Draw(None, 0.0, _mask.scale_of(_mask.check_p(p), True, mode))
+    return dispatch(APPLY_MASK, (x, mask), draw, None, "packed" if packed else "")[0]
