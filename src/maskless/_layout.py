@@ -11,12 +11,13 @@ import numpy as np
 
 from maskless._mask import Ints
 
-ITEM_SIZES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "bool": 1, "uint8": 1}
 FLOATS = ("float32", "float64", "float16", "bfloat16")
-MASK_DTYPES = ("bool", "uint8", *FLOATS)
+MASK_DTYPES = ("bool", "uint8", *FLOATS, "int8", "int16", "int32", "int64", "uint16", "uint32", "uint64")
+NUMPY_DTYPES = {name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in MASK_DTYPES}
+ITEM_SIZES = {name: dtype.itemsize for name, dtype in NUMPY_DTYPES.items()}
 
 # Formatting a NumPy dtype takes longer than a small kernel.
-_NUMPY_NAMES = {np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name): name for name in ITEM_SIZES}
+_NUMPY_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 
 Form = tuple[Any, ...]
 
@@ -68,17 +69,21 @@ def dtype_name(dtype: Any) -> str:
     return _NUMPY_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
-def locate(name: str, array: Any) -> tuple[int, Form]:
+def locate(array: Any) -> tuple[int, Form]:
     """Return the address, and a hashable form from which `layout_of` gets the rest. This runs on every call."""
     if isinstance(array, np.ndarray):
         return array.ctypes.data, (array.shape, array.strides, array.dtype, None, array.flags.writeable)
-    try:
-        address, form = array.data_ptr(), (array.shape, array.stride(), array.dtype, array.device, True)
-    except (AttributeError, RuntimeError) as error:
-        raise TypeError(f"{name} must be a NumPy array or a dense torch tensor, got {type(array).__name__}") from error
-    if array.is_neg() or (not address and array.numel()):
+    return array.data_ptr(), (array.shape, array.stride(), array.dtype, array.device, True)
+
+
+def check_buffer(name: str, array: Any) -> None:
+    """`locate` takes only what passes this."""
+    if isinstance(array, np.ndarray):
+        return
+    if not is_tensor(array) or array.is_nested or str(array.layout) != "torch.strided":
+        raise TypeError(f"{name} must be a NumPy array or a dense torch tensor, got {type(array).__name__}")
+    if array.is_neg() or (array.numel() and not array.data_ptr()):
         raise TypeError(f"{name} must hold its values in memory, got a lazy, meta or wrapper {type(array).__name__}")
-    return address, form
 
 
 def layout_of(name: str, form: Form, dtypes: Sequence[str]) -> Layout:

@@ -11,6 +11,7 @@ import numpy as np
 
 PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+TILE_MASK_ROUNDS = 8
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 MODES = ("upscale_in_train", "downscale_in_infer")
 

@@ -15,6 +15,8 @@ from maskless._problem import MASKS, OUTPUTS, ROW_INPUTS, ROW_SUMS, Launch, Op, 
 
 ELEMENTWISE = Op()
 Labels = tuple[tuple[str, str], ...]  # (operand, the name that the caller knows it by)
+# Looking up an unset variable in `os.environ` itself raises and catches two exceptions, a tenth of a small call's time.
+_ENVIRONMENT, _BACKEND_VARIABLE = os.environ._data, os.environ.encodekey("MASKLESS_BACKEND")  # type: ignore[attr-defined]
 
 
 class _Neighbours(NamedTuple):
@@ -50,12 +52,12 @@ def run(
     arrays, addresses, forms = [], [], []
     for name, array in operands.items():
         if array is not None:
-            address, form = locate(dict(labels).get(name, name) if labels else name, array)
+            address, form = locate(array)
             arrays.append(array)
             addresses.append(address)
             forms.append((name, form))
     shared_axes, whole, start = draw.where
-    backend = os.environ.get("MASKLESS_BACKEND")
+    backend = _ENVIRONMENT.get(_BACKEND_VARIABLE)
     plan = _plan(op, tuple(forms), shape, shared_axes, whole, draw.key is not None, backend, labels)
     for output, other, nearest, farthest, may_coincide in plan.neighbours:
         distance = addresses[other] - addresses[output]
@@ -83,7 +85,7 @@ def _plan(
     shared_axes: Ints,
     whole: Ints,
     drawn: bool,
-    backend: str | None,
+    backend: Any,
     labels: Labels,
 ) -> _Plan:
     label = {name: name for name, _ in forms} | dict(labels)
@@ -99,7 +101,7 @@ def _plan(
         if name in OUTPUTS and layout.may_overlap_itself():
             raise ValueError(f"{label[name]} must not overlap itself, got byte strides {layout.strides}")
     problem = Problem(op, shape, layouts, index_map(shape, Where(shared_axes, whole))[1], drawn)
-    launch = _backend(backend, first.device)(problem)
+    launch = _backend(backend and os.fsdecode(backend), first.device)(problem)
     return _Plan(launch, _neighbours(layouts), [*layouts.values()], [*map(label.__getitem__, layouts)], problem.index_steps)
 
 

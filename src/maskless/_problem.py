@@ -13,13 +13,31 @@ OUTPUTS = ("out", "mask_out", "second_out", *ROW_SUMS)
 MASKS = ("mask", "mask_out", "attn_mask")
 
 
+class TileGeometry(NamedTuple):
+    """How XeTLA's generator cuts a mask: tiles, each read in blocks, from Philox calls made `simd` at a time."""
+
+    rows: int
+    columns: int
+    block_rows: int
+    block_columns: int
+    simd: int
+    group_tiles: int  # tiles across one workgroup; the grid is padded to whole workgroups
+
+    @property
+    def steps(self) -> int:
+        return -(-self.rows * self.columns // (4 * self.simd))
+
+    def tiles_across(self, width: int) -> int:
+        return -(-width // (self.group_tiles * self.columns)) * self.group_tiles
+
+
 class Op(NamedTuple):
     """A family of kernels and its options. The operands that a call passes choose the rest: `dy` means backward."""
 
     family: str = "elementwise"
     variant: str = ""  # elementwise: an activation, or "affine". softmax: "causal". norm: "layer" or "rms"
     packed: str = ""  # the operand, if any, that holds one bit per element
-    tile: Ints = ()  # the geometry of a tiled mask
+    tile: TileGeometry | None = None
 
 
 class Problem(NamedTuple):

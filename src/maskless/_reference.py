@@ -93,3 +93,19 @@ def bias_act_dropout_backward(
 ) -> tuple[Array, Array]:
     dx = dropout(_wide(dy), mask, p) * activation_and_slope(activation, _wide(x) + _wide(bias))[1]
     return dx, _sum_of_rows(dx)
+
+
+def tile_mask(
+    shape: Sequence[int], p: float, group: Sequence[int], tile: Sequence[int], itemsize: int, seed: int, offset: int, simd: int
+) -> Array:
+    """XeTLA's mask, True where dropped. `group` and `tile` are (rows, columns)."""
+    (tile_rows, tile_columns), line = tile, 64 // itemsize
+    rows, columns = np.indices(shape)
+    linear = rows // tile_rows * (math.ceil(shape[1] / group[1]) * group[1] // tile_columns) + columns // tile_columns
+    y, x = rows % tile_rows, columns % tile_columns
+    block_columns, block_rows = tile_columns if tile_columns < line else math.gcd(tile_columns, line), min(tile_rows, 8)
+    top = y // block_rows * block_rows
+    height = np.minimum(block_rows, tile_rows - top)
+    e = top * tile_columns + x // block_columns * height * block_columns + (y - top) * block_columns + x % block_columns
+    words = philox((e // (4 * simd)).astype(np.uint64) + np.uint64(offset), linear * simd + e % simd, seed, rounds=8)
+    return np.take_along_axis(words, (e // simd % 4)[..., None], axis=-1)[..., 0] < int(float(np.float32(p)) * 2**32)

@@ -2,8 +2,8 @@
 
 from maskless._cpu.functions import activate, activation_gradient
 from maskless._cpu.masks import SCATTERED_ROWS, decisions_for
-from maskless._cpu.memory import Lanes, Row, decode, encode
-from maskless._cpu.simd import F32, I8, Value, constant, loop, select
+from maskless._cpu.memory import Lanes, Row, decode
+from maskless._cpu.simd import I8, Value, constant, loop, select
 from maskless._cpu.target import LANES
 from maskless._cpu.tiling import Options, Walk, accumulate, loops_of, tiled_launch
 from maskless._layout import Axis, merge_axes
@@ -54,12 +54,7 @@ def _step(walk: Walk, rows: dict[str, Row], at: Lanes, keep: Value | None) -> No
             count = None if at.count is None else (at.count + 7) // 8
             packed.store_encoded(Lanes(at.column // 8, count), at.only(keep, 0).view(I8))
         else:
-            store_flags(rows["mask_out"], at, keep)
-
-
-def store_flags(row: Row, at: Lanes, flags: Value) -> None:
-    one = constant(I8, 1) if row.element == I8 else encode(constant(F32, 1.0, LANES), row.dtype)
-    row.store_encoded(at, select(flags, one, 0))
+            rows["mask_out"].store_flags(at, keep)
 
 
 def _result(walk: Walk, rows: dict[str, Row], at: Lanes, keep: Value | None) -> Value:

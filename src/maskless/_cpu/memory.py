@@ -30,9 +30,9 @@ from maskless._cpu.simd import (
     when,
 )
 from maskless._cpu.target import LANES
-from maskless._layout import ITEM_SIZES
+from maskless._layout import FLOATS, ITEM_SIZES
 
-STORED_AS = {"float64": F64, "float32": F32, "float16": I16, "bfloat16": I16, "bool": I8, "uint8": I8}
+STORED_AS = {name: ir.IntType(8 * size) for name, size in ITEM_SIZES.items()} | {"float64": F64, "float32": F32}
 _VOID = ir.VoidType()
 
 Walk = Literal["dense", "repeat", "strided"]
@@ -207,6 +207,10 @@ class Row:
 
     def store(self, at: Lanes, value: Value) -> None:
         self.store_encoded(at, encode(value, self.dtype))
+
+    def store_flags(self, at: Lanes, flags: Value) -> None:
+        one = encode(constant(F32, 1.0, LANES), self.dtype) if self.dtype in FLOATS else constant(self.element, 1)
+        self.store_encoded(at, select(flags, one, 0))
 
     def prefetch(self, at: Lanes, ahead: int = 2048) -> None:
         """Philox fills the reorder buffer, so the processor does not run ahead to the next loads by itself."""

@@ -87,7 +87,8 @@ def draw_key(rng: Any, device: torch.device, plain: bool) -> Any:
     """A plain call gets a key on the CPU as integers. A tensor is never the caller's, who may change it before backward."""
     if rng is None:
         key = torch.randint(_keys.TORCH_WORD_LIMIT, (2,), device=device)
-    elif isinstance(rng, Tensor):
+        return tuple(key.tolist()) if plain and key.is_cpu else key
+    if isinstance(rng, Tensor):
         if not rng.is_cpu and rng.device != device:
             raise ValueError(f"rng must be on the CPU or on {device} like the input, got {rng.device}")
         key = rng.reshape(-1).clone()

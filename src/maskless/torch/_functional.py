@@ -10,9 +10,10 @@ from torch import Tensor
 from maskless import _explicit, _mask, _ops
 from maskless._layout import FLOATS, MASK_DTYPES, dtype_name, layout_of, locate
 from maskless._mask import Draw, Shard
-from maskless.torch._autograd import FusedInPlace, is_plain, key_tensor, register
+from maskless.torch._autograd import FusedInPlace, apply, is_plain, key_tensor, register
 from maskless.torch._composed import flatten_draw, write_mask
 from maskless.torch._dispatch import (
+    FLOAT_DTYPES,
     check_beside,
     check_draw,
     check_optional,
@@ -23,6 +24,8 @@ from maskless.torch._dispatch import (
 )
 from maskless.torch._elementwise import APPLY_MASK, BIAS_ACT_DROPOUT, BIAS_DROPOUT_ADD, DROPOUT
 from maskless.torch._operation import Call
+
+_CPU = torch.device("cpu")
 
 register(DROPOUT, BIAS_DROPOUT_ADD, BIAS_ACT_DROPOUT, APPLY_MASK)
 
@@ -44,6 +47,10 @@ def dropout(
     tensor([2., 0., 2., 2., 2., 2., 2., 2.])
     """
     customised = rng is not None or shard is not None or shared_axes != () or mode != "upscale_in_train"
+    usual = training and not (customised or inplace) and type(p) is float and 0 < p < 1
+    if usual and is_plain((x,)) and x is not None and x.dtype in FLOAT_DTYPES and x.is_cpu:
+        # The general path below gives the same, but its checks show on small tensors.
+        return apply(DROPOUT, Call(Draw(draw_key(None, _CPU, True), p, 1 / (1 - p))), (x,), True)[0]
     if goes_to_torch(x, training, customised):
         return F.dropout(x, p, training, inplace)
     draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
@@ -55,7 +62,7 @@ def dropout(
 def _dropout_in_place(x: Tensor, draw: Draw, rng: Any) -> Tensor:
     if not is_plain((x,), rng) or x.is_inference() != torch.is_inference_mode_enabled():
         return x.copy_(dispatch(DROPOUT, (x,), draw, rng)[0])
-    if not x.is_contiguous() and layout_of("x", locate("x", x)[1], FLOATS).may_overlap_itself():
+    if not x.is_contiguous() and layout_of("x", locate(x)[1], FLOATS).may_overlap_itself():
         raise ValueError(f"x must not overlap itself when inplace is true, got strides {x.stride()}")
     if draw.p:
         draw = draw._replace(key=draw_key(rng, x.device, plain=True))

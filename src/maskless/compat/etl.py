@@ -1,0 +1,78 @@
+"""ETL's dropout mask generators."""
+
+import math
+import sys
+from typing import Any
+
+import numpy as np
+
+from maskless import _keys
+from maskless._layout import FLOATS, NUMPY_DTYPES, check_buffer, dtype_name, is_tensor
+from maskless._mask import Draw, Key, check_p, scale_of
+from maskless.compat._buffers import launch
+
+__all__ = [
+    "MaskGenerator",
+    "dropout_mask",
+    "inverted_dropout_mask",
+    "state_dropout_mask",
+    "state_inverted_dropout_mask",
+]
+
+_AHEAD = 1024
+
+
+class MaskGenerator:
+    """One endless stream of mask values, however it is cut. The functions of this module make one."""
+
+    def __init__(self, p: float, rng: Any = None, dtype: Any = np.float64, inverted: bool = False) -> None:
+        self._p, self._inverted = check_p(p), inverted
+        self._dtype = dtype_name(dtype if type(dtype).__module__ == "torch" else np.dtype(dtype))
+        if self._dtype not in FLOATS:
+            raise TypeError(f"dtype must be one of {FLOATS}, got {dtype}")
+        _keys.check_rng(rng)
+        self._key = Key(*_keys.host_key(_keys.key_from(rng if p else 0)))
+        self._position = 0
+        self._ahead: tuple[int, Any] = 0, ()  # a position, and the values from there on
+
+    def __call__(self) -> Any:
+        start, values = self._ahead
+        if self._position - start >= len(values):
+            start, values = self._ahead = self._position, self._write(np.empty(_AHEAD, NUMPY_DTYPES[self._dtype]))
+        self._position += 1
+        return values[self._position - 1 - start]
+
+    def fill(self, y: Any) -> Any:
+        self._write(y)
+        self._position += math.prod(y.shape)
+        return y
+
+    def like(self, y: Any) -> Any:
+        check_buffer("y", y)
+        return self.fill(sys.modules["torch"].empty_like(y) if is_tensor(y) else np.empty_like(y))
+
+    def __str__(self) -> str:
+        return f"{'inverted_' * self._inverted}dropout(p={self._p})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_ahead": (0, ())}
+
+    def _write(self, y: Any) -> Any:
+        key = (self._key.seed, self._key.stream) if self._p else None
+        draw = Draw(key, self._p, scale_of(self._p), offset=self._position)
+        launch(draw, **{"out" if self._inverted else "mask_out": ("y", y)})  # type: ignore[arg-type]
+        return y
+
+
+def state_dropout_mask(p: float, rng: Any = None, dtype: Any = np.float64) -> MaskGenerator:
+    """0 with probability `p`, and otherwise 1."""
+    return MaskGenerator(p, rng, dtype)
+
+
+def state_inverted_dropout_mask(p: float, rng: Any = None, dtype: Any = np.float64) -> MaskGenerator:
+    """0 with probability `p`, and otherwise `1 / (1 - p)`."""
+    return MaskGenerator(p, rng, dtype, inverted=True)
+
+
+dropout_mask = state_dropout_mask
+inverted_dropout_mask = state_inverted_dropout_mask

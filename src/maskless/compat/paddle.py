@@ -1,0 +1,75 @@
+"""The dropout of Paddle's fused XPU kernels."""
+
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from maskless._layout import check_buffer, dtype_name
+from maskless._mask import Draw, check_int, check_p, scale_of
+from maskless.compat._buffers import fresh_key, launch, on_gpu
+
+__all__ = ["DropoutParam", "dropout", "dropout_grad"]
+
+
+@dataclass
+class DropoutParam:
+    dropout_prob: float = 0.5
+    is_upscale_in_train: bool = False
+    is_test: bool = False
+    fix_seed: bool = False
+    tensor_seed: Any = None
+    seed_val: int = 0
+
+    def __post_init__(self) -> None:
+        check_p(self.dropout_prob, "dropout_prob")
+
+
+def _undrawn(param: DropoutParam) -> Draw:
+    """Its `p` is 0 in the cases that leave the mask alone."""
+    if not isinstance(param, DropoutParam):
+        raise TypeError(f"param must be a DropoutParam, got {param!r}")
+    p = check_p(param.dropout_prob, "dropout_prob")
+    scale = scale_of(p, not param.is_test, "upscale_in_train" if param.is_upscale_in_train else "downscale_in_infer")
+    return Draw(None, 0.0 if param.is_test else p, scale)
+
+
+def _key(param: DropoutParam, x: Any) -> Any:
+    seeds = param.tensor_seed
+    if seeds is None:
+        seed = check_int("seed_val", param.seed_val, -(2**63)) if param.fix_seed else 0
+    else:
+        check_buffer("tensor_seed", seeds)
+        if "int" not in dtype_name(seeds.dtype) or not math.prod(seeds.shape):
+            raise TypeError(f"tensor_seed must hold integers, got {seeds.dtype} of shape {tuple(seeds.shape)}")
+        if on_gpu(seeds) and on_gpu(x):  # choose on the device, so that the host does not wait for it
+            torch, first = sys.modules["torch"], seeds.reshape(-1)[:1].long()
+            return torch.where(first == 0, fresh_key(seeds), torch.cat([first, torch.zeros_like(first)]))
+        seed = seeds.reshape(-1)[0].item()
+    return (seed % 2**64, 0) if seed else fresh_key(x)
+
+
+def _checked_mask(mask: Any, name: str, data: Any) -> tuple[str, Any]:
+    check_buffer(name, data)
+    check_buffer("mask", mask)
+    if dtype_name(mask.dtype) != dtype_name(data.dtype):
+        raise TypeError(f"mask must have the dtype of {name}, {data.dtype}, got {mask.dtype}")
+    return "mask", mask
+
+
+def dropout(x: Any, mask: Any, y: Any, param: DropoutParam) -> None:
+    """Write `y`, and in training with a rate above 0 also `mask`, which may otherwise be None."""
+    draw = _undrawn(param)
+    if not draw.p:
+        launch(draw, x=("x", x), out=("y", y))
+        return
+    mask_out = _checked_mask(mask, "x", x)
+    launch(draw._replace(key=_key(param, x)), x=("x", x), out=("y", y), mask_out=mask_out)
+
+
+def dropout_grad(dy: Any, mask: Any, dx: Any, param: DropoutParam) -> None:
+    draw = _undrawn(param)
+    if 0 < draw.p < 1:
+        launch(draw, x=("dy", dy), mask=_checked_mask(mask, "dy", dy), out=("dx", dx))
+    else:  # at a rate of 1, any key drops everything
+        launch(draw._replace(key=(0, 0) if draw.p else None), x=("dy", dy), out=("dx", dx))
