@@ -41,7 +41,7 @@ def run(
     op: Op,
     draw: Draw,
     operands: dict[str, Any],
-    numbers: tuple[float, float] = (0.0, 0.0),
+    numbers: tuple[float, float, float] = (0.0, 0.0, 0.0),
     labels: Labels = (),
     shape: Ints | None = None,
 ) -> None:
@@ -93,7 +93,7 @@ def _plan(
     first = next(iter(layouts.values()))
     shape = first.shape if shape is None else shape
     for name, layout in layouts.items():
-        _check_shape(op, name, label[name], layout.shape, shape)
+        _check_shape(op, name, label[name], layouts, shape)
         if layout.device != first.device:
             raise ValueError(f"{label[name]} must be on {first.device} like {label[forms[0][0]]}, got {layout.device}")
         if name in OUTPUTS and not layout.writable:
@@ -109,8 +109,9 @@ def _dtypes(op: Op, name: str) -> tuple[str, ...]:
     return ("uint8",) if name == op.packed else MASK_DTYPES if name in MASKS else FLOATS
 
 
-def _check_shape(op: Op, name: str, label: str, given: Ints, shape: Ints) -> None:
-    if name == "attn_mask":
+def _check_shape(op: Op, name: str, label: str, layouts: dict[str, Layout], shape: Ints) -> None:
+    given = layouts[name].shape
+    if name in ("attn_mask", "dmask"):
         sizes = zip(reversed(given), reversed(shape), strict=False)
         if len(given) > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
             raise ValueError(f"{label} must broadcast to shape {shape}, got {given}")
@@ -119,6 +120,9 @@ def _check_shape(op: Op, name: str, label: str, given: Ints, shape: Ints) -> Non
         if not shape:
             raise ValueError(f"{label} needs an input with at least one axis, got shape {shape}")
         shape = shape[-1:]
+    elif op.family == "attention":  # `shape` is that of the weights
+        length = shape[-1] if name.endswith(("key", "value")) else shape[-2]
+        shape = (*shape[:-2], length, layouts["query" if name.endswith(("query", "key")) else "value"].shape[-1])
     elif name == op.packed:
         shape = (-(-math.prod(shape) // 8),)
     if given != shape:
@@ -134,6 +138,10 @@ def _neighbours(layouts: dict[str, Layout]) -> list[_Neighbours]:
             in_place = name in ("out", "second_out") and other_name in ("x", "dy", "residual")
             pairs.append(_Neighbours(i, j, low - other_high, high - other_low, in_place and output.same_places(other)))
     return pairs
+
+
+def uses_cpu_kernels(device: str) -> bool:
+    return _backend(os.environ.get("MASKLESS_BACKEND"), device) is _cpu.prepare
 
 
 def _backend(name: str | None, device: str) -> Callable[[Problem], Launch]:

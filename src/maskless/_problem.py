@@ -9,7 +9,7 @@ from maskless._mask import Draw, Ints
 # Operands that are one row long. Inputs apply to every row; outputs are sums over all rows.
 ROW_INPUTS = ("bias", "weight", "shift")
 ROW_SUMS = ("dbias", "dweight", "dshift")
-OUTPUTS = ("out", "mask_out", "second_out", *ROW_SUMS)
+OUTPUTS = ("out", "mask_out", "second_out", "dquery", "dkey", "dvalue", "dmask", *ROW_SUMS)
 MASKS = ("mask", "mask_out", "attn_mask")
 
 
@@ -35,7 +35,7 @@ class Op(NamedTuple):
     """A family of kernels and its options. The operands that a call passes choose the rest: `dy` means backward."""
 
     family: str = "elementwise"
-    variant: str = ""  # elementwise: an activation, or "affine". softmax: "causal". norm: "layer" or "rms"
+    variant: str = ""  # elementwise: an activation, or "affine". softmax and attention: "causal". norm: "layer" or "rms"
     packed: str = ""  # the operand, if any, that holds one bit per element
     tile: TileGeometry | None = None
 
@@ -54,7 +54,7 @@ class Problem(NamedTuple):
     @property
     def leader(self) -> str:
         """The output whose order in memory the kernel follows."""
-        return "out" if "out" in self.layouts else "mask_out"
+        return next(name for name in OUTPUTS if name in self.layouts)
 
     def in_memory_order(self, axes: Sequence[Axis]) -> list[Axis]:
         """Sort one entry per axis from the leader's largest stride to its smallest."""
@@ -70,5 +70,5 @@ class Problem(NamedTuple):
         return (0,) * (len(self.shape) - len(own)) + own
 
 
-# Called with the operands, their addresses, the draw, the first mask index, and the family's two numbers.
-Launch = Callable[[Sequence[Any], list[int], Draw, int, tuple[float, float]], None]
+# Called with the operands, their addresses, the draw, the first mask index, and the family's three numbers.
+Launch = Callable[[Sequence[Any], list[int], Draw, int, Sequence[float]], None]

@@ -1,9 +1,15 @@
 """The CPU back end: Numba kernels on explicit SIMD vectors."""
 
-from maskless._cpu import elementwise, tile_mask
+from maskless._cpu import attention, elementwise, norm, softmax, tile_mask
 from maskless._problem import Launch, Problem
 
-_FAMILIES = {"elementwise": elementwise.prepare, "tile_mask": tile_mask.prepare}
+_FAMILIES = {
+    "elementwise": elementwise.prepare,
+    "softmax": softmax.prepare,
+    "norm": norm.prepare,
+    "attention": attention.prepare,
+    "tile_mask": tile_mask.prepare,
+}
 
 
 def prepare(problem: Problem) -> Launch:

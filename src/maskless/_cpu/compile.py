@@ -21,7 +21,7 @@ from numba.core.codegen import JITCPUCodegen
 from numba.core.compiler_lock import global_compiler_lock
 
 from maskless._cpu import target
-from maskless._cpu.simd import I64, Value, current_builder
+from maskless._cpu.simd import I64, Value, emitting
 
 Program = Callable[[Any, Value], None]
 
@@ -71,13 +71,8 @@ def _save(name: str, library: Any) -> None:
 
 def emit(module: Any, name: str, program: Program, options: Hashable) -> None:
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), name)
-    builder = ir.IRBuilder(function.append_basic_block())
-    token = current_builder.set(builder)
-    try:
+    with emitting(function):
         program(options, Value(function.args[0]))
-    finally:
-        current_builder.reset(token)
-    builder.ret_void()
 
 
 @functools.cache

@@ -1,9 +1,9 @@
 """The elementwise kernel: dropout with its optional bias, activation, residual, explicit mask and bias gradient."""
 
 from maskless._cpu.functions import activate, activation_gradient
-from maskless._cpu.masks import SCATTERED_ROWS, decisions_for
+from maskless._cpu.masks import SCATTERED_ROWS, decisions_for, dropped
 from maskless._cpu.memory import Lanes, Row, decode
-from maskless._cpu.simd import I8, Value, constant, loop, select
+from maskless._cpu.simd import I8, Value, constant, loop
 from maskless._cpu.target import LANES
 from maskless._cpu.tiling import Options, Walk, accumulate, loops_of, tiled_launch
 from maskless._layout import Axis, merge_axes
@@ -30,9 +30,9 @@ def elementwise(options: Options, block: Value) -> None:
     for strip in walk.strips():
         for piece in decisions.pieces(strip):
             for row in loop(0, piece.rows):
-                rows = walk.rows_at(walk.advance(piece.origins, row))
-                for at, keep in decisions.vectors(piece, row):
-                    _step(walk, rows, at, keep)
+                origins = walk.advance(piece.origins, row)
+                for at, keep in decisions.vectors(origins["index"], piece.start, piece.stop):
+                    _step(walk, walk.rows_at(origins), at, keep)
 
 
 def _step(walk: Walk, rows: dict[str, Row], at: Lanes, keep: Value | None) -> None:
@@ -63,7 +63,7 @@ def _result(walk: Walk, rows: dict[str, Row], at: Lanes, keep: Value | None) -> 
     x = rows["x"].load(at, real) if "x" in rows else constant(real, 1.0, LANES)
     if "bias" in rows:
         x += rows["bias"].load(at, real)
-    dropped: Value | float = 0.0
+    otherwise: Value | float = 0.0
     if "dy" in rows:
         kept = rows["dy"].load(at, real) * scale
         if variant in ACTIVATIONS:
@@ -71,7 +71,7 @@ def _result(walk: Walk, rows: dict[str, Row], at: Lanes, keep: Value | None) -> 
     else:
         kept = (activate(variant, x) if variant in ACTIVATIONS else x) * scale
         if variant == "affine":
-            shift, dropped = (number.to(real) for number in walk.arguments.numbers)
+            shift, otherwise = (number.to(real) for number in walk.arguments.numbers[:2])
             kept += shift
-    result = kept if keep is None else select(keep, kept, dropped)
+    result = dropped(keep, kept, otherwise)
     return result + rows["residual"].load(at, real) if "residual" in rows else result

@@ -26,7 +26,7 @@ class Arguments:
         self._next_item, self._finished, self._next_thread = block, block + 8, block + 16
         self.rest = block + 24
         self.seed, self.stream, self.threshold, self.first_index, self.shared_scratch = self.words(5)
-        self.scale, *self.numbers = (word.view(F64) for word in self.words(3))
+        self.scale, *self.numbers = (word.view(F64) for word in self.words(4))
         self.addresses = dict(zip(names, self.words(len(names)), strict=True))
         self.item_count, self._shared_bytes, self._thread_bytes = self.words(3)
 
@@ -62,7 +62,7 @@ def make_launch(
 ) -> Launch:
     """Scratch memory starts as zeros: `shared_bytes` for all threads, and `thread_bytes` for each."""
     compiled = kernel(program, options)
-    pack = struct.Struct(f"24x5Q3d{len(problem.layouts)}Q").pack
+    pack = struct.Struct(f"24x5Q4d{len(problem.layouts)}Q").pack
     shared_bytes, thread_bytes = (size + -size % _LINE for size in (shared_bytes, thread_bytes))
     fixed = array("Q", [word % 2**64 for word in (items, shared_bytes, thread_bytes, *words)]).tobytes()
     for_tensors, size = problem.layouts[problem.leader].is_tensor, math.prod(problem.shape)

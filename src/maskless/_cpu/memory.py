@@ -182,12 +182,12 @@ def vectors(start: Value, stop: Value) -> Iterator[Lanes]:
 class Row:
     """One row of an operand."""
 
-    def __init__(self, access: Access, address: Value, step: Value | None = None) -> None:
+    def __init__(self, access: Access, address: Value, step: Value | int | None = None) -> None:
         self.dtype, self.walk = access
         self.address = address
         self.element = STORED_AS[self.dtype]
         known_step = constant(I64, ITEM_SIZES[self.dtype] if self.walk == "dense" else 0)
-        self.step = step if self.walk == "strided" and step is not None else known_step
+        self.step = step if self.walk == "strided" and isinstance(step, Value) else known_step
 
     def load_stored(self, at: Lanes, lanes: int = LANES) -> Value:
         if self.walk == "repeat":
@@ -212,7 +212,7 @@ class Row:
         one = encode(constant(F32, 1.0, LANES), self.dtype) if self.dtype in FLOATS else constant(self.element, 1)
         self.store_encoded(at, select(flags, one, 0))
 
-    def prefetch(self, at: Lanes, ahead: int = 2048) -> None:
+    def prefetch(self, at: Lanes, ahead: Value | int = 2048) -> None:
         """Philox fills the reorder buffer, so the processor does not run ahead to the next loads by itself."""
         if self.walk == "dense":
             for line in range(0, LANES * ITEM_SIZES[self.dtype], 64):

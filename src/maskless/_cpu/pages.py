@@ -1,15 +1,21 @@
-"""Asks Linux for huge pages under large outputs that we allocate."""
+"""Asks Linux for huge pages under large outputs that we allocate, as NumPy does for its own."""
 
 import ctypes
+import functools
 import mmap
+from typing import Any
 
-# glibc maps blocks of this size afresh each time, and their page faults take several times as long as the kernel.
-FRESH_BYTES = 32 << 20
+# A block of this size is often fresh from the system, and its page faults take several times as long as the kernel.
+FRESH_BYTES = 4 << 20
 _HUGE_PAGE = 2 << 20
+
+
+@functools.cache
+def _madvise() -> Any:
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(("madvise", ctypes.CDLL(None)))
 
 
 def advise_huge(address: int, size: int) -> None:
     if hasattr(mmap, "MADV_HUGEPAGE"):
         start = address + -address % _HUGE_PAGE
-        length = (address + size - start) // _HUGE_PAGE * _HUGE_PAGE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        _madvise()(start, (address + size - start) // _HUGE_PAGE * _HUGE_PAGE, mmap.MADV_HUGEPAGE)

@@ -16,8 +16,8 @@ BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 Type = Any
-current_builder: ContextVar[Any] = ContextVar("builder")
-builder = current_builder.get
+_current_builder: ContextVar[Any] = ContextVar("builder")
+builder = _current_builder.get
 
 
 def bits_of(element: Type) -> int:
@@ -84,7 +84,7 @@ class Value:
             return self
         widens = bits_of(element) > bits_of(self.element)
         if self.is_float:
-            conversion = "fpext" if widens else "fptrunc"
+            conversion = "fptosi" if element == I64 else "fpext" if widens else "fptrunc"
         else:
             conversion = "sitofp" if element in (F32, F64) else "zext" if widens else "trunc"
         return Value(getattr(builder(), conversion)(self.ir, vector_type(element, self.lanes)))
@@ -169,8 +169,50 @@ def maximum(value: Value, bound: Operand) -> Value:
     return select(value < bound, bound, value)
 
 
+def opaque(value: Value) -> Value:
+    """The same scalar, in a register of its own. LLVM would otherwise work it out again from its neighbours."""
+    return Value(builder().asm(ir.FunctionType(value.ir.type, [value.ir.type]), "", "=r,0", [value.ir], False))
+
+
 def lane_numbers(lanes: int, element: Type = I64) -> Value:
     return constant(element, range(lanes))
+
+
+def subroutine(function: Callable[..., None]) -> Callable[..., None]:
+    """Emit `function` once for each set of compile-time arguments, and call it. This keeps compile times short.
+
+    Run-time arguments may be inside named tuples.
+    """
+
+    def replaced(argument: Any, replace: Callable[[Value], Any]) -> Any:
+        if isinstance(argument, tuple):
+            return tuple.__new__(type(argument), [replaced(each, replace) for each in argument])
+        return replace(argument) if isinstance(argument, Value) else argument
+
+    def caller(*arguments: Any) -> None:
+        passed: list[Any] = []
+        fixed = replaced(arguments, lambda value: passed.append(value.ir))
+        module, name = builder().module, f"{function.__name__}{fixed!r}"
+        if name not in module.globals:
+            emitted = ir.Function(module, ir.FunctionType(ir.VoidType(), [value.type for value in passed]), name)
+            emitted.linkage = "internal"
+            emitted.attributes.add("noinline")
+            parameters = iter(emitted.args)
+            with emitting(emitted):
+                function(*replaced(arguments, lambda _: Value(next(parameters))))
+        builder().call(module.globals[name], passed)
+
+    return caller
+
+
+@contextmanager
+def emitting(function: Any) -> Iterator[None]:
+    token = _current_builder.set(ir.IRBuilder(function.append_basic_block()))
+    try:
+        yield
+        builder().ret_void()
+    finally:
+        _current_builder.reset(token)
 
 
 def stack_slot(stored: Type) -> Any:

@@ -13,11 +13,11 @@ from maskless._cpu.launch import Arguments, make_launch
 from maskless._cpu.memory import Access, Lanes, Row, load, store
 from maskless._cpu.simd import F32, F64, I64, Type, Value, Variable, constant, loop, minimum, when
 from maskless._cpu.target import LANES
-from maskless._layout import Axis, axes_of
+from maskless._layout import Axis, axes_of, merge_axes
 from maskless._problem import ROW_SUMS, Launch, Op, Problem
 
 # Beside the operands' addresses, the walk keeps two counts: the mask index, and the position on the last axis but one.
-COUNTS = ("index", "query")
+COUNTS = ("index", "position")
 # Items are small enough to balance the threads, and large enough that two threads seldom fault on one huge page.
 _ITEM_SIZES = (1 << 14, 1 << 21)
 _ITEMS_WANTED = 32
@@ -43,8 +43,8 @@ def loops_of(problem: Problem) -> list[Axis]:
     partial_sum = (0,) * (rank - 1) + (8 if problem.is_double else 4,)
     strides = [partial_sum if name in ROW_SUMS else problem.strides(name) for name in problem.layouts]
     indexed = problem.drawn or problem.op.packed == "mask"
-    query = tuple(int(axis == rank - 2 and problem.op.variant == "causal") for axis in range(rank))
-    return axes_of(problem.shape, [*strides, problem.index_steps if indexed else (0,) * rank, query])
+    position = tuple(int(axis == rank - 2 and problem.op.variant == "causal") for axis in range(rank))
+    return axes_of(problem.shape, [*strides, problem.index_steps if indexed else (0,) * rank, position])
 
 
 def _ceiling(count: int, part: int) -> int:
@@ -84,9 +84,16 @@ def tiled_launch(
     words += [len(outer), width, items_per_partial, partial_bytes, _ceiling(math.prod(problem.shape), 8)]
     words += [*columns.steps, *rows.steps]
     words += [layout.strides[-1] if layout.strides else 0 for layout in problem.layouts.values()]
-    words += [word for axis in reversed(outer) for word in (axis.size, *axis.steps)]
+    words += loop_table(outer)
     shared_bytes = groups * blocks // items_per_partial * len(sums) * partial_bytes
     return make_launch(problem, program, _options(problem, columns), groups * blocks, words, shared_bytes, thread_bytes)
+
+
+def row_launch(problem: Problem, program: Program, scratch_rows: int) -> Launch:
+    """For kernels that reduce over the last axis. Each thread gets `scratch_rows` rows in the working precision."""
+    *leading, columns = loops_of(problem)
+    loops = [*merge_axes(problem.in_memory_order(leading)), columns]
+    return tiled_launch(problem, program, loops, whole_rows=True, thread_bytes=scratch_rows * 8 * (columns.size + 2 * LANES))
 
 
 def _options(problem: Problem, columns: Axis) -> Options:
@@ -100,6 +107,21 @@ def _options(problem: Problem, columns: Axis) -> Options:
     indexing = {0: "constant", 1: "consecutive"}.get(columns.steps[-2] if columns.size > 1 else 1, "scattered")
     indexed = problem.drawn or problem.op.packed == "mask"
     return Options(problem.op, tuple(operands), indexing if indexed else "", problem.is_double)
+
+
+def loop_table(loops: Sequence[Axis]) -> list[int]:
+    return [word for axis in reversed(loops) for word in (axis.size, *axis.steps)]
+
+
+def move(origins: dict[str, Value], number: Value, table: Value, loops: Value) -> dict[str, Value]:
+    """Where the origins are after `number` steps through the nested loops of a `loop_table`."""
+    moved, rest = {name: Variable(origin) for name, origin in origins.items()}, Variable(number)
+    for axis in loop(0, loops):
+        record = table + axis * (8 * (1 + len(origins)))
+        position, rest.value = rest.value % load(record, I64), rest.value // load(record, I64)
+        for place, variable in enumerate(moved.values(), 1):
+            variable.value += position * load(record + 8 * place, I64)
+    return {name: variable.value for name, variable in moved.items()}
 
 
 class Strip(NamedTuple):
@@ -126,17 +148,17 @@ class Walk:
         self.column_steps = dict(zip(self._names, arguments.words(len(self._names)), strict=True))
         self.row_steps = dict(zip(self._names, arguments.words(len(self._names)), strict=True))
         self.own_steps = dict(zip(self.access, arguments.words(len(self.access)), strict=True))
-        self._partial_dtype = "float64" if options.is_double else "float32"
+        self._working_dtype = "float64" if options.is_double else "float32"
 
     def strips(self) -> Iterator[Strip]:
         arguments = self.arguments
         for item in arguments.items():
             first, start = item // self._blocks * self._item_strips, item % self._blocks * self._item_columns
-            origins = arguments.addresses | {"index": arguments.first_index, "query": constant(I64, 0)}
+            origins = arguments.addresses | {"index": arguments.first_index, "position": constant(I64, 0)}
             origins |= {name: self._partial(name, item // self._items_per_partial) for name in self._sums}
             for strip in loop(first, minimum(first + self._item_strips, self._strips)):
                 row = strip % self._strips_per_plane * self._strip_rows
-                moved = self.advance(self._plane(origins, strip // self._strips_per_plane), row)
+                moved = self.advance(move(origins, strip // self._strips_per_plane, arguments.rest, self._outer_count), row)
                 stop = minimum(start + self._item_columns, self.columns)
                 yield Strip(moved, minimum(self._rows - row, self._strip_rows), start, stop)
             if self._sums:
@@ -148,18 +170,13 @@ class Walk:
 
     def rows_at(self, origins: dict[str, Value]) -> dict[str, Row]:
         """A summed output's row is its item's row of partial sums."""
-        partials = {name: self.access[name]._replace(dtype=self._partial_dtype) for name in self._sums}
+        partials = {name: self.access[name]._replace(dtype=self._working_dtype) for name in self._sums}
         accesses = self.access | partials
         return {name: Row(access, origins[name], self.column_steps[name]) for name, access in accesses.items()}
 
-    def _plane(self, origins: dict[str, Value], number: Value) -> dict[str, Value]:
-        moved, rest = {name: Variable(origins[name]) for name in self._names}, Variable(number)
-        for axis in loop(0, self._outer_count):
-            record = self.arguments.rest + axis * (8 * (1 + len(self._names)))
-            position, rest.value = rest.value % load(record, I64), rest.value // load(record, I64)
-            for place, name in enumerate(self._names, 1):
-                moved[name].value += position * load(record + 8 * place, I64)
-        return {name: variable.value for name, variable in moved.items()}
+    def scratch_rows(self, count: int) -> list[Row]:
+        start, size = self.arguments.own_scratch(), (self.columns // LANES + 1) * (8 * LANES)
+        return [Row(Access(self._working_dtype), start + number * size) for number in range(count)]
 
     def _partial(self, name: str, number: Value) -> Value:
         return self.arguments.shared_scratch + (number * len(self._sums) + self._sums.index(name)) * self._partial_bytes
@@ -170,13 +187,13 @@ class Walk:
             for column in loop(0, self._width, LANES):
                 total = Variable(constant(F64, 0.0, LANES))
                 for number in loop(0, self.arguments.item_count // self._items_per_partial):
-                    total.value += Row(Access(self._partial_dtype), self._partial(name, number)).load(Lanes(column, None), F64)
+                    total.value += Row(Access(self._working_dtype), self._partial(name, number)).load(Lanes(column, None), F64)
                 output.store(Lanes(column, minimum(self._width - column, LANES)), total.value)
 
 
 def accumulate(partial: Row, at: Lanes, value: Value) -> None:
     """Add to a row of partial sums."""
-    if partial.walk == "dense":
+    if partial.walk != "repeat":
         partial.store(at, partial.load(at, value.element) + value)
     else:
         store(partial.address, load(partial.address, value.element) + at.only(value).sum())

@@ -1,6 +1,38 @@
 """Dropout on torch tensors, with autograd. See docs/interface.md for the arguments that all functions share."""
 
+from maskless.torch._family import alpha_dropout, drop_path, dropout1d, dropout2d, dropout3d, feature_alpha_dropout
 from maskless.torch._functional import apply_mask, bias_act_dropout, bias_dropout_add, dropout, keep_mask
-from maskless.torch._modules import Dropout
+from maskless.torch._modules import AlphaDropout, Dropout, Dropout1d, Dropout2d, Dropout3d, DropPath, FeatureAlphaDropout
+from maskless.torch._transformer import (
+    dropout_add_layer_norm,
+    dropout_add_rms_norm,
+    dropout_linear,
+    scaled_dot_product_attention,
+    softmax_dropout,
+)
 
-__all__ = ["Dropout", "apply_mask", "bias_act_dropout", "bias_dropout_add", "dropout", "keep_mask"]
+__all__ = [
+    "AlphaDropout",
+    "DropPath",
+    "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
+    "FeatureAlphaDropout",
+    "alpha_dropout",
+    "apply_mask",
+    "bias_act_dropout",
+    "bias_dropout_add",
+    "drop_path",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
+    "dropout3d",
+    "dropout_add_layer_norm",
+    "dropout_add_rms_norm",
+    "dropout_linear",
+    "feature_alpha_dropout",
+    "keep_mask",
+    "scaled_dot_product_attention",
+    "softmax_dropout",
+]

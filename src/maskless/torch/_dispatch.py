@@ -67,7 +67,7 @@ def warn_left_to_torch(reason: str) -> None:
         _warn_once(f"maskless leaves dropout on {reason} to torch")
 
 
-def goes_to_torch(x: Any, drops: bool, customised: bool) -> bool:
+def goes_to_torch(x: Any, drops: bool, customised: bool, name: str = "x") -> bool:
     """For functions that torch has too: whether its own must take this input. Anything else bad is an error."""
     if isinstance(x, Tensor):
         reason = obstacle(x)
@@ -79,7 +79,7 @@ def goes_to_torch(x: Any, drops: bool, customised: bool) -> bool:
             return True
     elif isinstance(x, torch.fx.Proxy) and not customised:
         return True
-    check_tensor("x", x)
+    check_tensor(name, x)
     return False
 
 

@@ -30,7 +30,7 @@ class Dropout(Operation):
         x = inputs[0]
         out = new_like(x, x.dtype, run)
         if call.numbers:
-            run(Op(variant="affine"), call.draw, {"x": x, "out": out}, call.numbers)
+            run(Op(variant="affine"), call.draw, {"x": x, "out": out}, (*call.numbers, 0.0))
         else:
             run(ELEMENTWISE, call.draw, {"x": x, "out": out})
         return (out,)

@@ -4,15 +4,71 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from maskless._mask import check_p
+from maskless.torch import _family
 from maskless.torch._functional import dropout
 
 
 class Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
-            return dropout(input, self.p, self.training, self.inplace)
-        return F.dropout(input, self.p, self.training, self.inplace)
+        if torch.jit.is_scripting():
+            return F.dropout(input, self.p, self.training, self.inplace)
+        return dropout(input, self.p, self.training, self.inplace)
+
+
+class Dropout1d(nn.Dropout1d):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.dropout1d(input, self.p, self.training, self.inplace)
+        return _family.dropout1d(input, self.p, self.training, self.inplace)
+
+
+class Dropout2d(nn.Dropout2d):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.dropout2d(input, self.p, self.training, self.inplace)
+        return _family.dropout2d(input, self.p, self.training, self.inplace)
+
+
+class Dropout3d(nn.Dropout3d):
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.dropout3d(input, self.p, self.training, self.inplace)
+        return _family.dropout3d(input, self.p, self.training, self.inplace)
+
+
+class AlphaDropout(nn.AlphaDropout):
+    """Like torch's, it ignores `inplace`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.alpha_dropout(input, self.p, self.training)
+        return _family.alpha_dropout(input, self.p, self.training)
+
+
+class FeatureAlphaDropout(nn.FeatureAlphaDropout):
+    """Like torch's, it ignores `inplace`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.feature_alpha_dropout(input, self.p, self.training)
+        return _family.feature_alpha_dropout(input, self.p, self.training)
+
+
+class DropPath(nn.Module):
+    def __init__(self, drop_prob: float = 0.0, scale_by_keep: bool = True) -> None:
+        super().__init__()
+        self.drop_prob, self.scale_by_keep = check_p(drop_prob, "drop_prob"), scale_by_keep
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            return _family.torch_drop_path(x, self.drop_prob, self.scale_by_keep) if self.training else x
+        return _family.drop_path(x, self.drop_prob, self.training, self.scale_by_keep)
+
+    def extra_repr(self) -> str:
+        return f"drop_prob={self.drop_prob}"
 
 
 # Pickles name the public path, so that private modules can move.
-Dropout.__module__ = "maskless.torch"
+for _module in (Dropout, Dropout1d, Dropout2d, Dropout3d, AlphaDropout, FeatureAlphaDropout, DropPath):
+    _module.__module__ = "maskless.torch"

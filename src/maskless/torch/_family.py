@@ -1,0 +1,122 @@
+"""Channel dropout, alpha dropout and drop path, with the signatures, errors and warnings of torch and timm."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskless._mask import Shard, check_p
+from maskless.torch._dispatch import check_draw, dispatch, goes_to_torch
+from maskless.torch._elementwise import DROPOUT
+from maskless.torch._functional import dropout
+
+# SELU's value at minus infinity, negated.
+_SATURATION = 1.7580993408473766
+
+
+def _feature_axes(input: Tensor, first: int, drops: bool) -> tuple[int, ...]:
+    if drops and first == 2 and input.dim() < 2 and input.numel():
+        raise RuntimeError("Feature dropout requires at least 2 dimensions in the input")
+    return tuple(range(first, input.dim()))
+
+
+def _channel_dropout(
+    own: Callable[..., Tensor], input: Tensor, p: float, training: bool, inplace: bool, rng: Any, shard: Shard | None
+) -> Tensor:
+    if goes_to_torch(input, training, rng is not None or shard is not None, "input"):
+        return own(input, p, training, inplace)
+    drops, rank = check_p(p) > 0 and training, input.dim()
+    if own is F.dropout1d and rank not in (2, 3):
+        raise RuntimeError(f"dropout1d: Expected 2D or 3D input, but received a {rank}D input.")
+    if own is F.dropout2d and rank == 3:
+        warnings.warn(
+            "dropout2d: Received a 3D input to dropout2d and assuming that channel-wise 1D dropout behavior is desired. "
+            "Use dropout1d for (N, C, L) input.",
+            stacklevel=3,
+        )
+    elif (own is F.dropout2d and rank != 4) or (own is F.dropout3d and rank not in (4, 5)):
+        warnings.warn(
+            f"{own.__name__}: Received a {rank}-D input to {own.__name__}, which is deprecated. "
+            "Use dropout for the same result.",
+            stacklevel=3,
+        )
+    batched = own is F.dropout2d or rank == (3 if own is F.dropout1d else 5)
+    return dropout(input, p, training, inplace, rng=rng, shared_axes=_feature_axes(input, 1 + batched, drops), shard=shard)
+
+
+def dropout1d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None, shard: Shard | None = None
+) -> Tensor:
+    """Drop whole channels of (N, C, L) or (C, L)."""
+    return _channel_dropout(F.dropout1d, input, p, training, inplace, rng, shard)
+
+
+def dropout2d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None, shard: Shard | None = None
+) -> Tensor:
+    """Drop whole channels of (N, C, H, W)."""
+    return _channel_dropout(F.dropout2d, input, p, training, inplace, rng, shard)
+
+
+def dropout3d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None, shard: Shard | None = None
+) -> Tensor:
+    """Drop whole channels of (N, C, D, H, W) or (C, D, H, W)."""
+    return _channel_dropout(F.dropout3d, input, p, training, inplace, rng, shard)
+
+
+def _alpha_dropout(
+    own: Callable[..., Tensor], input: Tensor, p: float, training: bool, inplace: bool, rng: Any, shard: Shard | None
+) -> Tensor:
+    if goes_to_torch(input, training, rng is not None or shard is not None, "input"):
+        return own(input, p, training, inplace)
+    axes = _feature_axes(input, 2, check_p(p) > 0 and training) if own is F.feature_alpha_dropout else ()
+    draw = check_draw(input.shape, p, training, rng, axes, "upscale_in_train", shard)
+    if not draw.p:
+        return input
+    # The scale and the two shifts keep a mean of 0 and a variance of 1.
+    scale = ((_SATURATION**2 * draw.p + 1) * (1 - draw.p)) ** -0.5 if draw.p < 1 else 0.0
+    shifts = _SATURATION * scale * draw.p, _SATURATION * scale * (draw.p - 1)
+    out = dispatch(DROPOUT, (input,), draw._replace(scale=scale), rng, numbers=shifts)[0]
+    return input.copy_(out) if inplace else out
+
+
+def alpha_dropout(
+    input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False, *, rng: Any = None, shard: Shard | None = None
+) -> Tensor:
+    """Dropout that keeps mean and variance, for SELU networks. As in torch, `training` is false by default."""
+    return _alpha_dropout(F.alpha_dropout, input, p, training, inplace, rng, shard)
+
+
+def feature_alpha_dropout(
+    input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False, *, rng: Any = None, shard: Shard | None = None
+) -> Tensor:
+    """Alpha dropout of whole channels."""
+    return _alpha_dropout(F.feature_alpha_dropout, input, p, training, inplace, rng, shard)
+
+
+def drop_path(
+    x: Tensor,
+    drop_prob: float = 0.0,
+    training: bool = False,
+    scale_by_keep: bool = True,
+    *,
+    rng: Any = None,
+    shard: Shard | None = None,
+) -> Tensor:
+    """Drop whole samples (stochastic depth)."""
+    leaves = goes_to_torch(x, training, rng is not None or shard is not None)
+    if not (check_p(drop_prob, "drop_prob") and training):
+        return x
+    if leaves:
+        return torch_drop_path(x, drop_prob, scale_by_keep)
+    mode = "upscale_in_train" if scale_by_keep else "downscale_in_infer"
+    return dropout(x, drop_prob, rng=rng, shared_axes=tuple(range(1, x.dim())), mode=mode, shard=shard)
+
+
+def torch_drop_path(x: Tensor, drop_prob: float, scale_by_keep: bool) -> Tensor:
+    factors = F.dropout(torch.ones([x.size(0)] + [1] * (x.dim() - 1), device=x.device), drop_prob)
+    return x * (factors if scale_by_keep else factors.sign()).to(x.dtype)

@@ -1,0 +1,209 @@
+"""The functions for a transformer's norms, attention and adapters."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maskless._mask import Shard, check_p
+from maskless.torch._attention import ATTENTION
+from maskless.torch._autograd import register
+from maskless.torch._dispatch import check_beside, check_draw, check_optional, check_tensor, dispatch, goes_to_torch
+from maskless.torch._linear import DROPOUT_LINEAR
+from maskless.torch._rowwise import DROPOUT_ADD_NORM, SOFTMAX_DROPOUT
+
+register(SOFTMAX_DROPOUT, DROPOUT_ADD_NORM, DROPOUT_LINEAR, ATTENTION)
+
+
+def _check_number(name: str, value: Any, low: float = -math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
+    if not (low <= value < math.inf and value > -math.inf):
+        raise ValueError(f"{name} must be finite{f' and at least {low}' * (low == 0)}, got {value!r}")
+    return float(value)
+
+
+def _check_axes(name: str, x: Tensor, least: int) -> None:
+    if x.dim() < least:
+        raise ValueError(f"{name} must have {least} or more axes, got shape {tuple(x.shape)}")
+
+
+def _check_attn_mask(attn_mask: Any, like: Tensor, shape: Sequence[int]) -> None:
+    if attn_mask is None:
+        return
+    if not isinstance(attn_mask, Tensor) or attn_mask.dtype is not torch.bool:
+        check_tensor("attn_mask", attn_mask)
+    check_beside("attn_mask", attn_mask, like, None)
+    sizes = zip(attn_mask.shape[::-1], shape[::-1], strict=False)
+    if attn_mask.dim() > len(shape) or any(size != 1 and size != wanted for size, wanted in sizes):
+        raise ValueError(f"attn_mask must broadcast to shape {tuple(shape)}, got {tuple(attn_mask.shape)}")
+
+
+def _autocast(like: Tensor, *tensors: Any) -> list[Any]:
+    """Cast as autocast does for a matrix product."""
+    device = like.device.type
+    if like.is_meta or not torch.is_autocast_enabled(device):
+        return list(tensors)
+    dtype = torch.get_autocast_dtype(device)
+    eligible = (torch.float32, torch.float16, torch.bfloat16)
+    return [each.to(dtype) if isinstance(each, Tensor) and each.dtype in eligible else each for each in tensors]
+
+
+def _dropout_add_norm(variant: str, inputs: Sequence[Any], eps: float, prenorm: bool, rng: Any, *draw: Any) -> Any:
+    x, x_bias, residual, weight, bias = inputs
+    check_optional(x, residual, x_bias=x_bias, weight=weight, bias=bias)
+    _check_axes("x", x, 1)
+    out, h = dispatch(DROPOUT_ADD_NORM, inputs, check_draw(x.shape, *draw), rng, variant, (_check_number("eps", eps, 0),))
+    return (out, h) if prenorm else out
+
+
+def dropout_add_layer_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    x_bias: Tensor | None = None,
+    eps: float = 1e-5,
+    prenorm: bool = False,
+    rng: Any = None,
+    shared_axes: Sequence[int] = (),
+    mode: str = "upscale_in_train",
+    shard: Shard | None = None,
+) -> Any:
+    """The layer norm of `h = dropout(x + x_bias) + residual` over the last axis; with `prenorm`, that and `h`."""
+    inputs = x, x_bias, residual, weight, bias
+    return _dropout_add_norm("layer", inputs, eps, prenorm, rng, p, training, rng, shared_axes, mode, shard)
+
+
+def dropout_add_rms_norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    x_bias: Tensor | None = None,
+    eps: float = 1e-6,
+    prenorm: bool = False,
+    rng: Any = None,
+    shared_axes: Sequence[int] = (),
+    mode: str = "upscale_in_train",
+    shard: Shard | None = None,
+) -> Any:
+    """The RMS norm of `h = dropout(x + x_bias) + residual` over the last axis; with `prenorm`, that and `h`."""
+    inputs = x, x_bias, residual, weight, None
+    return _dropout_add_norm("rms", inputs, eps, prenorm, rng, p, training, rng, shared_axes, mode, shard)
+
+
+def softmax_dropout(
+    x: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    scale: float = 1.0,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    rng: Any = None,
+    shared_axes: Sequence[int] = (),
+    mode: str = "upscale_in_train",
+    shard: Shard | None = None,
+) -> Tensor:
+    """`dropout(softmax(x * scale + attn_mask))` over the last axis. A row with nothing left to attend to gives zeros."""
+    check_tensor("x", x)
+    _check_axes("x", x, 2 if is_causal else 1)
+    _check_attn_mask(attn_mask, x, x.shape)
+    draw, variant = check_draw(x.shape, p, training, rng, shared_axes, mode, shard), "causal" if is_causal else ""
+    return dispatch(SOFTMAX_DROPOUT, (x, attn_mask), draw, rng, variant, (_check_number("scale", scale),))[0]
+
+
+def dropout_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    rng: Any = None,
+    shared_axes: Sequence[int] = (),
+    mode: str = "upscale_in_train",
+    shard: Shard | None = None,
+) -> Tensor:
+    """`linear(dropout(x), weight, bias)`. It saves `x` itself, so adapters on one input share one saved tensor."""
+    check_tensor("x", x)
+    _check_axes("x", x, 1)
+    check_tensor("weight", weight, x)
+    if weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(f"weight must have shape (out_features, {x.shape[-1]}), got {tuple(weight.shape)}")
+    if bias is not None:
+        check_tensor("bias", bias, x, weight.shape[:1])
+    sample, weight, bias = _autocast(x, torch.empty(0, dtype=x.dtype, device=x.device), weight, bias)
+    _check_same_dtype(sample, weight=weight, bias=bias)
+    draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
+    if not draw.p and draw.scale == 1:
+        return F.linear(x, weight, bias)
+    return dispatch(DROPOUT_LINEAR, (x, weight, bias), draw, rng)[0]
+
+
+def _check_same_dtype(first: Tensor, **others: Tensor | None) -> None:
+    for name, other in others.items():
+        if other is not None and other.dtype is not first.dtype:
+            raise TypeError(f"{name} must have the input's dtype {first.dtype}, got {other.dtype}")
+
+
+def _leading_shape(query: Tensor, enable_gqa: bool, **shared: Tensor) -> Sequence[int]:
+    leading = list(query.shape[:-2])
+    for name, tensor in shared.items():
+        own = list(tensor.shape[:-2])
+        if enable_gqa and own and leading and own[-1] and leading[-1] % own[-1] == 0:
+            own[-1] = 1
+        leading, own = [1] * (len(own) - len(leading)) + leading, [1] * (len(leading) - len(own)) + own
+        if any(mine != theirs and mine != 1 and theirs != 1 for mine, theirs in zip(own, leading, strict=True)):
+            raise ValueError(f"{name} must have leading axes that suit query's {tuple(query.shape)}, got {tuple(tensor.shape)}")
+        leading = [theirs if mine == 1 else mine for mine, theirs in zip(own, leading, strict=True)]
+    return leading
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    training: bool = True,
+    rng: Any = None,
+    shard: Shard | None = None,
+) -> Tensor:
+    """Torch's function, in memory linear in the length. The mask is that of the (..., heads, queries, keys) weights."""
+    rate = check_p(dropout_p, "dropout_p") if training else 0.0
+    # Torch's function can take neither a shard's diagonal, nor a mask together with is_causal.
+    suits_torch = not is_causal or (shard is None and attn_mask is None)
+    if goes_to_torch(query, rate > 0, rng is not None or shard is not None, "query") or (not rate and suits_torch):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, rate, is_causal, scale=scale, enable_gqa=enable_gqa)
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_tensor(name, tensor, query)
+        _check_axes(name, tensor, 2)
+    if key.shape[-1] != query.shape[-1]:
+        raise ValueError(f"key must have query's head size {query.shape[-1]}, got shape {tuple(key.shape)}")
+    if value.shape[-2] != key.shape[-2]:
+        raise ValueError(f"value must have key's length {key.shape[-2]}, got shape {tuple(value.shape)}")
+    query, key, value = _autocast(query, query, key, value)
+    _check_same_dtype(query, key=key, value=value)
+    leading = _leading_shape(query, enable_gqa, key=key, value=value)
+    shape = (*leading, query.shape[-2], key.shape[-2])
+    _check_attn_mask(attn_mask, query, shape)
+    draw = check_draw(shape, rate, True, rng, (), "upscale_in_train", shard)
+    if list(query.shape[:-2]) != leading:
+        query = query.expand(*leading, *query.shape[-2:])
+    scales = () if scale is None else (_check_number("scale", scale),)
+    return dispatch(ATTENTION, (query, key, value, attn_mask), draw, rng, "causal" if is_causal else "", scales)[0]
