@@ -1,7 +1,7 @@
 """The one way down to the kernels: check the buffers, pick the back end, and write into the given outputs."""
 
 import functools
-import importlib
+import importlib.util
 import itertools
 import math
 import os
@@ -147,6 +147,8 @@ def uses_cpu_kernels(device: str) -> bool:
 def _backend(name: str | None, device: str) -> Callable[[Problem], Launch]:
     name = name or ("cpu" if device == "cpu" else "triton")
     if name == "triton":
+        if importlib.util.find_spec("triton") is None:
+            raise ImportError("the GPU back end needs Triton 3.6 or later: install maskless[gpu]")
         return importlib.import_module("maskless._gpu").prepare
     if name != "cpu":
         raise ValueError(f"MASKLESS_BACKEND must be 'cpu' or 'triton', got {name!r}")

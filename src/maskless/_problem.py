@@ -52,6 +52,20 @@ class Problem(NamedTuple):
         return any(layout.dtype == "float64" for name, layout in self.layouts.items() if name not in MASKS)
 
     @property
+    def is_indexed(self) -> bool:
+        return self.drawn or self.op.packed == "mask"
+
+    @property
+    def mask_steps(self) -> Ints:
+        """Zeros if the kernel needs no mask index, so that the index keeps no loops apart."""
+        return self.index_steps if self.is_indexed else (0,) * len(self.shape)
+
+    @property
+    def position_steps(self) -> Ints:
+        """These count the queries of a causal softmax."""
+        return tuple(int(axis == -2 and self.op.variant == "causal") for axis in range(-len(self.shape), 0))
+
+    @property
     def leader(self) -> str:
         """The output whose order in memory the kernel follows."""
         return next(name for name in OUTPUTS if name in self.layouts)

@@ -109,3 +109,72 @@ def tile_mask(
     e = top * tile_columns + x // block_columns * height * block_columns + (y - top) * block_columns + x % block_columns
     words = philox((e // (4 * simd)).astype(np.uint64) + np.uint64(offset), linear * simd + e % simd, seed, rounds=8)
     return np.take_along_axis(words, (e // simd % 4)[..., None], axis=-1)[..., 0] < int(float(np.float32(p)) * 2**32)
+
+
+def _softmax(x: Array, scale: float, attn_mask: Array | None, is_causal: bool) -> Array:
+    scores = _wide(x) * scale
+    if attn_mask is not None:
+        scores = np.where(attn_mask, scores, -np.inf) if attn_mask.dtype == bool else scores + _wide(attn_mask)
+    if is_causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    powers = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e300))
+    return powers / np.maximum(powers.sum(-1, keepdims=True), 1e-300)
+
+
+def softmax_dropout(
+    x: Array, mask: Array, p: float, scale: float = 1.0, attn_mask: Array | None = None, is_causal: bool = False
+) -> Array:
+    return dropout(_softmax(x, scale, attn_mask, is_causal), mask, p)
+
+
+def softmax_dropout_backward(
+    dy: Array, x: Array, mask: Array, p: float, scale: float = 1.0, attn_mask: Array | None = None, is_causal: bool = False
+) -> tuple[Array, Array]:
+    """The gradients of `x` and of an additive mask that has `x`'s shape."""
+    weights, upstream = _softmax(x, scale, attn_mask, is_causal), dropout(_wide(dy), mask, p)
+    dscores = weights * (upstream - (weights * upstream).sum(-1, keepdims=True))
+    return dscores * scale, dscores
+
+
+def attention(query: Array, key: Array, value: Array, mask: Array, p: float, scale: float, **masking: Any) -> Array:
+    return softmax_dropout(_wide(query) @ _wide(key).mT, mask, p, scale, **masking) @ _wide(value)
+
+
+def attention_backward(
+    dy: Array, query: Array, key: Array, value: Array, mask: Array, p: float, scale: float, **masking: Any
+) -> tuple[Array, Array, Array, Array]:
+    """The gradients of the query, the key, the value and an additive mask, none of them summed over broadcast axes."""
+    dy, query, key, value = map(_wide, (dy, query, key, value))
+    dx, dmask = softmax_dropout_backward(dy @ value.mT, query @ key.mT, mask, p, scale, **masking)
+    return dx @ key, dx.mT @ query, softmax_dropout(query @ key.mT, mask, p, scale, **masking).mT @ dy, dmask
+
+
+def _row_mean(x: Array) -> Array:
+    return x.sum(-1, keepdims=True) / max(1, x.shape[-1])
+
+
+def _standardise(h: Array, eps: float, centres: bool) -> tuple[Array, Array]:
+    centred = _wide(h) - centres * _row_mean(_wide(h))
+    deviation = np.sqrt(_row_mean(centred**2) + eps)
+    return centred / deviation, deviation
+
+
+def norm(h: Array, weight: Array | None, bias: Array | None, eps: float, centres: bool) -> Array:
+    """Layer norm if `centres`, else RMS norm. `h` comes from `bias_dropout_add`."""
+    return _standardise(h, eps, centres)[0] * _wide(weight, 1.0) + _wide(bias)
+
+
+def norm_backward(dy: Array, h: Array, weight: Array | None, eps: float, centres: bool) -> tuple[Array, Array, Array]:
+    """The gradients of h, the weight and the bias."""
+    (normed, deviation), upstream = _standardise(h, eps, centres), _wide(dy) * _wide(weight, 1.0)
+    dh = (upstream - centres * _row_mean(upstream) - normed * _row_mean(upstream * normed)) / deviation
+    return dh, _sum_of_rows(_wide(dy) * normed), _sum_of_rows(_wide(dy))
+
+
+def dropout_linear(x: Array, weight: Array, bias: Array | None, mask: Array, p: float) -> Array:
+    return dropout(_wide(x), mask, p) @ _wide(weight).T + _wide(bias)
+
+
+def dropout_linear_backward(dy: Array, x: Array, weight: Array, mask: Array, p: float) -> tuple[Array, Array, Array]:
+    dweight = np.tensordot(_wide(dy), dropout(_wide(x), mask, p), [range(x.ndim - 1)] * 2)
+    return dropout(_wide(dy) @ _wide(weight), mask, p), dweight, _sum_of_rows(_wide(dy))

@@ -42,9 +42,7 @@ def loops_of(problem: Problem) -> list[Axis]:
     rank = len(problem.shape)
     partial_sum = (0,) * (rank - 1) + (8 if problem.is_double else 4,)
     strides = [partial_sum if name in ROW_SUMS else problem.strides(name) for name in problem.layouts]
-    indexed = problem.drawn or problem.op.packed == "mask"
-    position = tuple(int(axis == rank - 2 and problem.op.variant == "causal") for axis in range(rank))
-    return axes_of(problem.shape, [*strides, problem.index_steps if indexed else (0,) * rank, position])
+    return axes_of(problem.shape, [*strides, problem.mask_steps, problem.position_steps])
 
 
 def _ceiling(count: int, part: int) -> int:
@@ -105,8 +103,7 @@ def _options(problem: Problem, columns: Axis) -> Options:
             access = Access.of(layout.dtype, layout.strides[0] if name == problem.op.packed else step)
         operands.append((name, access if columns.size > 1 else Access(layout.dtype)))
     indexing = {0: "constant", 1: "consecutive"}.get(columns.steps[-2] if columns.size > 1 else 1, "scattered")
-    indexed = problem.drawn or problem.op.packed == "mask"
-    return Options(problem.op, tuple(operands), indexing if indexed else "", problem.is_double)
+    return Options(problem.op, tuple(operands), indexing if problem.is_indexed else "", problem.is_double)
 
 
 def loop_table(loops: Sequence[Axis]) -> list[int]:

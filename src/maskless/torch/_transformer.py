@@ -185,7 +185,7 @@ def scaled_dot_product_attention(
     shard: Shard | None = None,
 ) -> Tensor:
     """Torch's function, in memory linear in the length. The mask is that of the (..., heads, queries, keys) weights."""
-    rate = check_p(dropout_p, "dropout_p") if training else 0.0
+    rate = check_p(dropout_p, "dropout_p") * bool(training)
     # Torch's function can take neither a shard's diagonal, nor a mask together with is_causal.
     suits_torch = not is_causal or (shard is None and attn_mask is None)
     if goes_to_torch(query, rate > 0, rng is not None or shard is not None, "query") or (not rate and suits_torch):

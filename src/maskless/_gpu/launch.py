@@ -1,0 +1,138 @@
+"""The host's side of the Triton kernels: their tiles, their arguments and the launch."""
+
+import ctypes
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from maskless._gpu.memory import add_up_partials
+from maskless._keys import host_key
+from maskless._layout import Axis, axes_of, merge_axes
+from maskless._mask import Draw, signed, threshold_of
+from maskless._problem import ROW_SUMS, Launch, Problem
+
+# Values of these would otherwise each be compiled in: 1 as a constant, and multiples of 16 as a hint.
+UNSPECIALISED = ["seed", "stream", "threshold", "first_index", "scale", "first", "second", "third", "row_count", "turns"]
+_INTERPRETED = not isinstance(add_up_partials, triton.JITFunction)
+# Each of a program's 128 threads has several 16-byte loads in flight. The interpreter's cost is per program.
+_TILE = 1 << 14 if _INTERPRETED else 2048
+_SUMMING_PROGRAMS = 8 if _INTERPRETED else 2048
+_AS_BITS = struct.Struct("4d"), struct.Struct("4q")
+
+
+def check_device(device: torch.device) -> None:
+    if device.type == "cpu" and not _INTERPRETED:
+        raise ValueError("MASKLESS_BACKEND=triton needs data on a GPU, or TRITON_INTERPRET=1, got device cpu")
+
+
+def start_kernel(kernel: Any, programs: int, device: torch.device, arguments: dict[str, Any]) -> None:
+    """Triton launches on the current device's current stream, so the tensor's device is made current."""
+    if device.type == "cpu" or device.index == torch.accelerator.current_device_index():
+        kernel[(programs,)](**arguments)
+    else:
+        with torch.accelerator.device_index(device.index):
+            kernel[(programs,)](**arguments)
+
+
+def pointer(array: Any, address: int, dtype: str) -> torch.Tensor:
+    """Triton takes a tensor's address and dtype. A NumPy array gets a stand-in with both."""
+    if isinstance(array, torch.Tensor):
+        return array.detach() if _INTERPRETED else array
+    return torch.frombuffer((ctypes.c_char * array.itemsize).from_address(address), dtype=getattr(torch, dtype))
+
+
+def draw_arguments(draw: Draw, device: torch.device) -> dict[str, Any]:
+    key, seed, stream = None, 0, 0
+    if isinstance(draw.key, torch.Tensor) and draw.key.device == device:
+        key = draw.key.contiguous()
+    elif isinstance(draw.key, torch.Tensor) and not draw.key.is_cpu:
+        raise ValueError(f"rng must be on the CPU or on {device} like the input, got {draw.key.device}")
+    elif draw.key is not None:
+        seed, stream = map(signed, host_key(draw.key))
+    words = 0 if key is None else key.numel()
+    return {"key": key, "seed": seed, "stream": stream, "threshold": threshold_of(draw.p), "KEY_WORDS": words}
+
+
+def element_strides(problem: Problem, name: str) -> tuple[int, ...]:
+    layout = problem.layouts[name]
+    if any(stride % layout.itemsize for stride in layout.strides):
+        raise ValueError(f"{name} must have strides of whole elements for Triton, got {layout.strides} bytes")
+    return tuple(stride // layout.itemsize for stride in problem.strides(name))
+
+
+def _loops(problem: Problem, last_axis_inside: bool) -> list[Axis]:
+    """Innermost first. The steps are each operand's, then the mask index's, then the causal position's."""
+    rank = len(problem.shape)
+    counts = problem.mask_steps, problem.position_steps
+    axes = axes_of(problem.shape, [*(element_strides(problem, name) for name in problem.layouts), *counts])
+    if last_axis_inside and rank:
+        return [axes[-1], *reversed(merge_axes(problem.in_memory_order(axes[:-1])))]
+    return merge_axes(problem.in_memory_order(axes))[::-1] or [Axis(1, (0,) * (len(problem.layouts) + 2))]
+
+
+def tiled_launch(problem: Problem, kernel: Any, whole_rows: bool, last_axis_inside: bool = True) -> Launch:
+    """A program takes `turns` blocks of rows: all their columns if `whole_rows`, and otherwise one block of them."""
+    layouts, device = problem.layouts, torch.device(problem.layouts[problem.leader].device)
+    check_device(device)
+    columns, *outer = loops = _loops(problem, last_axis_inside)
+    row_count, sums = math.prod(axis.size for axis in outer), [name for name in layouts if name in ROW_SUMS]
+    block_columns = min(max(16, triton.next_power_of_2(columns.size)), _TILE // 4 if sums and not whole_rows else _TILE)
+    block_rows = _TILE // block_columns if outer else 1
+    if _INTERPRETED:
+        block_rows = min(block_rows, triton.next_power_of_2(max(1, row_count)))
+    across = 1 if whole_rows else triton.cdiv(columns.size, block_columns)
+    blocks = triton.cdiv(row_count, block_rows)
+    turns = max(1, triton.cdiv(blocks * across, _SUMMING_PROGRAMS)) if sums else 1
+    groups = triton.cdiv(blocks, turns) if columns.size else 0
+
+    unit = 1 if any(step % 8 for step in (columns.size, *(step for axis in outer for step in axis.steps[:-2]))) else 8
+    steps = [(columns.steps[place], *(axis.steps[place] // unit for axis in outer)) for place in range(len(layouts))]
+    if problem.op.packed:
+        steps[[*layouts].index(problem.op.packed)] = layouts[problem.op.packed].strides
+    index_steps, position_steps = ((0, *(signed(axis.steps[place]) for axis in loops)) for place in (-2, -1))
+    groupable = index_steps[1] == 1 and not any(step % 8 for step in index_steps[2:])
+    indexing = "" if not problem.drawn else "scattered" if index_steps[1] else "constant"
+    real = torch.float64 if problem.is_double else torch.float32
+    fixed = {
+        "sizes": (columns.size // unit, *(axis.size for axis in outer)),
+        "index_steps": index_steps,
+        "position_steps": position_steps,
+        "row_count": row_count,
+        "turns": turns,
+        "VARIANT": problem.op.variant,
+        "PACKED": problem.op.packed,
+        "REAL": tl.float64 if problem.is_double else tl.float32,
+        "UNIT": unit,
+        "ROWS": block_rows,
+        "COLUMNS": block_columns,
+    }
+    fixed = {name: fixed.get(name) for name in kernel.arg_names}
+
+    def launch(arrays: Sequence[Any], addresses: list[int], draw: Draw, index: int, numbers: Sequence[float]) -> None:
+        if not columns.size:
+            return
+        arguments = fixed | draw_arguments(draw, device)
+        bits = _AS_BITS[1].unpack(_AS_BITS[0].pack(draw.scale, *numbers))
+        arguments["scale"], arguments["first"], arguments["second"], arguments["third"] = bits
+        arguments["first_index"] = signed(index)
+        arguments["INDEXING"] = "grouped" if indexing and groupable and index % 8 == 0 else indexing
+        totals = []
+        for (name, layout), array, address, own_steps in zip(layouts.items(), arrays, addresses, steps, strict=True):
+            if name in sums:
+                arguments[name] = torch.zeros((max(1, groups), columns.size), dtype=real, device=device)
+                totals.append((arguments[name], pointer(array, address, layout.dtype), own_steps[0]))
+            elif groups:
+                arguments[name] = (pointer(array, address, layout.dtype), *own_steps)
+        if groups:
+            start_kernel(kernel, groups * across, device, arguments)
+        for partials, output, step in totals:
+            width = _TILE // 64
+            sizes = {"step": step, "groups": groups, "width": columns.size, "ROWS": 64, "COLUMNS": width}
+            start_kernel(add_up_partials, triton.cdiv(columns.size, width), device, {"partials": partials, "output": output} | sizes)
+
+    return launch

@@ -1,0 +1,144 @@
+"""Dropout, a residual and a layer or RMS norm, forward and backward. The operands are those of the CPU's kernel."""
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from maskless._gpu.launch import UNSPECIALISED, tiled_launch
+from maskless._gpu.memory import add_to_partial, load, load_row, real_number, row_block, row_offsets, store, tile_at
+from maskless._gpu.philox import keep_tile, read_draw
+from maskless._problem import Launch, Problem
+
+
+def prepare(problem: Problem) -> Launch:
+    return tiled_launch(problem, norm, whole_rows=True)
+
+
+@triton.jit
+def _row_sums(tile: tuple, values: tensor) -> tensor:
+    return tl.sum(tl.where(tile[3], values, 0.0), 1, keep_dims=True)
+
+
+@triton.jit
+def _statistics(
+    h: tuple, rows: tensor, row_count: tensor, sizes: tuple, eps: tensor, VARIANT: tl.constexpr, UNIT: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple:
+    """The mean, its rounding error (which matters in rows far from zero), and the reciprocal of the deviation."""
+    width = tl.cast(sizes[0], tl.int64) * UNIT
+    mean = tl.zeros(rows.shape, eps.dtype)
+    error = tl.zeros(rows.shape, eps.dtype)
+    squares = tl.zeros(rows.shape, eps.dtype)
+    if VARIANT == "layer":
+        for block in range(tl.cdiv(width, COLUMNS)):
+            tile = tile_at(rows, row_count, tl.cast(block, tl.int64) * COLUMNS, sizes, UNIT, COLUMNS)
+            mean += _row_sums(tile, load(h, tile, sizes, UNIT).to(eps.dtype)) / width.to(eps.dtype)
+    for block in range(tl.cdiv(width, COLUMNS)):
+        tile = tile_at(rows, row_count, tl.cast(block, tl.int64) * COLUMNS, sizes, UNIT, COLUMNS)
+        centred = load(h, tile, sizes, UNIT).to(eps.dtype) - mean
+        squares += _row_sums(tile, centred * centred) / width.to(eps.dtype)
+        if VARIANT == "layer":
+            error += _row_sums(tile, centred) / width.to(eps.dtype)
+    return mean, error, 1.0 / tl.sqrt(tl.abs(squares - error * error) + eps)
+
+
+@triton.jit
+def _standard(h: tuple, tile: tuple, sizes: tuple, statistics: tuple, UNIT: tl.constexpr) -> tensor:
+    return (load(h, tile, sizes, UNIT).to(statistics[0].dtype) - statistics[0] - statistics[1]) * statistics[2]
+
+
+@triton.jit
+def _weighted(values: tensor, weight: tuple, tile: tuple) -> tensor:
+    result = values
+    if weight is not None:
+        result *= load_row(weight, tile).to(values.dtype)
+    return result
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def norm(
+    x: tuple,
+    dy: tuple,
+    bias: tuple,
+    residual: tuple,
+    weight: tuple,
+    shift: tuple,
+    out: tuple,
+    second_out: tuple,
+    dbias: tensor,
+    dweight: tensor,
+    dshift: tensor,
+    key: tensor,
+    sizes: tuple,
+    index_steps: tuple,
+    seed: tl.int64,
+    stream: tl.int64,
+    threshold: tl.int64,
+    first_index: tl.int64,
+    scale: tl.int64,
+    first: tl.int64,
+    second: tl.int64,
+    third: tl.int64,
+    row_count: tl.int64,
+    turns: tl.int64,
+    KEY_WORDS: tl.constexpr,
+    INDEXING: tl.constexpr,
+    VARIANT: tl.constexpr,
+    REAL: tl.constexpr,
+    UNIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    draw = read_draw(key, seed, stream, threshold, KEY_WORDS)
+    width = tl.cast(sizes[0], tl.int64) * UNIT
+    group = tl.program_id(0)
+    for turn in range(turns):
+        rows = row_block(group.to(tl.int64) * turns + turn, ROWS)
+        origins = first_index + row_offsets(index_steps, rows, sizes)
+        if dy is None:
+            for block in range(tl.cdiv(width, COLUMNS)):
+                start = tl.cast(block, tl.int64) * COLUMNS
+                tile = tile_at(rows, row_count, start, sizes, UNIT, COLUMNS)
+                h = load(x, tile, sizes, UNIT).to(REAL)
+                if bias is not None:
+                    h += load_row(bias, tile).to(REAL)
+                h = tl.where(keep_tile(origins, start, index_steps[1], draw, INDEXING, COLUMNS), h * real_number(scale, REAL), 0.0)
+                if residual is not None:
+                    h += load(residual, tile, sizes, UNIT).to(REAL)
+                store(second_out, tile, sizes, UNIT, h)
+            tl.debug_barrier()  # h is read back as it was stored, perhaps by other threads
+            statistics = _statistics(second_out, rows, row_count, sizes, real_number(first, REAL), VARIANT, UNIT, COLUMNS)
+            for block in range(tl.cdiv(width, COLUMNS)):
+                tile = tile_at(rows, row_count, tl.cast(block, tl.int64) * COLUMNS, sizes, UNIT, COLUMNS)
+                y = _weighted(_standard(second_out, tile, sizes, statistics, UNIT), weight, tile)
+                if shift is not None:
+                    y += load_row(shift, tile).to(REAL)
+                store(out, tile, sizes, UNIT, y)
+        else:
+            statistics = _statistics(x, rows, row_count, sizes, real_number(first, REAL), VARIANT, UNIT, COLUMNS)
+            mean = tl.zeros((ROWS, 1), REAL)
+            projection = tl.zeros((ROWS, 1), REAL)
+            for block in range(tl.cdiv(width, COLUMNS)):
+                tile = tile_at(rows, row_count, tl.cast(block, tl.int64) * COLUMNS, sizes, UNIT, COLUMNS)
+                gradient = _weighted(load(dy, tile, sizes, UNIT).to(REAL), weight, tile)
+                projection += _row_sums(tile, gradient * _standard(x, tile, sizes, statistics, UNIT)) / width.to(REAL)
+                if VARIANT == "layer":
+                    mean += _row_sums(tile, gradient) / width.to(REAL)
+            for block in range(tl.cdiv(width, COLUMNS)):
+                start = tl.cast(block, tl.int64) * COLUMNS
+                tile = tile_at(rows, row_count, start, sizes, UNIT, COLUMNS)
+                upstream = load(dy, tile, sizes, UNIT).to(REAL)
+                normed = _standard(x, tile, sizes, statistics, UNIT)
+                dh = (_weighted(upstream, weight, tile) - mean - normed * projection) * statistics[2]
+                if residual is not None:
+                    dh += load(residual, tile, sizes, UNIT).to(REAL)
+                if second_out is not None:
+                    store(second_out, tile, sizes, UNIT, dh)
+                dx = tl.where(keep_tile(origins, start, index_steps[1], draw, INDEXING, COLUMNS), dh * real_number(scale, REAL), 0.0)
+                store(out, tile, sizes, UNIT, dx)
+                if dbias is not None:
+                    add_to_partial(dbias, group, width, tile, dx)
+                if dweight is not None:
+                    add_to_partial(dweight, group, width, tile, upstream * normed)
+                if dshift is not None:
+                    add_to_partial(dshift, group, width, tile, upstream)
+            tl.debug_barrier()  # the next turn reads these partial sums
