@@ -86,21 +86,6 @@ class Front:
         return self.ops.keep_mask(*arguments, dtype=dtype, **keywords)
 
 
-def saved_bytes(function, excluding=()):
-    """Run `function`, and count the memory that autograd keeps."""
-    storages = {}
-
-    def note(saved):
-        storages[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
-        return saved
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
-        result = function()
-    assert result.requires_grad
-    known = {each.untyped_storage().data_ptr() for each in excluding}
-    return sum(size for address, size in storages.items() if address not in known)
-
-
 def start_python(code, *arguments, **environment):
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     environment = os.environ | {name: str(value) for name, value in environment.items()}

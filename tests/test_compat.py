@@ -62,7 +62,9 @@ def test_lightseq_fusions(front, width, activation):
         assert_close(result, right)
 
 
-@pytest.mark.parametrize("make_rng", [lambda: 3, lambda: Key(3, 1), lambda: tensor([3]), lambda: np.random.default_rng(3)])
+@pytest.mark.parametrize(
+    "make_rng", [lambda: 3, lambda: Key(3, 1), lambda: tensor([3]), lambda: np.random.default_rng(3)]
+)
 def test_layers_draw_a_repeatable_sequence(front, make_rng):
     def masks(rng):
         layer, outs = lightseq.Dropout(lightseq.Config(0.3), 9000, rng=rng), front.full((2, 9000), 0)
@@ -201,13 +203,18 @@ def test_a_feed_forward_block_follows_its_autograd_twin(step):
     w1, b1, w2, b2 = twins = [each.clone().requires_grad_() for each in parameters]
     layers = [lightseq.Dropout(lightseq.Config(0.1), 999, rng=np.random.default_rng(seed)) for seed in (0, 1)]
     if step is deepspeed_step:
-        layers = [deepspeed.Dropout(deepspeed.Config(0.1, dim), rng=np.random.default_rng(seed)) for seed, dim in enumerate((37, 12))]
+        layers = [
+            deepspeed.Dropout(deepspeed.Config(0.1, dim), rng=np.random.default_rng(seed))
+            for seed, dim in enumerate((37, 12))
+        ]
         for layer in layers:
             layer.set_mask(x.new_empty(999, dtype=torch.uint8))
     generators, losses = [np.random.default_rng(seed) for seed in (0, 1)], []
     for _ in range(12):
         keys = [Key(*each.integers(2**64, size=2, dtype=np.uint64)) for each in generators]
-        first, second = (tensor(reference.keep_mask((16, dim), 0.1, key) / 0.9) for key, dim in zip(keys, (37, 12), strict=True))
+        first, second = (
+            tensor(reference.keep_mask((16, dim), 0.1, key) / 0.9) for key, dim in zip(keys, (37, 12), strict=True)
+        )
         losses.append(F.mse_loss((ACTIVATIONS["gelu"](x @ w1 + b1) * first @ w2 + b2) * second + x, target))
         gradients = zip(step(x, target, *parameters, layers), torch.autograd.grad(losses[-1], twins), strict=True)
         for parameter, twin, (ours, theirs) in zip(parameters, twins, gradients, strict=True):
@@ -241,11 +248,21 @@ def test_paddle_seeds(front):
         paddle.dropout(x, mask, y, paddle.DropoutParam(0.3, **seeds))
         return mask
 
-    assert_equal(mask_of(tensor_seed=front.put(np.int32([5, 9])), fix_seed=True, seed_val=2), reference.keep_mask([9000], 0.3, 5))
-    for fresh in ({"seed_val": 2}, {"fix_seed": True}, {"tensor_seed": front.put([0]), "fix_seed": True, "seed_val": 2}):
+    assert_equal(
+        mask_of(tensor_seed=front.put(np.int32([5, 9])), fix_seed=True, seed_val=2), reference.keep_mask([9000], 0.3, 5)
+    )
+    for fresh in (
+        {"seed_val": 2},
+        {"fix_seed": True},
+        {"tensor_seed": front.put([0]), "fix_seed": True, "seed_val": 2},
+    ):
         assert_independent(mask_of(**fresh), mask_of(**fresh), 0.3)
     x = front.normal(8)
-    for mask, message in [(None, "got NoneType"), (front.full(8, 1, "uint8"), "dtype of x"), (front.normal(7), "shape")]:
+    for mask, message in [
+        (None, "got NoneType"),
+        (front.full(8, 1, "uint8"), "dtype of x"),
+        (front.normal(7), "shape"),
+    ]:
         with pytest.raises((TypeError, ValueError), match=f"mask must .*{message}"):
             paddle.dropout(x, mask, x, paddle.DropoutParam())
     assert_equal(x, normal(8))
@@ -265,7 +282,9 @@ def test_xetla_known_masks(front, vector):
         assert hashlib.sha256(array(mask).astype(np.uint8).tobytes()).hexdigest() == vector["sha256"]
 
 
-@pytest.mark.parametrize(("tile", "simd", "dtype"), [((11, 20), 16, "uint8"), ((3, 72), 5, "float16"), ((20, 128), 32, "int32")])
+@pytest.mark.parametrize(
+    ("tile", "simd", "dtype"), [((11, 20), 16, "uint8"), ((3, 72), 5, "float16"), ((20, 128), 32, "int32")]
+)
 @pytest.mark.parametrize("p", [0.0, 0.3, 1.0])
 def test_xetla_geometries(front, tile, simd, dtype, p):
     group, mask = (2 * tile[0], 3 * tile[1]), front.full((45, 150), 7, dtype)

@@ -5,7 +5,8 @@ import torch
 import maskless.torch as ours
 from maskless import Shard
 from maskless import _reference as reference
-from support import array, assert_equal, normal, saved_bytes, tensor
+from measuring import saved_bytes
+from support import array, assert_equal, normal, tensor
 
 pytestmark = pytest.mark.kernels
 SHAPE = (37, 75)
@@ -34,10 +35,18 @@ def test_packed(front, shape, p):
 
 
 @pytest.mark.parametrize(
-    "where", [{"shard": Shard((90, 75), (8, 0))}, {"shard": Shard((90, 75), (3, 0))}, {"shard": Shard((40, 80), (0, 0))}, {"shared_axes": (1,)}]
+    "where",
+    [
+        {"shard": Shard((90, 75), (8, 0))},
+        {"shard": Shard((90, 75), (3, 0))},
+        {"shard": Shard((40, 80), (0, 0))},
+        {"shared_axes": (1,)},
+    ],
 )
 def test_packed_pieces(front, where):
-    assert_equal(front.keep_mask(SHAPE, 0.3, rng=4, packed=True, **where), packed(reference.keep_mask(SHAPE, 0.3, 4, **where)))
+    assert_equal(
+        front.keep_mask(SHAPE, 0.3, rng=4, packed=True, **where), packed(reference.keep_mask(SHAPE, 0.3, 4, **where))
+    )
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

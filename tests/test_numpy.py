@@ -68,7 +68,12 @@ def test_bad_outputs_are_refused_untouched():
     frozen, x = buffer.copy()[:20], buffer[:20]
     frozen.flags.writeable = False
     repeated = np.lib.stride_tricks.as_strided(buffer[30:], (20,), (0,))
-    for out, message in [(frozen, "writable"), (buffer[1:21], "overlap x"), (x[::-1], "overlap x"), (repeated, "itself")]:
+    for out, message in [
+        (frozen, "writable"),
+        (buffer[1:21], "overlap x"),
+        (x[::-1], "overlap x"),
+        (repeated, "itself"),
+    ]:
         with pytest.raises(ValueError, match=f"out must .*{message}"):
             ours.dropout(x, 0.3, out=out)
     with pytest.raises(ValueError, match="out must not overlap bias"):

@@ -10,7 +10,8 @@ import maskless.torch as ours
 from maskless import Shard
 from maskless import _reference as reference
 from maskless.torch import _attention_tiles
-from support import DEVICE, array, assert_close, assert_equal, normal, saved_bytes, tensor
+from measuring import saved_bytes
+from support import DEVICE, array, assert_close, assert_equal, normal, tensor
 
 pytestmark = pytest.mark.kernels
 
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.kernels
 @pytest.fixture(autouse=True)
 def _several_tiles(monkeypatch):
     monkeypatch.setattr(_attention_tiles, "TILE_QUERIES", 48)
-    monkeypatch.setattr(_attention_tiles, "TILE_SIZE", 12000)
+    monkeypatch.setattr(_attention_tiles, "TILE_SIZE", 20000)
 
 
 def leaves(*shapes, dtype="float32"):
@@ -35,7 +36,8 @@ def summed(gradient, like):
 def check_attention(query, key, value, attn_mask=None, is_causal=False, enable_gqa=False):
     out = ours.scaled_dot_product_attention(query, key, value, attn_mask, 0.3, is_causal, enable_gqa=enable_gqa, rng=2)
     arrays = [array(query)] + [
-        array(each).repeat(query.shape[-3] // each.shape[-3], -3) if enable_gqa else array(each) for each in (key, value)
+        array(each).repeat(query.shape[-3] // each.shape[-3], -3) if enable_gqa else array(each)
+        for each in (key, value)
     ]
     arrays[0] = np.broadcast_to(arrays[0], (*out.shape[:-1], query.shape[-1]))
     arguments = (*arrays, reference.keep_mask((*out.shape[:-1], key.shape[-2]), 0.3, 2), 0.3, query.shape[-1] ** -0.5)
@@ -49,7 +51,9 @@ def check_attention(query, key, value, attn_mask=None, is_causal=False, enable_g
     return out
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(63, 63), (64, 64), (65, 65), (130, 130), (40, 130), (130, 40), (300, 290)])
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(63, 63), (64, 64), (65, 65), (130, 130), (40, 130), (130, 40), (300, 290)]
+)
 def test_causal_attention(queries, keys):
     check_attention(*leaves((2, queries, 24), (2, keys, 24), (2, keys, 40)), is_causal=True)
 
@@ -67,7 +71,13 @@ def test_mask_gradient_shared_by_many_heads_and_causal():
 
 @pytest.mark.parametrize(
     ("leading", "shared", "enable_gqa"),
-    [((), (), False), ((2, 3, 2), (2, 3, 2), False), ((2, 4), (1, 1), False), ((4,), (3, 1), False), ((2, 6), (2, 2), True)],
+    [
+        ((), (), False),
+        ((2, 3, 2), (2, 3, 2), False),
+        ((2, 4), (1, 1), False),
+        ((4,), (3, 1), False),
+        ((2, 6), (2, 2), True),
+    ],
 )
 def test_leading_axes_and_grouped_queries(leading, shared, enable_gqa):
     check_attention(*leaves((*leading, 20, 8), (*shared, 33, 8), (*shared, 33, 150)), enable_gqa=enable_gqa)
@@ -95,7 +105,9 @@ def test_causal_shards_join_to_the_whole(p):
     query, key, value = leaves(*[(2, 4, 70, 8)] * 3)
     whole = ours.scaled_dot_product_attention(query, key, value, None, p, True, rng=2)
     shard = Shard((2, 4, 70, 70), (1, 2, 27, 0))
-    piece = ours.scaled_dot_product_attention(query[1:, 2:, 27:], key[1:, 2:], value[1:, 2:], None, p, True, rng=2, shard=shard)
+    piece = ours.scaled_dot_product_attention(
+        query[1:, 2:, 27:], key[1:, 2:], value[1:, 2:], None, p, True, rng=2, shard=shard
+    )
     assert_close(piece, whole[1:, 2:, 27:])
 
 
@@ -107,13 +119,18 @@ def test_attention_without_dropout_is_torchs():
 def test_autocast():
     inputs, (x, weight) = leaves(*[(2, 30, 8)] * 3), leaves((30, 40), (4, 40))
     with torch.autocast(DEVICE, torch.bfloat16):
-        attended, projected = ours.scaled_dot_product_attention(*inputs, None, 0.3, rng=1), ours.dropout_linear(x, weight, p=0.3, rng=1)
+        attended, projected = (
+            ours.scaled_dot_product_attention(*inputs, None, 0.3, rng=1),
+            ours.dropout_linear(x, weight, p=0.3, rng=1),
+        )
         assert saved_bytes(lambda: ours.dropout_linear(x, weight), excluding=[x]) == 2 * weight.numel()
     assert attended.dtype == projected.dtype == torch.bfloat16
     assert_equal(attended, ours.scaled_dot_product_attention(*(each.bfloat16() for each in inputs), None, 0.3, rng=1))
     expected = ours.dropout_linear(x, weight, p=0.3, rng=1)
     assert_close(projected, expected)
-    for found, right in zip(*(torch.autograd.grad(out.sum(), [x, weight]) for out in (projected, expected)), strict=True):
+    for found, right in zip(
+        *(torch.autograd.grad(out.sum(), [x, weight]) for out in (projected, expected)), strict=True
+    ):
         assert_close(found, right, "bfloat16")
 
 
@@ -123,7 +140,10 @@ def test_softmax_masks_and_their_gradient(is_causal):
     out = ours.softmax_dropout(x, 0.3, scale=-2, attn_mask=attn_mask, is_causal=is_causal, rng=1)
     arguments = array(x), reference.keep_mask(x.shape, 0.3, 1), 0.3, -2, array(attn_mask), is_causal
     assert_close(out, reference.softmax_dropout(*arguments))
-    (dx, dmask), expected = torch.autograd.grad(out, [x, attn_mask], tensor(dy)), reference.softmax_dropout_backward(dy, *arguments)
+    (dx, dmask), expected = (
+        torch.autograd.grad(out, [x, attn_mask], tensor(dy)),
+        reference.softmax_dropout_backward(dy, *arguments),
+    )
     assert_close(dx, expected[0])
     assert_close(dmask, expected[1].sum(0))
     assert_close(dx.sum(-1), np.zeros((3, 4)))
@@ -153,4 +173,7 @@ def test_layer_norm_of_rows_far_from_zero():
     out, h = ours.dropout_add_layer_norm(x, residual + 1e6, weight, bias, 0.3, x_bias=x_bias, prenorm=True)
     assert_close(out, reference.norm(array(h), array(weight), array(bias), 1e-5, True))
     dy = normal((4, 3000), seed=7)
-    assert_close(torch.autograd.grad(out, residual, tensor(dy))[0], reference.norm_backward(dy, array(h), array(weight), 1e-5, True)[0])
+    assert_close(
+        torch.autograd.grad(out, residual, tensor(dy))[0],
+        reference.norm_backward(dy, array(h), array(weight), 1e-5, True)[0],
+    )

@@ -8,7 +8,8 @@ import cases
 import maskless.torch as ours
 from maskless import Shard
 from maskless import _reference as reference
-from support import DEVICE, DTYPES, INTERPRETED, array, assert_close, assert_equal, normal, saved_bytes, tensor
+from measuring import saved_bytes
+from support import DEVICE, DTYPES, INTERPRETED, array, assert_close, assert_equal, normal, tensor
 
 pytestmark = pytest.mark.kernels
 
@@ -73,7 +74,9 @@ def test_empty_input(case, shape):
 def test_fewest_axes(shape):
     cases.DROPOUT.check(shape, cases.DROPOUT.inputs(shape), rng=1)
     x, mask = tensor(normal(shape)), reference.keep_mask(shape, 0.3, 1)
-    assert_close(ours.bias_dropout_add(x, None, x, 0.3, rng=1), reference.bias_dropout_add(array(x), None, array(x), mask, 0.3))
+    assert_close(
+        ours.bias_dropout_add(x, None, x, 0.3, rng=1), reference.bias_dropout_add(array(x), None, array(x), mask, 0.3)
+    )
 
 
 @cases.each(cases.ALL)
@@ -187,7 +190,9 @@ def test_each_gradient_alone(case):
     together = torch.autograd.grad(case.call(*inputs, 0.3, rng=1).square().sum(), inputs)
     for place in {0, len(inputs) - 1, len(inputs) // 2}:
         alone = [each if number == place else each.detach() for number, each in enumerate(inputs)]
-        assert_close(torch.autograd.grad(case.call(*alone, 0.3, rng=1).square().sum(), inputs[place])[0], together[place])
+        assert_close(
+            torch.autograd.grad(case.call(*alone, 0.3, rng=1).square().sum(), inputs[place])[0], together[place]
+        )
 
 
 @cases.each(cases.ALL)

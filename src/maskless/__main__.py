@@ -23,7 +23,7 @@ def _installed(package: str) -> str:
 def _main() -> int:
     print(f"maskless {maskless.__version__}")
     print(f"front ends: {_installed('numpy')}; {_installed('torch')}")
-    print(f"CPU back end: {_installed('numba')}, {target.CPU_NAME}, {target.VECTOR_NAME}, {target.VECTOR_BITS}-bit vectors")
+    print(f"CPU back end: {_installed('numba')}, {target.CPU_NAME}, {target.VECTOR_NAME} ({target.VECTOR_BITS} bits)")
     print(f"GPU back end: {_installed('triton')}")
     print(f"threads: {threads.numpy_threads()} for NumPy arrays; tensors follow torch.get_num_threads()")
     mask = maskless.numpy.keep_mask((37, 129), 0.5, rng=maskless.Key(7, 3), dtype=np.uint8)

@@ -6,7 +6,7 @@ from typing import Any
 
 from maskless import _ops
 from maskless._layout import MASK_DTYPES, dtype_name
-from maskless._mask import Draw, Ints, index_map, Where
+from maskless._mask import Draw, Ints, Where, index_map
 from maskless._problem import Op
 
 READ_PACKED = Op(packed="mask")
@@ -33,8 +33,12 @@ def write_mask(draw: Draw, shape: Ints, packed: bool, out: Any, new_bytes: Calla
     first, steps = index_map(shape, draw.where)
     flat = (math.prod(shape),)
     own_steps = index_map(shape, Where())[1]
-    if first % 8 == 0 and all(size == 1 or step == own for size, step, own in zip(shape, steps, own_steps, strict=True)):
-        _ops.run(_WRITE_PACKED, draw._replace(where=Where(), offset=first), {"mask_out": out}, labels=_LABELS, shape=flat)
+    if first % 8 == 0 and all(
+        size == 1 or step == own for size, step, own in zip(shape, steps, own_steps, strict=True)
+    ):
+        _ops.run(
+            _WRITE_PACKED, draw._replace(where=Where(), offset=first), {"mask_out": out}, labels=_LABELS, shape=flat
+        )
     else:
         # A byte's eight decisions come from several Philox blocks, so they are laid out flat first.
         mask = new_bytes(shape)

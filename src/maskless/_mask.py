@@ -109,7 +109,7 @@ EVERYWHERE = Where()
 def check_p(p: Any, name: str = "p") -> float:
     if type(p) is not float and (isinstance(p, bool) or not isinstance(p, numbers.Real)):
         raise TypeError(f"{name} must be a real number, got {p!r}")
-    if not 0 <= p <= 1:
+    if not 0 <= p <= 1:  # type: ignore[operator]
         raise ValueError(f"{name} must be between 0 and 1, got {p!r}")
     return float(p)
 

@@ -102,7 +102,9 @@ def _plan(
             raise ValueError(f"{label[name]} must not overlap itself, got byte strides {layout.strides}")
     problem = Problem(op, shape, layouts, index_map(shape, Where(shared_axes, whole))[1], drawn)
     launch = _backend(backend and os.fsdecode(backend), first.device)(problem)
-    return _Plan(launch, _neighbours(layouts), [*layouts.values()], [*map(label.__getitem__, layouts)], problem.index_steps)
+    return _Plan(
+        launch, _neighbours(layouts), [*layouts.values()], [*map(label.__getitem__, layouts)], problem.index_steps
+    )
 
 
 def _dtypes(op: Op, name: str) -> tuple[str, ...]:

@@ -35,7 +35,9 @@ class Op(NamedTuple):
     """A family of kernels and its options. The operands that a call passes choose the rest: `dy` means backward."""
 
     family: str = "elementwise"
-    variant: str = ""  # elementwise: an activation, or "affine". softmax and attention: "causal". norm: "layer" or "rms"
+    variant: str = (
+        ""  # elementwise: an activation, or "affine". softmax and attention: "causal". norm: "layer" or "rms"
+    )
     packed: str = ""  # the operand, if any, that holds one bit per element
     tile: TileGeometry | None = None
 

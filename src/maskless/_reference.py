@@ -46,7 +46,7 @@ def keep_mask(
 
 
 def dropout(x: Array, mask: Array, p: float, mode: str = "upscale_in_train") -> Array:
-    real = np.float64 if x.dtype == np.float64 else np.float32
+    real: Any = np.float64 if x.dtype == np.float64 else np.float32
     scale = 1 / (1 - p) if mode == "upscale_in_train" and p < 1 else 1
     with np.errstate(all="ignore"):
         return np.where(mask, x.astype(real) * real(scale), real(0)).astype(x.dtype)
@@ -96,7 +96,14 @@ def bias_act_dropout_backward(
 
 
 def tile_mask(
-    shape: Sequence[int], p: float, group: Sequence[int], tile: Sequence[int], itemsize: int, seed: int, offset: int, simd: int
+    shape: Sequence[int],
+    p: float,
+    group: Sequence[int],
+    tile: Sequence[int],
+    itemsize: int,
+    seed: int,
+    offset: int,
+    simd: int,
 ) -> Array:
     """XeTLA's mask, True where dropped. `group` and `tile` are (rows, columns)."""
     (tile_rows, tile_columns), line = tile, 64 // itemsize
@@ -116,7 +123,7 @@ def _softmax(x: Array, scale: float, attn_mask: Array | None, is_causal: bool) -
     if attn_mask is not None:
         scores = np.where(attn_mask, scores, -np.inf) if attn_mask.dtype == bool else scores + _wide(attn_mask)
     if is_causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
     powers = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e300))
     return powers / np.maximum(powers.sum(-1, keepdims=True), 1e-300)
 
@@ -128,7 +135,13 @@ def softmax_dropout(
 
 
 def softmax_dropout_backward(
-    dy: Array, x: Array, mask: Array, p: float, scale: float = 1.0, attn_mask: Array | None = None, is_causal: bool = False
+    dy: Array,
+    x: Array,
+    mask: Array,
+    p: float,
+    scale: float = 1.0,
+    attn_mask: Array | None = None,
+    is_causal: bool = False,
 ) -> tuple[Array, Array]:
     """The gradients of `x` and of an additive mask that has `x`'s shape."""
     weights, upstream = _softmax(x, scale, attn_mask, is_causal), dropout(_wide(dy), mask, p)
@@ -176,5 +189,5 @@ def dropout_linear(x: Array, weight: Array, bias: Array | None, mask: Array, p: 
 
 
 def dropout_linear_backward(dy: Array, x: Array, weight: Array, mask: Array, p: float) -> tuple[Array, Array, Array]:
-    dweight = np.tensordot(_wide(dy), dropout(_wide(x), mask, p), [range(x.ndim - 1)] * 2)
+    dweight = np.tensordot(_wide(dy), dropout(_wide(x), mask, p), (tuple(range(x.ndim - 1)),) * 2)
     return dropout(_wide(dy) @ _wide(weight), mask, p), dweight, _sum_of_rows(_wide(dy))

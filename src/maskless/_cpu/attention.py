@@ -19,7 +19,19 @@ from maskless._cpu.tiling import accumulate, loop_table, move
 from maskless._layout import axes_of, merge_axes
 from maskless._problem import Launch, Problem
 
-_BUFFERS = ("queries", "upstream", "results", "scores", "dscores", "key_panels", "value_panels", "rows", "dkey", "dvalue", "powers")
+_BUFFERS = (
+    "queries",
+    "upstream",
+    "results",
+    "scores",
+    "dscores",
+    "key_panels",
+    "value_panels",
+    "rows",
+    "dkey",
+    "dvalue",
+    "powers",
+)
 _BLOCK = 64  # queries; 32 and 128 were no faster at any length
 _ITEMS_WANTED = 64
 _ROWS_AHEAD = 8
@@ -63,7 +75,12 @@ def prepare(problem: Problem) -> Launch:
     words += [steps[axis] for axis in (-2, -1) for steps in strides.values()] + loop_table(loops)
 
     operands = tuple(
-        (name, Access.of(layout.dtype, strides[name][-1]) if layout.shape[-1:] != (1,) or "mask" in name else Access(layout.dtype))
+        (
+            name,
+            Access.of(layout.dtype, strides[name][-1])
+            if layout.shape[-1:] != (1,) or "mask" in name
+            else Access(layout.dtype),
+        )
         for name, layout in layouts.items()
     )
     options = _Options(operands, problem.op.variant == "causal", problem.drawn, problem.is_double)
@@ -81,7 +98,9 @@ def attention(options: _Options, block: Value) -> None:
 
 
 @subroutine
-def _copy_in(real: Type, working: Access, buffer: Matrix, access: Access, source: Matrix, rows: Value, width: Value) -> None:
+def _copy_in(
+    real: Type, working: Access, buffer: Matrix, access: Access, source: Matrix, rows: Value, width: Value
+) -> None:
     for number in loop(0, rows):
         row = Row(access, source.at(number), source.column_step)
         for at in vectors(constant(I64, 0), width):
@@ -90,7 +109,9 @@ def _copy_in(real: Type, working: Access, buffer: Matrix, access: Access, source
 
 
 @subroutine
-def _copy_out(working: Access, buffer: Matrix, access: Access, target: Matrix, rows: Value, width: Value, scale: Value) -> None:
+def _copy_out(
+    working: Access, buffer: Matrix, access: Access, target: Matrix, rows: Value, width: Value, scale: Value
+) -> None:
     for number in loop(0, rows):
         row = Row(access, target.at(number), target.column_step)
         for at in vectors(constant(I64, 0), width):
@@ -107,7 +128,9 @@ class _Head:
         self._item_queries, self._splits, self._item_heads, self._heads, narrow_step, wide_step = arguments.words(6)
         (self._loops,), scratch, names = arguments.words(1), arguments.own_scratch(), [*self.access, "index"]
         self._buffers = {
-            name: Matrix(scratch + offset, wide_step if "scores" in name else narrow_step, 8 if options.is_double else 4)
+            name: Matrix(
+                scratch + offset, wide_step if "scores" in name else narrow_step, 8 if options.is_double else 4
+            )
             for name, offset in zip(_BUFFERS, arguments.words(len(_BUFFERS)), strict=True)
         }
         self._row_steps = dict(zip(names, arguments.words(len(names)), strict=True))
@@ -150,7 +173,9 @@ class _Head:
             self._apply_softmax(first, count, reach)
             weights, dscores = buffers["scores"], buffers["dscores"]
             multiply(real, buffers["dvalue"], weights.transposed, upstream, reach, self._value_width, count, add=True)
-            multiply(real, buffers["dkey"], dscores.transposed, buffers["queries"], reach, self._key_width, count, add=True)
+            multiply(
+                real, buffers["dkey"], dscores.transposed, buffers["queries"], reach, self._key_width, count, add=True
+            )
             multiply(real, buffers["results"], dscores, buffers["rows"], count, self._key_width, reach)
             self._write("dquery", buffers["results"], first, count, self._key_width, scaled=True)
         self._write("dkey", buffers["dkey"], zero, self._keys, self._key_width, scaled=True)

@@ -44,7 +44,9 @@ def _fingerprint() -> bytes:
     """Covers every file that shapes a kernel, so that no edit or upgrade leaves a stale one in use."""
     here = Path(__file__).parent
     sources = [path.read_bytes() for path in sorted([*here.glob("*.py"), *here.parent.glob("_*.py")])]
-    return hashlib.sha256(b"".join(sources) + repr((numba.__version__, target.CPU_NAME, target.FEATURES)).encode()).digest()
+    return hashlib.sha256(
+        b"".join(sources) + repr((numba.__version__, target.CPU_NAME, target.FEATURES)).encode()
+    ).digest()
 
 
 def _cache_file(name: str) -> Path:

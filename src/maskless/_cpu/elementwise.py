@@ -21,7 +21,9 @@ def prepare(problem: Problem) -> Launch:
     *outer, columns = loops
     suited = sorted((axis for axis in outer if axis.steps[-2] in (0, 1)), key=lambda axis: axis.steps[-2])
     rows = suited[-1] if suited else Axis(1, (0,) * len(columns.steps))
-    return tiled_launch(problem, elementwise, [*(axis for axis in outer if axis is not rows), rows, columns], SCATTERED_ROWS)
+    return tiled_launch(
+        problem, elementwise, [*(axis for axis in outer if axis is not rows), rows, columns], SCATTERED_ROWS
+    )
 
 
 def elementwise(options: Options, block: Value) -> None:
@@ -51,7 +53,7 @@ def _step(walk: Walk, rows: dict[str, Row], at: Lanes, keep: Value | None) -> No
         keep = constant(I8, 0, LANES).equals(0) if keep is None else keep
         if op.packed == "mask_out":
             packed = Row(walk.access["mask_out"], rows["mask_out"].address, walk.own_steps["mask_out"])
-            count = None if at.count is None else (at.count + 7) // 8
+            count = None if at.used is None else (at.used + 7) // 8
             packed.store_encoded(Lanes(at.column // 8, count), at.only(keep, 0).view(I8))
         else:
             rows["mask_out"].store_flags(at, keep)

@@ -43,7 +43,9 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def exp_of_negative(x: Value) -> Value:
     """e**x for x <= 0 or NaN. Results near the subnormal range, where some processors are slow, become 0."""
-    integer, fraction_bits, exponent_bias, floor = (I32, 23, 127, -80.0) if x.element == F32 else (I64, 52, 1023, -700.0)
+    integer, fraction_bits, exponent_bias, floor = (
+        (I32, 23, 127, -80.0) if x.element == F32 else (I64, 52, 1023, -700.0)
+    )
     clamped = maximum(x, floor)
     rounder = 1.5 * 2**fraction_bits + exponent_bias
     rounded = multiply_add(clamped, 1 / math.log(2), rounder)

@@ -74,7 +74,9 @@ def make_launch(
             scratch = np.zeros(shared_bytes + threads * thread_bytes + _LINE, np.uint8)
             start = scratch.ctypes.data + _LINE - 1 & -_LINE
         seed, stream = draw.key if type(draw.key) is tuple else (0, 0) if draw.key is None else host_key(draw.key)
-        block = array("Q", pack(seed, stream, threshold_of(draw.p), index, start, draw.scale, *numbers, *addresses) + fixed)
+        block = array(
+            "Q", pack(seed, stream, threshold_of(draw.p), index, start, draw.scale, *numbers, *addresses) + fixed
+        )
         if threads == 1:
             compiled.call(block.buffer_info()[0])
         else:

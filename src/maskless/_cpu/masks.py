@@ -6,7 +6,20 @@ from typing import NamedTuple
 from maskless._cpu.launch import Arguments
 from maskless._cpu.memory import Lanes, Row, load, stack_buffer, store, vectors
 from maskless._cpu.philox import bits_of_bytes, keep_bytes
-from maskless._cpu.simd import BIT, I8, I64, Value, Variable, constant, lane_numbers, loop, minimum, select, when, while_true
+from maskless._cpu.simd import (
+    BIT,
+    I8,
+    I64,
+    Value,
+    Variable,
+    constant,
+    lane_numbers,
+    loop,
+    minimum,
+    select,
+    when,
+    while_true,
+)
 from maskless._cpu.target import LANES, PHILOX_LANES
 from maskless._cpu.tiling import Strip, Walk
 
@@ -97,7 +110,7 @@ class _Constant(Consecutive):
 
 
 class _Scattered(Decisions):
-    """For layouts such as channels-last, where consecutive indices run down the rows. Each lane draws for one column."""
+    """For layouts such as channels-last, where consecutive indices run down the rows. A lane draws for a column."""
 
     def __init__(self, source: Drawn | _Packed, row_step: Value, column_step: Value) -> None:
         self._source, self._row_step, self._column_step = source, row_step, column_step
@@ -127,7 +140,9 @@ def decisions_for(walk: Walk) -> Decisions:
     indexing, arguments = walk.options.indexing, walk.arguments
     source: Drawn | _Packed = Drawn(arguments)
     if walk.options.op.packed == "mask":
-        source = _Packed(Row(walk.access["mask"], arguments.addresses["mask"], walk.own_steps["mask"]), walk.packed_bytes)
+        source = _Packed(
+            Row(walk.access["mask"], arguments.addresses["mask"], walk.own_steps["mask"]), walk.packed_bytes
+        )
     if indexing == "scattered":
         return _Scattered(source, walk.row_steps["index"], walk.column_steps["index"])
     return (_Constant if indexing == "constant" else Consecutive)(source) if indexing else Decisions()

@@ -4,7 +4,21 @@ from typing import NamedTuple
 
 from maskless._cpu import target
 from maskless._cpu.memory import load, prefetch, store
-from maskless._cpu.simd import I64, Type, Value, Variable, bits_of, constant, loop, maximum, minimum, multiply_add, opaque, select, subroutine
+from maskless._cpu.simd import (
+    I64,
+    Type,
+    Value,
+    Variable,
+    bits_of,
+    constant,
+    loop,
+    maximum,
+    minimum,
+    multiply_add,
+    opaque,
+    select,
+    subroutine,
+)
 
 # The accumulators are this many rows of two registers: half of the register file.
 ROWS = 8 if target.VECTOR_NAME in ("AVX-512", "NEON") else 4
@@ -36,13 +50,15 @@ def panels(address: Value, depth: Value, real: Type) -> Matrix:
 
 
 def multiply(real: Type, result: Matrix, left: Matrix, right: Matrix, *sizes: Value, add: bool = False) -> None:
-    """`result = left @ right`, or `+=`. Of the sizes, rows and columns are rounded up into the padding; depth is exact."""
+    """`result = left @ right`, or `+=`. The sizes: rows and columns, rounded up into the padding, and the depth."""
     step = right.column_step if isinstance(right.column_step, Value) else constant(I64, right.column_step)
     _multiply(real, add, result, left, right._replace(column_step=step), *sizes)
 
 
 @subroutine
-def _multiply(real: Type, add: bool, result: Matrix, left: Matrix, right: Matrix, rows: Value, columns: Value, depth: Value) -> None:
+def _multiply(
+    real: Type, add: bool, result: Matrix, left: Matrix, right: Matrix, rows: Value, columns: Value, depth: Value
+) -> None:
     width = panel_width(real)
 
     def tile(row: Value, column: Value, start: Value, stop: Value) -> None:

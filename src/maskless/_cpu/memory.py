@@ -161,13 +161,13 @@ class Access(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """The elements of a row that one step of a kernel handles. `count` is None when it fills the vector."""
+    """The elements of a row that one step of a kernel handles. `used` is None when they fill the vector."""
 
     column: Value
-    count: Value | None
+    used: Value | None
 
     def only(self, value: Value, otherwise: float = 0.0) -> Value:
-        return value if self.count is None else select(first_lanes(self.count), value, otherwise)
+        return value if self.used is None else select(first_lanes(self.used), value, otherwise)
 
 
 def vectors(start: Value, stop: Value) -> Iterator[Lanes]:
@@ -193,14 +193,14 @@ class Row:
         if self.walk == "repeat":
             return load(self.address, self.element).broadcast(lanes)
         if self.walk == "dense":
-            return load(self.address + at.column * self.step, self.element, lanes, at.count)
-        return gather(self.address + at.column * self.step, self.step, self.element, lanes, at.count)
+            return load(self.address + at.column * self.step, self.element, lanes, at.used)
+        return gather(self.address + at.column * self.step, self.step, self.element, lanes, at.used)
 
     def store_encoded(self, at: Lanes, value: Value) -> None:
         if self.walk == "dense":
-            store(self.address + at.column * self.step, value, at.count)
+            store(self.address + at.column * self.step, value, at.used)
         else:
-            scatter(self.address + at.column * self.step, self.step, value, at.count)
+            scatter(self.address + at.column * self.step, self.step, value, at.used)
 
     def load(self, at: Lanes, real: Type) -> Value:
         return decode(self.load_stored(at), self.dtype).to(real)

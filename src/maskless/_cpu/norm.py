@@ -26,7 +26,9 @@ def norm(options: Options, block: Value) -> None:
     for strip in walk.strips():
         for row in loop(0, strip.rows):
             origins = walk.advance(strip.origins, row)
-            (_backward if "dy" in walk.access else _forward)(walk, walk.rows_at(origins), held, decisions, origins["index"])
+            (_backward if "dy" in walk.access else _forward)(
+                walk, walk.rows_at(origins), held, decisions, origins["index"]
+            )
 
 
 def _zeros(walk: Walk) -> Variable:
@@ -87,7 +89,9 @@ def _backward(walk: Walk, rows: Rows, held: Row, decisions: Decisions, index: Va
     real, sums, zero = walk.real, _zeros(walk), constant(I64, 0)
 
     def weighted(at: Lanes) -> Value:
-        return rows["dy"].load(at, real) * rows["weight"].load(at, real) if "weight" in rows else rows["dy"].load(at, real)
+        return (
+            rows["dy"].load(at, real) * rows["weight"].load(at, real) if "weight" in rows else rows["dy"].load(at, real)
+        )
 
     for at in vectors(zero, walk.columns):
         h = rows["x"].load(at, real)

@@ -12,7 +12,9 @@ _HUGE_PAGE = 2 << 20
 
 @functools.cache
 def _madvise() -> Any:
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(("madvise", ctypes.CDLL(None)))
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
 
 
 def advise_huge(address: int, size: int) -> None:

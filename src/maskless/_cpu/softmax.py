@@ -44,7 +44,13 @@ class SoftmaxRow(NamedTuple):
     gradient_scale: Value
 
     def run(
-        self, rows: dict[str, Row], scratch: list[Row], index: Value, visible: Value, end: Value, ahead: dict[str, Value]
+        self,
+        rows: dict[str, Row],
+        scratch: list[Row],
+        index: Value,
+        visible: Value,
+        end: Value,
+        ahead: dict[str, Value],
     ) -> None:
         """Outputs are zero from `visible` to `end`. The second scratch row may be `dy` itself.
 

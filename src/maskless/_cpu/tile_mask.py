@@ -20,7 +20,9 @@ def prepare(problem: Problem) -> Launch:
     item_tiles = max(1, _ITEM_SIZE // (tile.rows * tile.columns))
     words = [height, width, *mask.strides, *tile[:5], tile.steps, tile.tiles_across(width), across, tiles, item_tiles]
     options = Access.of(mask.dtype, mask.strides[1]), tile.simd % _DRAWN == 0
-    return make_launch(problem, tile_mask, options, max(1, -(-tiles // item_tiles)), words, 0, 4 * tile.simd * tile.steps + LANES)
+    return make_launch(
+        problem, tile_mask, options, max(1, -(-tiles // item_tiles)), words, 0, 4 * tile.simd * tile.steps + LANES
+    )
 
 
 def tile_mask(options: tuple[Access, bool], block: Value) -> None:
@@ -39,7 +41,9 @@ def tile_mask(options: tuple[Access, bool], block: Value) -> None:
                     lanes = lane_numbers(_DRAWN) + (first_lane + lane)
                     words = philox(arguments.stream + step, lanes, arguments.seed, TILE_MASK_ROUNDS)
                     for number, word in enumerate(words):
-                        below = ~word.to(I32).unsigned_at_least(arguments.threshold.to(I32)) | (arguments.threshold >= 2**32)
+                        below = ~word.to(I32).unsigned_at_least(arguments.threshold.to(I32)) | (
+                            arguments.threshold >= 2**32
+                        )
                         store(dropped + (4 * step + number) * simd + lane, below.to(I8), count)
 
             shown_rows, shown_columns = minimum(height - top, rows), minimum(width - left, columns)
@@ -47,7 +51,11 @@ def tile_mask(options: tuple[Access, bool], block: Value) -> None:
                 source = Variable(dropped + band * columns)
                 for x in loop(0, shown_columns, block_columns):
                     for y in loop(band, minimum(band + block_rows, shown_rows)):
-                        row = Row(access, arguments.addresses["mask_out"] + (top + y) * row_step + left * column_step, column_step)
+                        row = Row(
+                            access,
+                            arguments.addresses["mask_out"] + (top + y) * row_step + left * column_step,
+                            column_step,
+                        )
                         decisions = source.value + (y - band) * block_columns - x
                         for at in vectors(x, minimum(x + block_columns, shown_columns)):
                             row.store_flags(at, ~load(decisions + at.column, I8, LANES).equals(0))

@@ -59,7 +59,7 @@ def tiled_launch(
 ) -> Launch:
     """`loops` go from the outermost to the columns. `most_rows` limits a strip."""
     still = Axis(1, (0,) * (len(problem.layouts) + len(COUNTS)))
-    *outer, rows, columns = [*[still] * (2 - len(loops)), *loops]
+    *outer, rows, columns = [still] * (2 - len(loops)) + list(loops)
     sums = [number for number, name in enumerate(problem.layouts) if name in ROW_SUMS]
     width = problem.shape[-1] if sums else 0
     sums_by_column = bool(sums and columns.steps[sums[0]])
@@ -91,7 +91,9 @@ def row_launch(problem: Problem, program: Program, scratch_rows: int) -> Launch:
     """For kernels that reduce over the last axis. Each thread gets `scratch_rows` rows in the working precision."""
     *leading, columns = loops_of(problem)
     loops = [*merge_axes(problem.in_memory_order(leading)), columns]
-    return tiled_launch(problem, program, loops, whole_rows=True, thread_bytes=scratch_rows * 8 * (columns.size + 2 * LANES))
+    return tiled_launch(
+        problem, program, loops, whole_rows=True, thread_bytes=scratch_rows * 8 * (columns.size + 2 * LANES)
+    )
 
 
 def _options(problem: Problem, columns: Axis) -> Options:
@@ -155,7 +157,9 @@ class Walk:
             origins |= {name: self._partial(name, item // self._items_per_partial) for name in self._sums}
             for strip in loop(first, minimum(first + self._item_strips, self._strips)):
                 row = strip % self._strips_per_plane * self._strip_rows
-                moved = self.advance(move(origins, strip // self._strips_per_plane, arguments.rest, self._outer_count), row)
+                moved = self.advance(
+                    move(origins, strip // self._strips_per_plane, arguments.rest, self._outer_count), row
+                )
                 stop = minimum(start + self._item_columns, self.columns)
                 yield Strip(moved, minimum(self._rows - row, self._strip_rows), start, stop)
             if self._sums:
@@ -180,11 +184,15 @@ class Walk:
 
     def _add_up_partials(self) -> None:
         for name in self._sums:
-            output = Row(self.access[name]._replace(walk="strided"), self.arguments.addresses[name], self.own_steps[name])
+            output = Row(
+                self.access[name]._replace(walk="strided"), self.arguments.addresses[name], self.own_steps[name]
+            )
             for column in loop(0, self._width, LANES):
                 total = Variable(constant(F64, 0.0, LANES))
                 for number in loop(0, self.arguments.item_count // self._items_per_partial):
-                    total.value += Row(Access(self._working_dtype), self._partial(name, number)).load(Lanes(column, None), F64)
+                    total.value += Row(Access(self._working_dtype), self._partial(name, number)).load(
+                        Lanes(column, None), F64
+                    )
                 output.store(Lanes(column, minimum(self._width - column, LANES)), total.value)
 
 

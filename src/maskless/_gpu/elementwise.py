@@ -17,7 +17,7 @@ def prepare(problem: Problem) -> Launch:
 
 
 @triton.jit
-def _store_packed(operand: tuple, keep: tensor, start: tensor, width: tensor, COLUMNS: tl.constexpr) -> None:
+def _store_packed(operand: tl.tuple, keep: tensor, start: tensor, width: tensor, COLUMNS: tl.constexpr) -> None:
     bits = tl.reshape(keep.to(tl.int32), (COLUMNS // 8, 8)) << tl.arange(0, 8)[None, :]
     places = start // 8 + tl.arange(0, COLUMNS // 8)
     tl.store(operand[0] + places * operand[1], tl.sum(bits, 1).to(tl.uint8), places * 8 < width)
@@ -25,17 +25,17 @@ def _store_packed(operand: tuple, keep: tensor, start: tensor, width: tensor, CO
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def elementwise(
-    x: tuple,
-    dy: tuple,
-    bias: tuple,
-    residual: tuple,
-    mask: tuple,
-    out: tuple,
-    mask_out: tuple,
+    x: tl.tuple,
+    dy: tl.tuple,
+    bias: tl.tuple,
+    residual: tl.tuple,
+    mask: tl.tuple,
+    out: tl.tuple,
+    mask_out: tl.tuple,
     dbias: tensor,
     key: tensor,
-    sizes: tuple,
-    index_steps: tuple,
+    sizes: tl.tuple,
+    index_steps: tl.tuple,
     seed: tl.int64,
     stream: tl.int64,
     threshold: tl.int64,
@@ -73,7 +73,9 @@ def elementwise(
             indices = origins + tile[1] * index_steps[1]
             keep = (tl.load(mask[0] + (indices >> 3) * mask[1], tile[3]) >> (indices & 7) & 1) != 0
         elif mask is not None:
-            keep = load(mask, tile, sizes, UNIT).to(tl.float64 if mask[0].dtype.element_ty.is_fp64() else tl.float32) != 0
+            keep = (
+                load(mask, tile, sizes, UNIT).to(tl.float64 if mask[0].dtype.element_ty.is_fp64() else tl.float32) != 0
+            )
         else:
             keep = keep_tile(origins, start, index_steps[1], draw, INDEXING, COLUMNS)
         if out is not None:

@@ -11,14 +11,14 @@ def _exactly(value: tl.constexpr, like: tensor) -> tensor:
 
 
 @triton.jit
-def _sigmoid(x: tensor) -> tuple:
+def _sigmoid(x: tensor) -> tl.tuple:
     small = tl.exp(-tl.abs(x))
     large = 1.0 / (1.0 + small)
     return tl.where(x < 0, small * large, large), small * large * large
 
 
 @triton.jit
-def _gate(x: tensor, ACTIVATION: tl.constexpr) -> tuple:
+def _gate(x: tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
     """The smooth activations are x * gate(x). Return the gate and its derivative."""
     if ACTIVATION == "gelu":
         gate = 0.5 + 0.5 * tl.erf(x * _exactly(0.7071067811865476, x))

@@ -17,10 +17,21 @@ from maskless._mask import Draw, signed, threshold_of
 from maskless._problem import ROW_SUMS, Launch, Problem
 
 # Values of these would otherwise each be compiled in: 1 as a constant, and multiples of 16 as a hint.
-UNSPECIALISED = ["seed", "stream", "threshold", "first_index", "scale", "first", "second", "third", "row_count", "turns"]
+UNSPECIALISED = [
+    "seed",
+    "stream",
+    "threshold",
+    "first_index",
+    "scale",
+    "first",
+    "second",
+    "third",
+    "row_count",
+    "turns",
+]
 _INTERPRETED = not isinstance(add_up_partials, triton.JITFunction)
 # Each of a program's 128 threads has several 16-byte loads in flight. The interpreter's cost is per program.
-_TILE = 1 << 14 if _INTERPRETED else 2048
+_TILE = 1 << 16 if _INTERPRETED else 2048
 _SUMMING_PROGRAMS = 8 if _INTERPRETED else 2048
 _AS_BITS = struct.Struct("4d"), struct.Struct("4q")
 
@@ -104,6 +115,7 @@ def tiled_launch(problem: Problem, kernel: Any, whole_rows: bool, last_axis_insi
         "position_steps": position_steps,
         "row_count": row_count,
         "turns": turns,
+        "INDEXING": "",
         "VARIANT": problem.op.variant,
         "PACKED": problem.op.packed,
         "REAL": tl.float64 if problem.is_double else tl.float32,
@@ -120,7 +132,8 @@ def tiled_launch(problem: Problem, kernel: Any, whole_rows: bool, last_axis_insi
         bits = _AS_BITS[1].unpack(_AS_BITS[0].pack(draw.scale, *numbers))
         arguments["scale"], arguments["first"], arguments["second"], arguments["third"] = bits
         arguments["first_index"] = signed(index)
-        arguments["INDEXING"] = "grouped" if indexing and groupable and index % 8 == 0 else indexing
+        if arguments["threshold"] and indexing:
+            arguments["INDEXING"] = "grouped" if groupable and index % 8 == 0 else indexing
         totals = []
         for (name, layout), array, address, own_steps in zip(layouts.items(), arrays, addresses, steps, strict=True):
             if name in sums:
@@ -133,6 +146,11 @@ def tiled_launch(problem: Problem, kernel: Any, whole_rows: bool, last_axis_insi
         for partials, output, step in totals:
             width = _TILE // 64
             sizes = {"step": step, "groups": groups, "width": columns.size, "ROWS": 64, "COLUMNS": width}
-            start_kernel(add_up_partials, triton.cdiv(columns.size, width), device, {"partials": partials, "output": output} | sizes)
+            start_kernel(
+                add_up_partials,
+                triton.cdiv(columns.size, width),
+                device,
+                {"partials": partials, "output": output} | sizes,
+            )
 
     return launch

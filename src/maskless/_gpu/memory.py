@@ -17,7 +17,7 @@ def real_number(bits: tensor, REAL: tl.constexpr) -> tensor:
 
 
 @triton.jit
-def row_offsets(operand: tuple, rows: tensor, sizes: tuple) -> tensor:
+def row_offsets(operand: tl.tuple, rows: tensor, sizes: tl.tuple) -> tensor:
     offsets = tl.zeros_like(rows)
     rest = rows
     for axis in tl.static_range(1, len(sizes)):
@@ -35,7 +35,9 @@ def row_block(number: tensor, ROWS: tl.constexpr) -> tensor:
 
 
 @triton.jit
-def tile_at(rows: tensor, row_count: tensor, start: tensor, sizes: tuple, UNIT: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
+def tile_at(
+    rows: tensor, row_count: tensor, start: tensor, sizes: tl.tuple, UNIT: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
     """The tile's rows and columns, which of its columns exist, and which of its elements."""
     columns = start + tl.arange(0, COLUMNS)[None, :]
     inside = columns < tl.cast(sizes[0], tl.int64) * UNIT
@@ -43,23 +45,23 @@ def tile_at(rows: tensor, row_count: tensor, start: tensor, sizes: tuple, UNIT: 
 
 
 @triton.jit
-def _pointers(operand: tuple, tile: tuple, sizes: tuple, UNIT: tl.constexpr) -> tensor:
+def _pointers(operand: tl.tuple, tile: tl.tuple, sizes: tl.tuple, UNIT: tl.constexpr) -> tensor:
     return operand[0] + (row_offsets(operand, tile[0], sizes) * UNIT + tile[1] * operand[1])
 
 
 @triton.jit
-def load(operand: tuple, tile: tuple, sizes: tuple, UNIT: tl.constexpr) -> tensor:
+def load(operand: tl.tuple, tile: tl.tuple, sizes: tl.tuple, UNIT: tl.constexpr) -> tensor:
     """Elements outside the tensor hold anything."""
     return tl.load(_pointers(operand, tile, sizes, UNIT), tile[3])
 
 
 @triton.jit
-def load_row(operand: tuple, tile: tuple) -> tensor:
+def load_row(operand: tl.tuple, tile: tl.tuple) -> tensor:
     return tl.load(operand[0] + tile[1] * operand[1], tile[2])
 
 
 @triton.jit
-def store(operand: tuple, tile: tuple, sizes: tuple, UNIT: tl.constexpr, values: tensor) -> None:
+def store(operand: tl.tuple, tile: tl.tuple, sizes: tl.tuple, UNIT: tl.constexpr, values: tensor) -> None:
     narrowed = values
     if operand[0].dtype.element_ty.primitive_bitwidth == 16 and operand[0].dtype.element_ty.is_floating():
         narrowed = values.to(tl.float32)
@@ -67,7 +69,7 @@ def store(operand: tuple, tile: tuple, sizes: tuple, UNIT: tl.constexpr, values:
 
 
 @triton.jit
-def add_to_partial(partials: tensor, group: tensor, width: tensor, tile: tuple, values: tensor) -> None:
+def add_to_partial(partials: tensor, group: tensor, width: tensor, tile: tl.tuple, values: tensor) -> None:
     """Add the tile's column sums to a row of partial sums that this program owns."""
     places = partials + group.to(tl.int64) * width + tile[1]
     total = tl.load(places, tile[2]) + tl.sum(tl.where(tile[3], values, 0.0), 0, keep_dims=True)
@@ -76,7 +78,13 @@ def add_to_partial(partials: tensor, group: tensor, width: tensor, tile: tuple, 
 
 @triton.jit(do_not_specialize=["step", "groups", "width"])
 def add_up_partials(
-    partials: tensor, output: tensor, step: tl.int64, groups: tl.int64, width: tl.int64, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    partials: tensor,
+    output: tensor,
+    step: tl.int64,
+    groups: tl.int64,
+    width: tl.int64,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     """In a fixed order, where atomic additions would round differently from run to run."""
     columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)

@@ -15,14 +15,21 @@ def prepare(problem: Problem) -> Launch:
 
 
 @triton.jit
-def _row_sums(tile: tuple, values: tensor) -> tensor:
+def _row_sums(tile: tl.tuple, values: tensor) -> tensor:
     return tl.sum(tl.where(tile[3], values, 0.0), 1, keep_dims=True)
 
 
 @triton.jit
 def _statistics(
-    h: tuple, rows: tensor, row_count: tensor, sizes: tuple, eps: tensor, VARIANT: tl.constexpr, UNIT: tl.constexpr, COLUMNS: tl.constexpr
-) -> tuple:
+    h: tl.tuple,
+    rows: tensor,
+    row_count: tensor,
+    sizes: tl.tuple,
+    eps: tensor,
+    VARIANT: tl.constexpr,
+    UNIT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tuple:
     """The mean, its rounding error (which matters in rows far from zero), and the reciprocal of the deviation."""
     width = tl.cast(sizes[0], tl.int64) * UNIT
     mean = tl.zeros(rows.shape, eps.dtype)
@@ -42,12 +49,12 @@ def _statistics(
 
 
 @triton.jit
-def _standard(h: tuple, tile: tuple, sizes: tuple, statistics: tuple, UNIT: tl.constexpr) -> tensor:
+def _standard(h: tl.tuple, tile: tl.tuple, sizes: tl.tuple, statistics: tl.tuple, UNIT: tl.constexpr) -> tensor:
     return (load(h, tile, sizes, UNIT).to(statistics[0].dtype) - statistics[0] - statistics[1]) * statistics[2]
 
 
 @triton.jit
-def _weighted(values: tensor, weight: tuple, tile: tuple) -> tensor:
+def _weighted(values: tensor, weight: tl.tuple, tile: tl.tuple) -> tensor:
     result = values
     if weight is not None:
         result *= load_row(weight, tile).to(values.dtype)
@@ -56,20 +63,20 @@ def _weighted(values: tensor, weight: tuple, tile: tuple) -> tensor:
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def norm(
-    x: tuple,
-    dy: tuple,
-    bias: tuple,
-    residual: tuple,
-    weight: tuple,
-    shift: tuple,
-    out: tuple,
-    second_out: tuple,
+    x: tl.tuple,
+    dy: tl.tuple,
+    bias: tl.tuple,
+    residual: tl.tuple,
+    weight: tl.tuple,
+    shift: tl.tuple,
+    out: tl.tuple,
+    second_out: tl.tuple,
     dbias: tensor,
     dweight: tensor,
     dshift: tensor,
     key: tensor,
-    sizes: tuple,
-    index_steps: tuple,
+    sizes: tl.tuple,
+    index_steps: tl.tuple,
     seed: tl.int64,
     stream: tl.int64,
     threshold: tl.int64,
@@ -101,12 +108,18 @@ def norm(
                 h = load(x, tile, sizes, UNIT).to(REAL)
                 if bias is not None:
                     h += load_row(bias, tile).to(REAL)
-                h = tl.where(keep_tile(origins, start, index_steps[1], draw, INDEXING, COLUMNS), h * real_number(scale, REAL), 0.0)
+                h = tl.where(
+                    keep_tile(origins, start, index_steps[1], draw, INDEXING, COLUMNS),
+                    h * real_number(scale, REAL),
+                    0.0,
+                )
                 if residual is not None:
                     h += load(residual, tile, sizes, UNIT).to(REAL)
                 store(second_out, tile, sizes, UNIT, h)
             tl.debug_barrier()  # h is read back as it was stored, perhaps by other threads
-            statistics = _statistics(second_out, rows, row_count, sizes, real_number(first, REAL), VARIANT, UNIT, COLUMNS)
+            statistics = _statistics(
+                second_out, rows, row_count, sizes, real_number(first, REAL), VARIANT, UNIT, COLUMNS
+            )
             for block in range(tl.cdiv(width, COLUMNS)):
                 tile = tile_at(rows, row_count, tl.cast(block, tl.int64) * COLUMNS, sizes, UNIT, COLUMNS)
                 y = _weighted(_standard(second_out, tile, sizes, statistics, UNIT), weight, tile)
@@ -133,7 +146,11 @@ def norm(
                     dh += load(residual, tile, sizes, UNIT).to(REAL)
                 if second_out is not None:
                     store(second_out, tile, sizes, UNIT, dh)
-                dx = tl.where(keep_tile(origins, start, index_steps[1], draw, INDEXING, COLUMNS), dh * real_number(scale, REAL), 0.0)
+                dx = tl.where(
+                    keep_tile(origins, start, index_steps[1], draw, INDEXING, COLUMNS),
+                    dh * real_number(scale, REAL),
+                    0.0,
+                )
                 store(out, tile, sizes, UNIT, dx)
                 if dbias is not None:
                     add_to_partial(dbias, group, width, tile, dx)

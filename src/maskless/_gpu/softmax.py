@@ -15,7 +15,9 @@ def prepare(problem: Problem) -> Launch:
 
 
 @triton.jit
-def _scores(x: tuple, attn_mask: tuple, tile: tuple, sizes: tuple, scale: tensor, last: tensor, UNIT: tl.constexpr) -> tensor:
+def _scores(
+    x: tl.tuple, attn_mask: tl.tuple, tile: tl.tuple, sizes: tl.tuple, scale: tensor, last: tensor, UNIT: tl.constexpr
+) -> tensor:
     scores = load(x, tile, sizes, UNIT).to(scale.dtype) * scale
     if attn_mask is not None:
         mask = load(attn_mask, tile, sizes, UNIT)
@@ -28,15 +30,15 @@ def _scores(x: tuple, attn_mask: tuple, tile: tuple, sizes: tuple, scale: tensor
 
 @triton.jit(do_not_specialize=UNSPECIALISED)
 def softmax(
-    x: tuple,
-    dy: tuple,
-    attn_mask: tuple,
-    out: tuple,
-    second_out: tuple,
-    position_steps: tuple,
+    x: tl.tuple,
+    dy: tl.tuple,
+    attn_mask: tl.tuple,
+    out: tl.tuple,
+    second_out: tl.tuple,
+    position_steps: tl.tuple,
     key: tensor,
-    sizes: tuple,
-    index_steps: tuple,
+    sizes: tl.tuple,
+    index_steps: tl.tuple,
     seed: tl.int64,
     stream: tl.int64,
     threshold: tl.int64,

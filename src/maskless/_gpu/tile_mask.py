@@ -10,7 +10,7 @@ from triton.language import tensor
 
 from maskless._gpu import launch
 from maskless._gpu.memory import row_block
-from maskless._gpu.philox import philox, reaches, read_draw
+from maskless._gpu.philox import philox, read_draw
 from maskless._mask import TILE_MASK_ROUNDS, Draw
 from maskless._problem import Launch, Problem
 
@@ -71,5 +71,5 @@ def tile_mask(
     w0, w1, w2, w3 = philox(draw[1] + place // (4 * SIMD), lanes, draw[0], ROUNDS)
     number = place // SIMD % 4
     word = tl.where(number < 2, tl.where(number == 0, w0, w1), tl.where(number == 2, w2, w3))
-    dropped = tl.where(reaches(word, draw[2]), 0.0, 1.0).to(mask.dtype.element_ty)
+    dropped = tl.where(word.to(tl.int64) < draw[2], 1.0, 0.0).to(mask.dtype.element_ty)
     tl.store(mask + rows * row_step + columns * column_step, dropped, (rows < height) & (columns < width))

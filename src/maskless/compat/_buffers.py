@@ -9,7 +9,7 @@ from maskless._mask import Draw
 from maskless._problem import OUTPUTS, Op
 
 
-def launch(draw: Draw, op: Op = _ops.ELEMENTWISE, **named: tuple[str, Any]) -> None:
+def launch(draw: Draw, op: Op = _ops.ELEMENTWISE, /, **named: tuple[str, Any]) -> None:
     """Each keyword is a kernel's operand, with the interface's name for it and the buffer."""
     written = []
     for operand, (name, buffer) in named.items():

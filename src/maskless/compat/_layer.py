@@ -21,7 +21,7 @@ class Layer:
         if not isinstance(config, config_type):
             raise TypeError(f"config must be a {config_type.__module__}.Config, got {config!r}")
         _keys.check_rng(rng)
-        self._config = copy.copy(config)
+        self._config: Any = copy.copy(config)
         self._rng = sys.modules["torch"].cat([rng.reshape(-1), rng.new_zeros(1)])[:2] if is_tensor(rng) else rng
         self._draws = 0
 

@@ -35,7 +35,9 @@ def _front(name: str, buffer: Any, *shape: int) -> tuple[str, Any]:
     if buffer.ndim == len(shape) and buffer.shape[1:] == shape[1:]:
         return name, buffer[: shape[0]]
     if buffer.ndim > 1 and not (buffer.is_contiguous() if is_tensor(buffer) else buffer.flags.c_contiguous):
-        raise ValueError(f"{name} must be contiguous or have rows of {shape[-1]}, got a view of shape {tuple(buffer.shape)}")
+        raise ValueError(
+            f"{name} must be contiguous or have rows of {shape[-1]}, got a view of shape {tuple(buffer.shape)}"
+        )
     return name, buffer.reshape(-1)[:size].reshape(shape)
 
 
@@ -77,7 +79,9 @@ class Dropout(Layer):
             raise ValueError("mask must be given to set_mask before the first call, got None")
         shape = check_int("bsz", bsz), self._config.dim
         named["mask" if reads_mask else "mask_out"] = "mask", self._mask
-        views = {operand: _front(*pair, *(shape[1:] if operand == "bias" else shape)) for operand, pair in named.items()}
+        views = {
+            operand: _front(*pair, *(shape[1:] if operand == "bias" else shape)) for operand, pair in named.items()
+        }
         draw = Draw(None, 0.0, scale_of(self._ratio())) if reads_mask else self._next_draw(named["x"][1])
         launch(draw, **views)
         self._draws += draw.key is not None

@@ -60,7 +60,7 @@ class MaskGenerator:
     def _write(self, y: Any) -> Any:
         key = (self._key.seed, self._key.stream) if self._p else None
         draw = Draw(key, self._p, scale_of(self._p), offset=self._position)
-        launch(draw, **{"out" if self._inverted else "mask_out": ("y", y)})  # type: ignore[arg-type]
+        launch(draw, **{"out" if self._inverted else "mask_out": ("y", y)})
         return y
 
 

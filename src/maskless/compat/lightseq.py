@@ -45,7 +45,11 @@ class Dropout(Layer):
 
     def bias_dropout_residual(self, output: Any, input: Any, residual: Any, bias: Any) -> None:
         self._forward(
-            ELEMENTWISE, x=("input", input), bias=("bias", bias), residual=("residual", residual), out=("output", output)
+            ELEMENTWISE,
+            x=("input", input),
+            bias=("bias", bias),
+            residual=("residual", residual),
+            out=("output", output),
         )
 
     def d_bias_dropout_residual(self, d_input: Any, d_bias: Any, d_output: Any) -> None:
@@ -57,7 +61,9 @@ class Dropout(Layer):
     def d_bias_act_dropout(self, d_inp_out: Any, d_bias_out: Any, input: Any, bias: Any, activation_fn: str) -> None:
         gradient = "d_inp_out", d_inp_out
         sums = "d_bias_out", d_bias_out
-        self._backward(_activation(activation_fn), x=("input", input), dy=gradient, bias=("bias", bias), out=gradient, dbias=sums)
+        self._backward(
+            _activation(activation_fn), x=("input", input), dy=gradient, bias=("bias", bias), out=gradient, dbias=sums
+        )
 
     def _size(self, name: str, buffer: Any) -> int:
         check_buffer(name, buffer)
@@ -77,6 +83,8 @@ class Dropout(Layer):
         size = self._size(*named["x"])
         if self._last is None or self._last[2] != size:
             before = "no forward call" if self._last is None else f"a forward call on {self._last[2]}"
-            raise ValueError(f"{named['x'][0]} needs a forward call of its size first, got {size} elements after {before}")
+            raise ValueError(
+                f"{named['x'][0]} needs a forward call of its size first, got {size} elements after {before}"
+            )
         key, ratio, _ = self._last
         launch(Draw(key, ratio, scale_of(ratio)), op, **named)

@@ -49,7 +49,9 @@ class MaskGen:
         rows, columns, line = self.sg_tile_m, self.sg_tile_n, 64 // itemsize
         block_columns = columns if columns < line else math.gcd(columns, line)
         if block_columns < 8:
-            raise ValueError(f"sg_tile_n must be under {line} or a multiple of 8 for {itemsize}-byte masks, got {columns}")
+            raise ValueError(
+                f"sg_tile_n must be under {line} or a multiple of 8 for {itemsize}-byte masks, got {columns}"
+            )
         return TileGeometry(rows, columns, min(rows, 8), block_columns, self.random_simd, self.wg_tile_n // columns)
 
 

@@ -2,7 +2,16 @@
 
 from maskless.torch._family import alpha_dropout, drop_path, dropout1d, dropout2d, dropout3d, feature_alpha_dropout
 from maskless.torch._functional import apply_mask, bias_act_dropout, bias_dropout_add, dropout, keep_mask
-from maskless.torch._modules import AlphaDropout, Dropout, Dropout1d, Dropout2d, Dropout3d, DropPath, FeatureAlphaDropout
+from maskless.torch._modules import (
+    AlphaDropout,
+    Dropout,
+    Dropout1d,
+    Dropout2d,
+    Dropout3d,
+    DropPath,
+    FeatureAlphaDropout,
+)
+from maskless.torch._patch import PatchReport, _PatchedForward, patch, unpatch  # noqa: F401  (pickles name it)
 from maskless.torch._transformer import (
     dropout_add_layer_norm,
     dropout_add_rms_norm,
@@ -19,6 +28,7 @@ __all__ = [
     "Dropout2d",
     "Dropout3d",
     "FeatureAlphaDropout",
+    "PatchReport",
     "alpha_dropout",
     "apply_mask",
     "bias_act_dropout",
@@ -33,6 +43,8 @@ __all__ = [
     "dropout_linear",
     "feature_alpha_dropout",
     "keep_mask",
+    "patch",
     "scaled_dot_product_attention",
     "softmax_dropout",
+    "unpatch",
 ]

@@ -1,6 +1,7 @@
 """Attention with dropout: what it allocates, launches and saves."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,7 +34,9 @@ def _new_ordered_like(like: Tensor, shape: Any, dtype: torch.dtype) -> Tensor:
     """Models keep heads inside tokens in memory. Following that makes their transpose afterwards free."""
     if like.dim() > 2 and like.dim() == len(shape) and 0 < like.stride(-3) < like.stride(-2):
         rank = len(shape)
-        return torch.empty_permuted(shape, (*range(rank - 3), rank - 2, rank - 3, rank - 1), dtype=dtype, device=like.device)
+        return torch.empty_permuted(
+            shape, (*range(rank - 3), rank - 2, rank - 3, rank - 1), dtype=dtype, device=like.device
+        )
     return like.new_empty(shape, dtype=dtype)
 
 
@@ -60,6 +63,18 @@ class Attention(Operation):
 
     name = "attention"
     inputs = saved = ("query", "key", "value", "attn_mask")
+
+    def dropped_shape(self, inputs: Tensors) -> Sequence[int]:
+        return (*inputs[0].shape[:-1], inputs[1].shape[-2])
+
+    def can_split(self, inputs: Tensors, axis: int, pieces: int) -> bool:
+        if axis == -3:  # a group of queries must stay with its key
+            heads = [each.shape[-3] for each in inputs[1:3] if each.dim() > 2]
+            return all(count in (1, inputs[0].shape[-3]) or count % pieces == 0 for count in heads)
+        return axis != -1
+
+    def follows(self, name: str, axis: int) -> bool:
+        return axis < -2 or name in ("query", "attn_mask")
 
     def forward(self, run: Run, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
         query, _, value, _ = inputs

@@ -24,7 +24,10 @@ def _head_tiles(leading: Ints, most: int) -> Iterator[tuple[slice, ...]]:
     for size in reversed(leading):
         extents.append(max(1, min(size, most)))
         most //= extents[-1]
-    cuts = ([slice(at, at + extent) for at in range(0, size, extent)] for size, extent in zip(leading, extents[::-1], strict=True))
+    cuts = (
+        [slice(at, at + extent) for at in range(0, size, extent)]
+        for size, extent in zip(leading, extents[::-1], strict=True)
+    )
     return itertools.product(*cuts)
 
 
@@ -48,7 +51,11 @@ def attend_in_tiles(call: Call, scale: float, shape: Ints, operands: dict[str, A
                 diagonal = first + first_query(where)
                 reach = max(0, min(keys, diagonal + rows)) if call.variant == "causal" else keys
                 box = (*heads, slice(first, first + rows), slice(0, reach))
-                query, seen_key, seen_value = operands["query"][box[:-1]].to(wide), key[..., :reach, :], value[..., :reach, :]
+                query, seen_key, seen_value = (
+                    operands["query"][box[:-1]].to(wide),
+                    key[..., :reach, :],
+                    value[..., :reach, :],
+                )
                 weights = query @ seen_key.mT
                 tile = {"x": weights, "out": weights}
                 if operands["attn_mask"] is not None and reach:

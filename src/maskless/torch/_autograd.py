@@ -65,7 +65,9 @@ def _gradients(
         backward = getattr(torch.ops.maskless, f"{operation.name}_backward")
         found = backward(*saved, *grads, *arguments, [_WANTED.index(dtype) for dtype in wanted])
     rest = iter(found)
-    return [grads[0] if same else next(rest, None) if dtype else None for dtype, same in zip(wanted, passed, strict=True)]
+    return [
+        grads[0] if same else next(rest, None) if dtype else None for dtype, same in zip(wanted, passed, strict=True)
+    ]
 
 
 def _only_wanted(gradients: Tensors, wanted: Wanted) -> list[Tensor]:
@@ -86,7 +88,8 @@ class Fused(Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        return None, None, *_gradients(*ctx.state, ctx.needs_input_grad[2:], ctx.saved_tensors, grads)
+        operation, call, dtypes = ctx.state
+        return None, None, *_gradients(operation, call, dtypes, ctx.needs_input_grad[2:], ctx.saved_tensors, grads)
 
 
 class FusedInPlace(Function):
@@ -104,7 +107,7 @@ class FusedInPlace(Function):
 
 
 # Function.apply spends microseconds on torch.func's behalf, which a plain call has already ruled out.
-_apply_fused = super(Function, Fused).apply  # type: ignore[misc]
+_apply_fused = super(Function, Fused).apply
 
 
 def apply(operation: Operation, call: Call, inputs: Tensors, plain: bool) -> Tensors:
@@ -197,12 +200,14 @@ class Registered(Function):
         results = []
         for sample in range(info.batch_size):
             pairs = zip(tensors, in_dims[1:], strict=True)
-            results.append(Registered.apply(direction, *(t if dim is None else t.select(dim, sample) for t, dim in pairs)))
+            results.append(
+                Registered.apply(direction, *(t if dim is None else t.select(dim, sample) for t, dim in pairs))
+            )
         return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
 
 
 def _define(operation: Operation, backward: bool) -> None:
-    def kernel(run: Run, *arguments: Any) -> list[Tensor]:
+    def kernel(run: Run | None, *arguments: Any) -> list[Tensor]:
         direction = _Direction(operation, backward, arguments)
         return direction.compute(run, arguments[: direction.tensor_count])
 
@@ -216,11 +221,15 @@ def _define(operation: Operation, backward: bool) -> None:
     name = operation.name + "_backward" * backward
     names = (*operation.saved, *(f"d_{output}" for output in operation.outputs)) if backward else operation.inputs
     tensors = ", ".join(f"Tensor? {each}" for each in (*names, "rng"))
-    LIBRARY.define(f"{name}({tensors}, {DRAW_SCHEMA}, str variant, float[] numbers{', int[] wanted' * backward}) -> Tensor[]")
+    LIBRARY.define(
+        f"{name}({tensors}, {DRAW_SCHEMA}, str variant, float[] numbers{', int[] wanted' * backward}) -> Tensor[]"
+    )
     LIBRARY.impl(name, functools.partial(kernel, _ops.run), "CompositeExplicitAutograd")
     torch.library.register_fake(f"maskless::{name}", functools.partial(kernel, skip), lib=LIBRARY)
     for key in (DispatchKey.Autograd, DispatchKey.FuncTorchDynamicLayerFrontMode):
         LIBRARY.impl(name, differentiable, key.name)
+    # `is_grads_batched` uses an older vmap, which can only loop over operators that return one tensor.
+    LIBRARY.impl(name, functools.partial(kernel, None), "Batched")
 
 
 def register(*operations: Operation) -> None:

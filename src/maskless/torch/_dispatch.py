@@ -11,8 +11,9 @@ from torch import Tensor
 
 from maskless import _keys, _mask
 from maskless._layout import FLOATS
-from maskless._mask import Draw, Key
+from maskless._mask import Draw
 from maskless.torch._autograd import apply, is_plain
+from maskless.torch._keys import draw_key
 from maskless.torch._operation import Call, Operation, Tensors
 
 FLOAT_DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
@@ -83,33 +84,6 @@ def goes_to_torch(x: Any, drops: bool, customised: bool, name: str = "x") -> boo
     return False
 
 
-def draw_key(rng: Any, device: torch.device, plain: bool) -> Any:
-    """A plain call gets a key on the CPU as integers. A tensor is never the caller's, who may change it before backward."""
-    if rng is None:
-        key = torch.randint(_keys.TORCH_WORD_LIMIT, (2,), device=device)
-        return tuple(key.tolist()) if plain and key.is_cpu else key
-    if isinstance(rng, Tensor):
-        if not rng.is_cpu and rng.device != device:
-            raise ValueError(f"rng must be on the CPU or on {device} like the input, got {rng.device}")
-        key = rng.reshape(-1).clone()
-    elif isinstance(rng, Key | int):
-        if isinstance(rng, Key) and torch.compiler.is_dynamo_compiling():
-            return torch.as_tensor(rng._words, device=device).clone()  # type: ignore[union-attr]
-        return _keys.key_from(rng)
-    else:
-        if torch._C._current_graph_task_id() != -1:
-            warnings.warn(
-                "rng is a generator and is drawn from during backward. Checkpointing restores only the default "
-                "generators, so the recomputed mask differs and gradients are wrong: pass a key, or rng=None",
-                RuntimeWarning,
-                stacklevel=4,
-            )
-        key = _keys.key_from(rng)
-        if type(key) is tuple:
-            return key
-    return _keys.host_key(key) if plain and key.is_cpu else key.to(device)
-
-
 def check_draw(shape: Sequence[int], p: Any, training: bool, rng: Any, shared_axes: Any, mode: Any, shard: Any) -> Draw:
     """The draw, still without its key. Its `p` is 0 if nothing is dropped."""
     p = _mask.check_p(p)
@@ -123,6 +97,10 @@ def dispatch(
     operation: Operation, inputs: Tensors, draw: Draw, rng: Any, variant: str = "", numbers: Sequence[float] = ()
 ) -> Tensors:
     plain = is_plain(inputs, rng)
+    if not plain and any(hasattr(tensor, "device_mesh") for tensor in inputs):
+        from maskless.torch._sharded import apply_sharded  # torch.distributed.tensor is slow to import
+
+        return apply_sharded(operation, Call(draw, variant, numbers), inputs, rng)
     if draw.p:
         draw = Draw(draw_key(rng, inputs[0].device, plain), draw.p, draw.scale, draw.where)
     return apply(operation, Call(draw, variant, numbers), inputs, plain)

@@ -33,8 +33,8 @@ def _channel_dropout(
         raise RuntimeError(f"dropout1d: Expected 2D or 3D input, but received a {rank}D input.")
     if own is F.dropout2d and rank == 3:
         warnings.warn(
-            "dropout2d: Received a 3D input to dropout2d and assuming that channel-wise 1D dropout behavior is desired. "
-            "Use dropout1d for (N, C, L) input.",
+            "dropout2d: Received a 3D input to dropout2d and assuming that channel-wise 1D dropout behavior is "
+            "desired. Use dropout1d for (N, C, L) input.",
             stacklevel=3,
         )
     elif (own is F.dropout2d and rank != 4) or (own is F.dropout3d and rank not in (4, 5)):
@@ -44,25 +44,45 @@ def _channel_dropout(
             stacklevel=3,
         )
     batched = own is F.dropout2d or rank == (3 if own is F.dropout1d else 5)
-    return dropout(input, p, training, inplace, rng=rng, shared_axes=_feature_axes(input, 1 + batched, drops), shard=shard)
+    return dropout(
+        input, p, training, inplace, rng=rng, shared_axes=_feature_axes(input, 1 + batched, drops), shard=shard
+    )
 
 
 def dropout1d(
-    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None, shard: Shard | None = None
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    rng: Any = None,
+    shard: Shard | None = None,
 ) -> Tensor:
     """Drop whole channels of (N, C, L) or (C, L)."""
     return _channel_dropout(F.dropout1d, input, p, training, inplace, rng, shard)
 
 
 def dropout2d(
-    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None, shard: Shard | None = None
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    rng: Any = None,
+    shard: Shard | None = None,
 ) -> Tensor:
     """Drop whole channels of (N, C, H, W)."""
     return _channel_dropout(F.dropout2d, input, p, training, inplace, rng, shard)
 
 
 def dropout3d(
-    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, rng: Any = None, shard: Shard | None = None
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    rng: Any = None,
+    shard: Shard | None = None,
 ) -> Tensor:
     """Drop whole channels of (N, C, D, H, W) or (C, D, H, W)."""
     return _channel_dropout(F.dropout3d, input, p, training, inplace, rng, shard)
@@ -85,14 +105,26 @@ def _alpha_dropout(
 
 
 def alpha_dropout(
-    input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False, *, rng: Any = None, shard: Shard | None = None
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = False,
+    inplace: bool = False,
+    *,
+    rng: Any = None,
+    shard: Shard | None = None,
 ) -> Tensor:
     """Dropout that keeps mean and variance, for SELU networks. As in torch, `training` is false by default."""
     return _alpha_dropout(F.alpha_dropout, input, p, training, inplace, rng, shard)
 
 
 def feature_alpha_dropout(
-    input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False, *, rng: Any = None, shard: Shard | None = None
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = False,
+    inplace: bool = False,
+    *,
+    rng: Any = None,
+    shard: Shard | None = None,
 ) -> Tensor:
     """Alpha dropout of whole channels."""
     return _alpha_dropout(F.feature_alpha_dropout, input, p, training, inplace, rng, shard)

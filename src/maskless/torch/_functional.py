@@ -19,10 +19,10 @@ from maskless.torch._dispatch import (
     check_optional,
     check_tensor,
     dispatch,
-    draw_key,
     goes_to_torch,
 )
 from maskless.torch._elementwise import APPLY_MASK, BIAS_ACT_DROPOUT, BIAS_DROPOUT_ADD, DROPOUT
+from maskless.torch._keys import draw_key
 from maskless.torch._operation import Call
 
 _CPU = torch.device("cpu")
@@ -159,5 +159,7 @@ def apply_mask(x: Tensor, mask: Tensor, p: float, *, packed: bool = False, mode:
     """Dropout with a given mask, in which anything but 0 keeps."""
     check_tensor("x", x)
     _check_mask("mask", mask, x, x.shape, packed)
+    if packed and hasattr(x, "device_mesh"):
+        raise TypeError("mask must not be packed when x is a DTensor, got packed=True")
     draw = Draw(None, 0.0, _mask.scale_of(_mask.check_p(p), True, mode))
     return dispatch(APPLY_MASK, (x, mask), draw, None, "packed" if packed else "")[0]

@@ -14,6 +14,10 @@ class DropoutLinear(Operation):
     name = "dropout_linear"
     inputs = ("x", "weight", "bias")
     saved = ("x", "weight")
+    reduces_rows = True
+
+    def follows(self, name: str, axis: int) -> bool:
+        return name == "x"
 
     def forward(self, run: Run, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
         x, weight, bias = inputs

@@ -59,6 +59,7 @@ class Operation:
     saved: tuple[str, ...] = ()  # the inputs and outputs that backward needs
     outputs: tuple[str, ...] = ("out",)
     passes_gradient_to = ""  # an input whose gradient is the output's own
+    reduces_rows = False  # whether the last axis must be whole on each device
 
     def forward(self, run: Run, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
         raise NotImplementedError
@@ -74,6 +75,17 @@ class Operation:
     def stand_ins(self, saved: Tensors, grads: Tensors, wanted: Wanted) -> Tensors:
         """Inputs at which `composed` has the derivatives that it has at the real ones."""
         return saved
+
+    def dropped_shape(self, inputs: Tensors) -> Sequence[int]:
+        return inputs[0].shape
+
+    def can_split(self, inputs: Tensors, axis: int, pieces: int) -> bool:
+        """Whether devices can each take a part of the first input along this axis, counted from the end."""
+        return axis != -1 or not self.reduces_rows
+
+    def follows(self, name: str, axis: int) -> bool:
+        """Whether this input lines up with the first on this axis, as in broadcasting."""
+        return True
 
     def to_save(self, inputs: Tensors, outputs: Tensors) -> list[Any]:
         names, tensors = self.inputs + self.outputs, (*inputs, *outputs)

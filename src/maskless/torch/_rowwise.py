@@ -34,6 +34,7 @@ class SoftmaxDropout(Operation):
 
     name = "softmax_dropout"
     inputs = saved = ("x", "attn_mask")
+    reduces_rows = True
 
     def forward(self, run: Run, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
         x, attn_mask = inputs
@@ -46,7 +47,12 @@ class SoftmaxDropout(Operation):
         (x, attn_mask), scale = saved, call.numbers[0]
         out = new_like(x, working_dtype(grads[0].dtype) if wanted[1] else x.dtype, run)
         numbers = scale, 1.0 if wanted[1] else scale, first_query(call.draw.where)
-        run(Op("softmax", call.variant), call.draw, {"x": x, "dy": grads[0], "attn_mask": attn_mask, "out": out}, numbers)
+        run(
+            Op("softmax", call.variant),
+            call.draw,
+            {"x": x, "dy": grads[0], "attn_mask": attn_mask, "out": out},
+            numbers,
+        )
         if not wanted[1]:
             return out, None
         return (out * scale).to(x.dtype), out.sum_to_size(attn_mask.shape).to(wanted[1])
@@ -64,6 +70,7 @@ class DropoutAddNorm(Operation):
     inputs = ("x", "x_bias", "residual", "weight", "bias")
     outputs = ("out", "h")
     saved = ("h", "weight")
+    reduces_rows = True
 
     def forward(self, run: Run, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
         x, x_bias, residual, weight, bias = inputs

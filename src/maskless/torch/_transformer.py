@@ -22,9 +22,10 @@ register(SOFTMAX_DROPOUT, DROPOUT_ADD_NORM, DROPOUT_LINEAR, ATTENTION)
 def _check_number(name: str, value: Any, low: float = -math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a real number, got {value!r}")
-    if not (low <= value < math.inf and value > -math.inf):
+    number = float(value)
+    if not (low <= number < math.inf and number > -math.inf):
         raise ValueError(f"{name} must be finite{f' and at least {low}' * (low == 0)}, got {value!r}")
-    return float(value)
+    return number
 
 
 def _check_axes(name: str, x: Tensor, least: int) -> None:
@@ -57,7 +58,9 @@ def _dropout_add_norm(variant: str, inputs: Sequence[Any], eps: float, prenorm: 
     x, x_bias, residual, weight, bias = inputs
     check_optional(x, residual, x_bias=x_bias, weight=weight, bias=bias)
     _check_axes("x", x, 1)
-    out, h = dispatch(DROPOUT_ADD_NORM, inputs, check_draw(x.shape, *draw), rng, variant, (_check_number("eps", eps, 0),))
+    out, h = dispatch(
+        DROPOUT_ADD_NORM, inputs, check_draw(x.shape, *draw), rng, variant, (_check_number("eps", eps, 0),)
+    )
     return (out, h) if prenorm else out
 
 
@@ -115,7 +118,7 @@ def softmax_dropout(
     mode: str = "upscale_in_train",
     shard: Shard | None = None,
 ) -> Tensor:
-    """`dropout(softmax(x * scale + attn_mask))` over the last axis. A row with nothing left to attend to gives zeros."""
+    """`dropout(softmax(x * scale + attn_mask))` over the last axis. A row with no key left gives zeros."""
     check_tensor("x", x)
     _check_axes("x", x, 2 if is_causal else 1)
     _check_attn_mask(attn_mask, x, x.shape)
@@ -165,7 +168,9 @@ def _leading_shape(query: Tensor, enable_gqa: bool, **shared: Tensor) -> Sequenc
             own[-1] = 1
         leading, own = [1] * (len(own) - len(leading)) + leading, [1] * (len(leading) - len(own)) + own
         if any(mine != theirs and mine != 1 and theirs != 1 for mine, theirs in zip(own, leading, strict=True)):
-            raise ValueError(f"{name} must have leading axes that suit query's {tuple(query.shape)}, got {tuple(tensor.shape)}")
+            raise ValueError(
+                f"{name} must have leading axes that suit query's {tuple(query.shape)}, got {tuple(tensor.shape)}"
+            )
         leading = [theirs if mine == 1 else mine for mine, theirs in zip(own, leading, strict=True)]
     return leading
 
@@ -189,7 +194,11 @@ def scaled_dot_product_attention(
     # Torch's function can take neither a shard's diagonal, nor a mask together with is_causal.
     suits_torch = not is_causal or (shard is None and attn_mask is None)
     if goes_to_torch(query, rate > 0, rng is not None or shard is not None, "query") or (not rate and suits_torch):
-        return F.scaled_dot_product_attention(query, key, value, attn_mask, rate, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, rate, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    if isinstance(attn_mask, Tensor) and type(attn_mask).__name__ == "CausalBias":  # it has no values, only a rule
+        attn_mask = attn_mask._materialize(query.device)  # type: ignore[attr-defined]
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_tensor(name, tensor, query)
         _check_axes(name, tensor, 2)

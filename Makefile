@@ -1,0 +1,50 @@
+PYTHON ?= python3
+TEST := .venv-test/bin
+BENCH := .venv-bench/bin
+WORKERS := -n auto --maxprocesses 12
+KERNEL_TESTS := -m kernels $(shell grep -l mark.kernels tests/test_*.py)
+AVX2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c
+GPU_DEVICE ?= cuda
+GPU_OUTPUT ?= .
+
+.PHONY: test lint demo bench soak gpu gpu-rehearsal
+
+test: lint
+	$(TEST)/pytest -q $(WORKERS)
+	NUMBA_CPU_NAME=generic $(TEST)/pytest -q $(WORKERS) $(KERNEL_TESTS)
+ifeq ($(shell uname -m),x86_64)
+	$(AVX2) $(TEST)/pytest -q $(WORKERS) $(KERNEL_TESTS)
+endif
+	$(MAKE) gpu-rehearsal
+
+lint: .venv-test/ready
+	$(TEST)/ruff check .
+	$(TEST)/ruff format --check .
+	$(TEST)/mypy
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/simcse.py $(TEXT)
+
+# `make bench SUITES="kernels models"` repeats only those.
+bench: .venv-bench/ready
+	$(BENCH)/python benchmarks/run.py $(SUITES)
+
+soak: .venv-bench/ready
+	$(BENCH)/python benchmarks/soak.py
+
+# For a machine with no network: it uses $(PYTHON) and its packages as they are.
+gpu:
+	PYTHONPATH=src MASKLESS_TEST_DEVICE=$(GPU_DEVICE) $(PYTHON) -m pytest -q $(WORKERS) $(KERNEL_TESTS)
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py $(GPU_DEVICE) $(GPU_OUTPUT)
+
+# The same path under Triton's interpreter. Its timings mean nothing, so they go to a scratch copy of the docs.
+gpu-rehearsal: .venv-test/ready
+	rm -rf build/rehearsal && mkdir -p build/rehearsal && cp -r docs build/rehearsal
+	MASKLESS_BACKEND=triton TRITON_INTERPRET=1 $(MAKE) gpu PYTHON=$(TEST)/python GPU_DEVICE=cpu GPU_OUTPUT=build/rehearsal
+
+.PRECIOUS: .venv-%/ready
+.venv-%/ready: $(wildcard requirements/*.txt) pyproject.toml
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install -q --no-compile -c requirements/constraints.txt -r requirements/$*.txt -e .
+	$(if $(filter-out demo,$*),.venv-$*/bin/pip install -q --no-compile --no-deps -r requirements/alone.txt)
+	touch $@

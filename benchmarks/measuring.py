@@ -1,0 +1,70 @@
+"""Interleaved timing, and the rows that all benchmarks produce."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+OURS = "maskless"
+P = 0.1
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+
+Row = dict[str, Any]
+Contenders = dict[str, Callable[[], Any]]
+
+
+def race(
+    contenders: Contenders, seconds: float = 2.0, rounds: int = 9, calls: int = 1, wait: Callable = lambda: None
+) -> Row:
+    """Median seconds per call. Contenders take turns, in an order that reverses each round, after one warm-up."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for contender in contenders.values():
+        contender()
+    order, deadline = list(contenders), time.perf_counter() + seconds
+    while len(times[order[0]]) < rounds or time.perf_counter() < deadline:
+        for name in order:
+            wait()
+            start = time.perf_counter()
+            for _ in range(calls):
+                contenders[name]()
+            wait()
+            times[name].append((time.perf_counter() - start) / calls)
+        order.reverse()
+    return {name: statistics.median(found) for name, found in times.items()}
+
+
+def row(table: str, case: str, values: Row, limit: float | None = None, unit: str = "s", **more: Any) -> Row:
+    """The first of `values` is the baseline, and `limit` bounds ours as a multiple of it."""
+    baseline = next(iter(values.values()))
+    print(
+        f"{table}: {case}: {baseline:.3g} {unit};",
+        *(f"{name} {value / baseline:.2f}x" for name, value in values.items()),
+        flush=True,
+    )
+    return {"table": table, "case": case, "values": values, "limit": limit, "unit": unit, **more}
+
+
+def leaves(dtype: torch.dtype, *shapes: Any, device: str = "cpu") -> list[torch.Tensor]:
+    return [torch.randn(shape, device=device).to(dtype).requires_grad_() for shape in shapes]
+
+
+def both_ways(functions: dict[str, Callable], inputs: list[torch.Tensor], dy: torch.Tensor) -> Contenders:
+    """Forward and backward, for the gradients of all inputs."""
+    dy = dy.detach()
+    return {name: lambda f=f: torch.autograd.grad(f(*inputs), inputs, dy) for name, f in functions.items()}
+
+
+def saved_bytes(function: Callable[[], Any], excluding: Any = ()) -> int:
+    """Run `function`, and count the memory that autograd keeps."""
+    storages = {}
+
+    def note(saved: torch.Tensor) -> torch.Tensor:
+        storages[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
+        return saved.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+        assert function().requires_grad
+    known = {each.untyped_storage().data_ptr() for each in excluding}
+    return sum(size for address, size in storages.items() if address not in known)

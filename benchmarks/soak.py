@@ -1,0 +1,126 @@
+"""Checks too long for CI. It fails if one does, and writes its findings into the docs."""
+
+import math
+import random
+import resource
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from tabulate import tabulate
+from tqdm import tqdm
+
+import maskless.numpy as mn
+import maskless.torch as ml
+import tables
+from maskless import Key, Shard
+from maskless import _reference as reference
+from maskless.compat import etl, lightseq
+from measuring import P, leaves, race
+
+Finding = tuple[str, str, bool]
+PIECE, PIECES = (256, 512, 512), 150
+LAGS = (1, 2, 3, 4, 7, 8, 16, 64)
+SIGMAS = 5
+
+
+def ones(words: np.ndarray) -> int:
+    return int(np.bitwise_count(words).sum(dtype=np.uint64))
+
+
+def statistics() -> Iterator[Finding]:
+    """Each statistic counts the pairs that are both kept, and is centred so that it measures correlation alone."""
+    kept, pairs = 0, {}
+
+    def count(name: tuple, first: np.ndarray, second: np.ndarray, bits: int) -> None:
+        centred = ones(first & second) - (1 - P) * (ones(first) + ones(second)) + bits * (1 - P) ** 2
+        pairs[name] = pairs.get(name, 0) + np.array([centred, bits])
+
+    for piece in tqdm(range(PIECES), "draws"):
+        shard = Shard((PIECES * PIECE[0], *PIECE[1:]), (piece * PIECE[0], 0, 0))
+        mask, *others = (
+            mn.keep_mask(PIECE, P, rng=key, shard=shard, packed=True).view(np.uint64).reshape(*PIECE[:2], -1)
+            for key in (Key(41, 7), Key(42, 7), Key(41, 8))
+        )
+        kept += ones(mask)
+        for name, other in zip(("the next seed", "the next stream"), others, strict=True):
+            count((name,), mask, other, mask.size * 64)
+        for lag in LAGS:
+            for axis, along in enumerate((mask, mask.swapaxes(0, 1))):
+                count((f"lags on axis {axis}", lag), along[lag:], along[:-lag], along[lag:].size * 64)
+            moved = mask[..., 1:] if lag == 64 else mask[..., :-1] >> lag | mask[..., 1:] << 64 - lag
+            count(("lags on axis 2", lag), mask[..., :-1], moved, moved.size * 64)
+    draws = PIECES * math.prod(PIECE)
+    score = (kept - draws * (1 - P)) / math.sqrt(draws * P * (1 - P))
+    yield f"rate of {draws:.3g} draws", f"{1 - kept / draws:.7f} dropped, {score:+.1f} sigma", abs(score) < SIGMAS
+    for title in sorted({name[0] for name in pairs}):
+        found = [(total / (P * (1 - P)), bits) for name, (total, bits) in pairs.items() if name[0] == title]
+        total, bits = max(found, key=lambda pair: abs(pair[0]) / math.sqrt(pair[1]))
+        score = total / math.sqrt(bits)
+        yield f"correlation with {title}", f"at worst {total / bits:+.1e}, {score:+.1f} sigma", abs(score) < SIGMAS
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+
+
+def mixed_calls() -> Iterator[Finding]:
+    chooser, layer, stream = random.Random(0), lightseq.Dropout(lightseq.Config(P), 10**6), etl.dropout_mask(P)
+    calls = [
+        lambda x, bias, p: ml.dropout(x, p).sum().backward(),
+        lambda x, bias, p: ml.bias_act_dropout(x, bias, "gelu", p).sum().backward(),
+        lambda x, bias, p: ml.dropout_add_layer_norm(x, x, bias, bias, p).sum().backward(),
+        lambda x, bias, p: ml.scaled_dot_product_attention(x, x, x, None, p).sum().backward(),
+        lambda x, bias, p: mn.dropout(x.detach().numpy(), p, rng=chooser.getrandbits(64)),
+        lambda x, bias, p: layer.dropout(torch.empty_like(x), x),
+        lambda x, bias, p: stream.like(x.detach()),
+    ]
+    for number in tqdm(range(120_000), "calls"):
+        if number == 20_000:  # by now every kernel is loaded, and the cache of plans is full
+            before = peak_megabytes()
+        shape = chooser.randint(2, 100), chooser.randint(2, 200)
+        chooser.choice(calls)(*leaves(torch.float32, shape, shape[1]), chooser.random())
+    growth = peak_megabytes() - before
+    yield "100,000 mixed calls of varied shapes, rates and keys", f"peak memory grew by {growth:.1f} MB", growth < 10
+
+
+def scaling() -> Iterator[Finding]:
+    arrays = {size: np.ones((2, size), np.float32) for size in (2 * 10**7, 6 * 10**7, 2 * 10**8)}
+    times = race({size: partial(mn.dropout, x, P, out=out) for size, (x, out) in arrays.items()})
+    costs = [1e9 * seconds / size for size, seconds in times.items()]
+    yield (
+        "time per element at 2e7, 6e7 and 2e8 elements",
+        ", ".join(f"{cost:.2f} ns" for cost in costs),
+        max(costs) < 1.3 * min(costs),
+    )
+
+
+def huge_tensor() -> Iterator[Finding]:
+    size = 2**31 + 1024
+    x = ml.dropout(torch.ones(size, dtype=torch.bfloat16), P, inplace=True, rng=3)
+    starts = [*range(0, 2**31, 2**26), size - 4096]
+    windows = [reference.keep_mask([4096], P, 3, shard=Shard([size], [start])) for start in starts]
+    agrees = all(
+        ((x[start : start + 4096] != 0).numpy() == mask).all() for start, mask in zip(starts, windows, strict=True)
+    )
+    written = not any((part == 1).any() for part in x.split(2**26))
+    yield (
+        "one tensor of 2^31 + 1024 elements",
+        f"all written; {len(starts)} windows compared, the last across 2^31",
+        agrees and written,
+    )
+
+
+def main() -> int:
+    findings = [finding for check in (mixed_calls, statistics, scaling, huge_tensor) for finding in check()]
+    cells = [(check, result, "pass" if passed else "**fail**") for check, result, passed in findings]
+    table = tabulate(cells, ["check", "result", "verdict"], "github")
+    print(table)
+    tables.write_section(tables.ROOT, "soak", f"{table}\n\nMeasured on: {tables.machine()}.")
+    return not all(passed for *_, passed in findings)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,67 @@
+"""Stores results, and writes them into the docs as tables."""
+
+import json
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from tabulate import tabulate
+
+from maskless._cpu import target
+from measuring import OURS, Row
+
+ROOT = Path(__file__).parent.parent
+
+
+def machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    versions = f"torch {torch.__version__}, Numba {metadata.version('numba')}, Python {platform.python_version()}"
+    processor = f"{next(iter(names), platform.machine())} ({target.CPU_NAME}, {target.VECTOR_NAME})"
+    return f"{processor}, {torch.get_num_threads()} threads; {versions}"
+
+
+def _amount(value: float, unit: str) -> str:
+    scales = [(1e6, "MB")] if unit == "B" else [(1, "s"), (1e-3, "ms"), (1e-6, "µs")]
+    scale, name = next((pair for pair in scales if value >= pair[0]), scales[-1])
+    return f"{float(f'{value / scale:.3g}'):g} {name}"
+
+
+def _cells(row: Row) -> dict[str, str]:
+    (baseline_name, baseline), *others = row["values"].items()
+    cells = {"case": row["case"], baseline_name: _amount(baseline, row["unit"])}
+    for name, value in others:
+        cells[name] = f"{value / baseline:.{2 if value > 0.2 * baseline else 3}f}x"
+        if name == OURS:
+            cells[name] += f" ({_amount(value, row['unit'])})"
+            if row["limit"]:
+                cells["limit"] = f"{row['limit']:.3g}x" + " **missed**" * (value / baseline > row["limit"])
+    return cells
+
+
+def write_section(root: Path, name: str, text: str) -> None:
+    """Replace what stands between `<!-- name -->` and `<!-- end -->`, on whichever page has it."""
+    pattern = re.compile(rf"(<!-- {re.escape(name)} -->\n).*?(<!-- end -->)", re.DOTALL)
+    (page,) = [page for page in (root / "docs").glob("*.md") if pattern.search(page.read_text("utf-8"))]
+    page.write_text(pattern.sub(lambda found: f"{found[1]}{text}\n{found[2]}", page.read_text("utf-8")), "utf-8")
+
+
+def write_tables(root: Path, suite: str) -> list[Row]:
+    results = json.loads((root / "benchmarks" / "results" / f"{suite}.json").read_text())
+    write_section(root, f"{suite} machine", f"Measured on: {results['machine']}.")
+    for table in dict.fromkeys(row["table"] for row in results["rows"]):
+        rows = [_cells(row) for row in results["rows"] if row["table"] == table]
+        columns = max(rows, key=len)
+        write_section(
+            root, table, tabulate([[row.get(name, "") for name in columns] for row in rows], [*columns], "github")
+        )
+    return results["rows"]
+
+
+def store(root: Path, suite: str, hardware: str, rows: list[Row]) -> None:
+    folder = root / "benchmarks" / "results"
+    folder.mkdir(parents=True, exist_ok=True)
+    lines = ",\n".join(map(json.dumps, rows))
+    (folder / f"{suite}.json").write_text(f'{{"machine": {json.dumps(hardware)}, "rows": [\n{lines}\n]}}\n')

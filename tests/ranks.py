@@ -1,0 +1,128 @@
+"""The checks that each rank of test_distributed.py runs."""
+
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+import cases
+import maskless.torch as ours
+import parallel
+from support import assert_close, assert_independent, normal, tensor
+
+
+def spread(inputs, mesh, placements):
+    """Split the inputs that have the first one's rank, and replicate the rest."""
+    layouts = [placements if each.dim() == inputs[0].dim() else [Replicate()] * mesh.ndim for each in inputs]
+    return [
+        distribute_tensor(each.detach(), mesh, layout).requires_grad_()
+        for each, layout in zip(inputs, layouts, strict=True)
+    ]
+
+
+def compare(call, inputs, sharded):
+    torch.manual_seed(0)
+    expected = call(*inputs)
+    torch.manual_seed(dist.get_rank())
+    out = call(*sharded)
+    assert_close(out.full_tensor(), expected)
+    dy = tensor(normal(expected.shape, seed=9))
+    found = torch.autograd.grad(out.full_tensor(), sharded, dy)
+    for gradient, right in zip(found, torch.autograd.grad(expected, inputs, dy), strict=True):
+        assert_close(gradient.full_tensor(), right)
+    return out
+
+
+def check_layouts(mesh, layouts):
+    for case in cases.ALL:
+        inputs = case.inputs((2, 5, 37))
+        for placements in layouts:
+            out = compare(lambda *inputs, case=case: case.call(*inputs, 0.3), inputs, spread(inputs, mesh, placements))
+            if case in cases.ELEMENTWISE:
+                assert list(out.placements) == placements
+
+
+def check_nothing_is_gathered(mesh):
+    for case, axes in [
+        (cases.BIAS_ADD, range(4)),
+        (cases.GELU, range(4)),
+        (cases.LAYER_NORM, range(3)),
+        (cases.ATTENTION, range(2)),
+    ]:
+        for axis in axes:
+            sharded = spread(case.inputs((6, 6, 5, 37)), mesh, [Shard(axis)])
+            with CommDebugMode() as communication:
+                case.call(*sharded, 0.3, rng=1)
+            assert communication.get_total_counts() == 0
+
+
+def check_partial_input(mesh):
+    inputs = cases.BIAS_ADD.inputs((7, 37))
+    for placement in (Replicate(), Shard(0)):
+        share = inputs[0].detach() * (dist.get_rank() + 1) / sum(range(mesh.size() + 1))
+        x = DTensor.from_local(share, mesh, [Partial()]).requires_grad_()
+        out = compare(
+            lambda *inputs: ours.bias_dropout_add(*inputs, 0.3), inputs, [x, *spread(inputs, mesh, [placement])[1:]]
+        )
+        assert out.placements == (placement,)
+
+
+def check_grouped_masked_attention(mesh):
+    shapes = [(3, 6, 7, 4), (3, 2, 9, 4), (3, 2, 9, 4), (6, 7, 9)]
+    inputs = [tensor(normal(shape, seed=seed), grad=True) for seed, shape in enumerate(shapes)]
+    for axis in range(3):
+        sharded = spread(inputs, mesh, [Shard(axis)])
+        compare(lambda *inputs: ours.scaled_dot_product_attention(*inputs, 0.3, True, enable_gqa=True), inputs, sharded)
+
+
+def check_other_arguments(mesh):
+    (x,) = inputs = cases.DROPOUT.inputs((4, 5, 6))
+    mask = ours.keep_mask(x.shape, 0.3, rng=1)
+    for call in (
+        lambda x: ours.dropout(x * 1, 0.3, inplace=True, shared_axes=(1,)),
+        lambda x: ours.dropout(x, 0.3, False, mode="downscale_in_infer"),
+        lambda x: ours.alpha_dropout(x, 0.3, True, rng=torch.default_generator),
+        lambda x: ours.apply_mask(x, mask, 0.3),
+    ):
+        compare(call, inputs, spread(inputs, mesh, [Shard(1)]))
+
+
+def check_data_parallel():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 9000), nn.Dropout(0.3))
+    ours.patch(model)
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    torch.manual_seed(dist.get_rank())
+    out = wrapped(torch.ones(1, 8))[0]
+    out.sum().backward()
+    outs = [torch.empty_like(out) for _ in range(dist.get_world_size())]
+    dist.all_gather(outs, out.detach())
+    assert_independent(*outs[:2], 0.3)
+    assert_close(model[0].bias.grad, (torch.stack(outs) != 0).float().mean(0) / 0.7)
+
+
+if __name__ == "__main__":
+    rank, size = map(int, sys.argv[1:3])
+    dist.init_process_group("gloo", init_method=sys.argv[3], rank=rank, world_size=size)
+    if size == 4:
+        pairs = [[Shard(0), Shard(2)], [Shard(1), Shard(1)], [Replicate(), Shard(1)]]
+        check_layouts(init_device_mesh("cpu", (2, 2)), pairs)
+    else:
+        line = init_device_mesh("cpu", (size,))
+        check_layouts(line, [[Replicate()], [Shard(0)], [Shard(1)], [Shard(2)]])
+        for check in (
+            check_nothing_is_gathered,
+            check_partial_input,
+            check_grouped_masked_attention,
+            check_other_arguments,
+        ):
+            check(line)
+    if size == 2:
+        check_data_parallel()
+        parallel.compare(rank)
+    dist.destroy_process_group()
+    print("done")

@@ -1,0 +1,125 @@
+"""Compiled code in someone else's process. Each test starts its own."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import maskless
+import maskless.torch
+from support import output_of, run_python, start_python
+
+NUMPY = """
+import numpy as np, maskless.numpy as ml
+from maskless import _reference as reference
+x = np.arange(1 << 20, dtype=np.float32)
+right = reference.dropout(x, reference.keep_mask(x.shape, 0.3, 1), 0.3)
+def check():
+    assert (ml.dropout(x, 0.3, rng=1, out=np.full_like(x, -1)) == right).all()
+"""
+TORCH = """
+import torch, maskless.torch
+def check_torch():
+    assert (maskless.torch.dropout(torch.from_numpy(x), 0.3, rng=1).numpy() == right).all()
+"""
+
+
+def test_imports_and_calls_leave_the_process_alone(tmp_path):
+    code = """
+import os, sys, random
+from pathlib import Path
+import maskless
+assert not {"torch", "triton", "numba"} & set(sys.modules)
+import numpy as np, maskless.numpy, maskless.compat
+assert not {"torch", "triton"} & set(sys.modules)
+import torch
+torch.set_num_threads(1)
+def state():
+    threads = len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0
+    generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
+    return dict(os.environ), torch.get_num_threads(), threads, generators
+before = state()
+import maskless.torch
+assert not {"triton", "torch._dynamo"} & set(sys.modules)
+kernels = lambda: len(list(Path(sys.argv[1]).rglob("*.nbc")))
+assert kernels() == 0
+maskless.torch.dropout(torch.ones(1 << 22), 0.3, rng=1)
+print(kernels(), state() == before)
+"""
+    assert run_python(code, tmp_path, NUMBA_CACHE_DIR=tmp_path) == "1 True"
+
+
+def test_workers_threads_and_exit(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(f"""{NUMPY}{TORCH}
+import atexit, multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+
+class Masks:
+    def __len__(self):
+        return 2
+    def __getitem__(self, index):
+        check(), check_torch()
+        return torch.stack([torch.from_numpy(ml.keep_mask(99, 0.3)), maskless.torch.keep_mask(99, 0.3)])
+
+if __name__ == "__main__":
+    torch.set_num_threads(2)
+    check(), check_torch()
+    for method in ("fork", "spawn"):
+        first, second = torch.utils.data.DataLoader(Masks(), None, num_workers=2, multiprocessing_context=method)
+        assert (first != second).any(1).all()
+    child = multiprocessing.get_context("fork").Process(target=check_torch)  # it still asks for two threads
+    child.start(), child.join(60)
+    assert child.exitcode == 0
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: [(check(), check_torch()) for _ in range(25)], range(4)))
+    atexit.register(lambda: print(check()))
+""")
+    code = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, sys.argv[1]]))"
+    assert run_python(code, script) == "None"
+
+
+def test_fewer_threads_than_asked_for_and_resuming(tmp_path):
+    torch.save(torch.get_rng_state(), tmp_path / "state")
+    code = f"""{NUMPY}{TORCH}
+import sys
+torch.set_num_threads(4)
+check(), check_torch()
+torch.set_rng_state(torch.load(sys.argv[1]))
+print(maskless.torch.Dropout(0.3)(torch.ones(99)).tolist())
+"""
+    expected = str(maskless.torch.Dropout(0.3)(torch.ones(99)).tolist())
+    assert run_python(code, tmp_path / "state", OMP_DYNAMIC="true", OMP_THREAD_LIMIT=1) == expected
+
+
+@pytest.fixture
+def own_copy(tmp_path):
+    shutil.copytree(Path(maskless.__file__).parent, tmp_path / "maskless", ignore=shutil.ignore_patterns("__pycache__"))
+    return tmp_path / "maskless"
+
+
+def test_nowhere_to_write_a_cache(own_copy):
+    """Files stand where the folders would go, which stops root too."""
+    blocker = own_copy / "_cpu" / "__pycache__"
+    blocker.touch()
+    places = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), blocker)
+    assert run_python(NUMPY + "check(); print(ml.__file__)", PYTHONPATH=own_copy.parent, **places).startswith(
+        str(own_copy)
+    )
+    assert not list(own_copy.parent.rglob("*.nbc"))
+
+
+def test_raced_damaged_and_stale_caches(own_copy):
+    environment = {"PYTHONPATH": own_copy.parent, "NUMBA_CACHE_DIR": own_copy.parent / "cache"}
+    code = NUMPY + "check()\nprint(ml.keep_mask(999, 0.3, rng=1).mean() > 0.5)"
+    assert [output_of(each) for each in [start_python(code, **environment) for _ in range(4)]] == ["True"] * 4
+    files = sorted(environment["NUMBA_CACHE_DIR"].rglob("*.nbc"))
+    os.truncate(files[0], 100)
+    written = files[1].stat().st_mtime_ns
+    assert run_python(code, **environment) == "True"
+    assert (len(files), files[1].stat().st_mtime_ns) == (2, written)
+    with (own_copy / "_cpu" / "philox.py").open("a") as helper:
+        helper.write("\noriginal = keep_bytes\nkeep_bytes = lambda *arguments: original(*arguments) ^ 1\n")
+    assert run_python(code.replace("check()\nprint", "print"), **environment) == "False"

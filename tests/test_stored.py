@@ -1,0 +1,40 @@
+"""What users have stored must open in every later release. Add to these bytes; never change them."""
+
+import pickle
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import maskless.torch as ours
+from maskless import Key, Shard
+from maskless import _reference as reference
+from support import assert_close, assert_equal
+
+FOLDER = Path(__file__).parent / "stored"
+
+
+def test_format_1():
+    stored = pickle.loads((FOLDER / "format_1.pickle").read_bytes())
+    assert (stored["key"], stored["shard"]) == (Key(2**64 - 1, 3), Shard((8, 64), (4, 0)))
+    mask = reference.keep_mask([100], 0.3, 4)
+    assert_equal(
+        ours.apply_mask(torch.ones(100), torch.tensor(list(stored["packed"]), dtype=torch.uint8), 0.0, packed=True),
+        mask,
+    )
+    assert_equal(stored["etl"].fill(np.empty(97)), mask[3:] / 0.7)
+
+    out = np.ones(100)
+    stored["lightseq"].d_dropout(out)
+    assert_close(out, mask / 0.7)
+    stored["deepspeed"].set_mask(np.empty(100, np.uint8))
+    stored["deepspeed"].forward(1, out, np.ones(100))
+    assert_close(out, mask / 0.7)
+    assert (stored["xetla"].offset_step, stored["paddle"].dropout_prob) == (4, 0.3)
+
+    assert [type(module).__name__ for module in stored["modules"]] == [name for name in ours.__all__ if "Drop" in name]
+    for module in (stored["modules"][2], stored["patched"]):
+        torch.manual_seed(0)
+        expected = ours.dropout(torch.ones(100), 0.3)
+        torch.manual_seed(0)
+        assert_equal(module(torch.ones(100)), expected)
