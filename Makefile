@@ -25,7 +25,7 @@ lint: .venv-test/ready
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/simcse.py $(TEXT)
 
-# `make bench SUITES="kernels models"` repeats only those.
+# `make bench SUITES="elementwise models"` repeats only those.
 bench: .venv-bench/ready
 	$(BENCH)/python benchmarks/run.py $(SUITES)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import triton
 
 import maskless.torch as ml
-import tables
+import reporting
 from measuring import OURS, P, Row, both_ways, leaves, race, row
 
 TARGET_SIZE = 2**27
@@ -73,13 +73,13 @@ def main() -> None:
     parser.add_argument("root", type=Path, help="the folder whose docs/ and benchmarks/results/ are written")
     options = parser.parse_args()
     name = "Triton's interpreter" if options.device == "cpu" else torch.cuda.get_device_name(options.device)
-    tables.store(
+    reporting.store(
         options.root,
         "gpu",
         f"{name}; torch {torch.__version__}, Triton {triton.__version__}",
         list(rows(options.device)),
     )
-    tables.write_tables(options.root, "gpu")
+    reporting.write_tables(options.root, "gpu")
 
 
 if __name__ == "__main__":

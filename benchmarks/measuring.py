@@ -16,22 +16,32 @@ Contenders = dict[str, Callable[[], Any]]
 
 
 def race(
-    contenders: Contenders, seconds: float = 2.0, rounds: int = 9, calls: int = 1, wait: Callable = lambda: None
+    contenders: Contenders,
+    seconds: float = 2.0,
+    rounds: int = 9,
+    calls: int = 1,
+    wait: Callable = lambda: None,
+    slow: str = "",
 ) -> Row:
-    """Median seconds per call. Contenders take turns, in an order that reverses each round, after one warm-up."""
+    """Median seconds per call. Contenders take turns, in an order that reverses each round, after one warm-up.
+
+    A `slow` one takes part in every third round only.
+    """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for contender in contenders.values():
         contender()
-    order, deadline = list(contenders), time.perf_counter() + seconds
-    while len(times[order[0]]) < rounds or time.perf_counter() < deadline:
-        for name in order:
+    number, deadline = 0, time.perf_counter() + seconds
+    while number < rounds or time.perf_counter() < deadline:
+        for name in list(contenders)[:: -1 if number % 2 else 1]:
+            if name == slow and number % 3:
+                continue
             wait()
             start = time.perf_counter()
             for _ in range(calls):
                 contenders[name]()
             wait()
             times[name].append((time.perf_counter() - start) / calls)
-        order.reverse()
+        number += 1
     return {name: statistics.median(found) for name, found in times.items()}
 
 

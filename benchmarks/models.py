@@ -71,12 +71,6 @@ def without_dropout(model: nn.Module) -> nn.Module:
     return model
 
 
-def draws_masks(step: Callable[[], None]) -> bool:
-    with torch.profiler.profile() as profile:
-        step()
-    return any("bernoulli" in event.name for event in profile.events())
-
-
 def measure(name: str, models: dict[str, nn.Module], tokens: int, precision: str) -> Iterator[Row]:
     _, make_step, time_limit, memory_limit = MODELS[name]
     run = make_step(models[OURS], tokens)
@@ -90,9 +84,12 @@ def measure(name: str, models: dict[str, nn.Module], tokens: int, precision: str
         model.zero_grad()
 
     steps, case = {who: partial(step, model) for who, model in models.items()}, f"{name}, {tokens} tokens, {precision}"
-    yield row("step time", case, race(steps, 8, 5), time_limit)
-    assert not draws_masks(steps[OURS])
-    saved = {who: saved_bytes(partial(forward, model), model.parameters()) for who, model in models.items()}
+    yield row("step time", case, race(steps, 10, 6 if precision == "float32" else 3, slow="stock"), time_limit)
+    saved = {}
+    for who, model in models.items():
+        with torch.profiler.profile() as profile:
+            saved[who] = saved_bytes(partial(forward, model), model.parameters())
+        assert any("bernoulli" in event.name for event in profile.events()) == (who == "stock")
     yield row("saved bytes", case, saved, memory_limit, "B")
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-import tables
+import reporting
 from measuring import OURS, Row
 
-SUITES = ("kernels", "interfaces", "transformer", "models")
+SUITES = ("elementwise", "interfaces", "transformer", "models")
 COLOURS = {OURS: "#0072b2", "stock": "#d55e00", "torch": "#d55e00", "`torch.compile`": "#e69f00", "`x * 2`": "#999999"}
 
 
@@ -56,12 +56,12 @@ def main() -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     os.environ["OMP_NUM_THREADS"] = "2"
     torch.set_num_threads(2)
-    for suite in SUITES:
-        if suite in chosen:
-            tables.store(tables.ROOT, suite, tables.machine(), list(importlib.import_module(suite).rows()))
-    rows = [row for suite in SUITES for row in tables.write_tables(tables.ROOT, suite)]
-    plot_bandwidth(rows).savefig(tables.ROOT / "docs" / "bandwidth.png", dpi=100)
-    plot_models(rows).savefig(tables.ROOT / "docs" / "models.png", dpi=100)
+    for suite in chosen:
+        if suite in SUITES:
+            reporting.store(reporting.ROOT, suite, reporting.machine(), list(importlib.import_module(suite).rows()))
+    rows = [row for suite in SUITES for row in reporting.write_tables(reporting.ROOT, suite)]
+    plot_bandwidth(rows).savefig(reporting.ROOT / "docs" / "bandwidth.png", dpi=100)
+    plot_models(rows).savefig(reporting.ROOT / "docs" / "models.png", dpi=100)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 import maskless.numpy as mn
 import maskless.torch as ml
-import tables
+import reporting
 from maskless import Key, Shard
 from maskless import _reference as reference
 from maskless.compat import etl, lightseq
@@ -118,7 +118,7 @@ def main() -> int:
     cells = [(check, result, "pass" if passed else "**fail**") for check, result, passed in findings]
     table = tabulate(cells, ["check", "result", "verdict"], "github")
     print(table)
-    tables.write_section(tables.ROOT, "soak", f"{table}\n\nMeasured on: {tables.machine()}.")
+    reporting.write_section(reporting.ROOT, "soak", f"{table}\n\nMeasured on: {reporting.machine()}.")
     return not all(passed for *_, passed in findings)
 
 

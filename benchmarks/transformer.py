@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 
 import maskless.torch as ml
-from kernels import in_new_process
+from elementwise import in_new_process
 from measuring import DTYPES, OURS, P, Row, both_ways, leaves, race, row, saved_bytes
 
 SHAPES = [(16, 12, 128, 64), (8, 12, 512, 32), (4, 12, 1024, 64), (8, 12, 197, 64)]
+_STOCK = "torch with dropout"
 
 
 def attention() -> Iterator[Row]:
@@ -22,11 +23,8 @@ def attention() -> Iterator[Row]:
             for kind, options in {"plain": {}, "padded": {"attn_mask": padding}, "causal": {"is_causal": True}}.items():
                 flash = partial(F.scaled_dot_product_attention, **options)
                 ours = partial(ml.scaled_dot_product_attention, dropout_p=P, **options)
-                times = race(
-                    both_ways({"flash, no dropout": flash, OURS: ours}, inputs, dy),
-                    rounds=7 if name == "float32" else 3,
-                )
-                times |= race(both_ways({"torch with dropout": partial(flash, dropout_p=P)}, inputs, dy), 0, 1)
+                functions = {"flash, no dropout": flash, OURS: ours, _STOCK: partial(flash, dropout_p=P)}
+                times = race(both_ways(functions, inputs, dy), rounds=6 if name == "float32" else 3, slow=_STOCK)
                 yield row("attention", f"{shape} {name}, {kind}", times, 1.2)
 
 

@@ -2,13 +2,13 @@
 
 from maskless._cpu.functions import activate, activation_gradient
 from maskless._cpu.masks import SCATTERED_ROWS, decisions_for, dropped
-from maskless._cpu.memory import Lanes, Row, decode
+from maskless._cpu.memory import Lanes, Row, decode, encode
 from maskless._cpu.simd import I8, Value, constant, loop
 from maskless._cpu.target import LANES
 from maskless._cpu.tiling import Options, Walk, accumulate, loops_of, tiled_launch
 from maskless._layout import Axis, merge_axes
 from maskless._mask import ACTIVATIONS
-from maskless._problem import Launch, Problem
+from maskless._problem import MASKS, OUTPUTS, Launch, Problem
 
 _STREAMED = ("x", "dy", "residual", "out", "mask", "mask_out")
 
@@ -46,7 +46,8 @@ def _step(walk: Walk, rows: dict[str, Row], at: Lanes, keep: Value | None) -> No
         keep = ~decode(rows["mask"].load_stored(at), rows["mask"].dtype).equals(0)
     if "out" in rows:
         result = _result(walk, rows, at, keep)
-        rows["out"].store(at, result)
+        from_bfloat16 = all(row.dtype == "bfloat16" for name, row in rows.items() if name not in MASKS + OUTPUTS)
+        rows["out"].store_encoded(at, encode(result, rows["out"].dtype, from_bfloat16))
         if "dbias" in rows:
             accumulate(rows["dbias"], at, result)
     if "mask_out" in rows:

@@ -36,14 +36,14 @@ class Drawn(NamedTuple):
 
     def block(self, first_counter: Value) -> Value:
         """A byte per decision, for consecutive counters."""
-        return self._bytes(first_counter | lane_numbers(PHILOX_LANES))
+        return self._bytes(first_counter | lane_numbers(PHILOX_LANES), first_counter >> 32)
 
     def bits(self, counters: Value) -> Value:
         """Eight decisions in the low byte of each lane."""
-        return bits_of_bytes(self._bytes(counters))
+        return bits_of_bytes(self._bytes(counters, counters >> 32))
 
-    def _bytes(self, counters: Value) -> Value:
-        return keep_bytes(counters, self.arguments.seed, self.arguments.stream, self.arguments.threshold)
+    def _bytes(self, low: Value, high: Value) -> Value:
+        return keep_bytes(low, high, self.arguments.seed, self.arguments.stream, self.arguments.threshold)
 
 
 class _Packed(NamedTuple):

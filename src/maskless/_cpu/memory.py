@@ -129,15 +129,17 @@ def decode(stored: Value, dtype: str) -> Value:
     return (bits | (stored.to(I32) >> 15 << 31)).view(F32)
 
 
-def encode(value: Value, dtype: str) -> Value:
-    """Round to nearest even."""
+def encode(value: Value, dtype: str, from_bfloat16: bool = False) -> Value:
+    """Round to nearest even. A NaN made `from_bfloat16` inputs has no low bits that could round it into a number."""
     if dtype in ("float32", "float64"):
         return value.to(STORED_AS[dtype])
     value = value.to(F32)
     bits = value.view(I32)
     if dtype == "bfloat16":
         # AVX-512's own conversion flushes subnormals, so it cannot be used.
-        rounded = select(value.equals(value), bits + 0x7FFF + (bits >> 16 & 1), -1)
+        rounded = bits + 0x7FFF + (bits >> 16 & 1)
+        if not from_bfloat16:
+            rounded = select(value.equals(value), rounded, -1)
         return rounded.view(I16).shuffle(range(1, 2 * value.lanes, 2))
     if target.HAS_FLOAT16_CONVERSION:
         return value.to(F16).view(I16)
@@ -212,7 +214,7 @@ class Row:
         one = encode(constant(F32, 1.0, LANES), self.dtype) if self.dtype in FLOATS else constant(self.element, 1)
         self.store_encoded(at, select(flags, one, 0))
 
-    def prefetch(self, at: Lanes, ahead: Value | int = 2048) -> None:
+    def prefetch(self, at: Lanes, ahead: Value | int = 3072) -> None:
         """Philox fills the reorder buffer, so the processor does not run ahead to the next loads by itself."""
         if self.walk == "dense":
             for line in range(0, LANES * ITEM_SIZES[self.dtype], 64):

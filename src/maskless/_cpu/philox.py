@@ -6,23 +6,18 @@ from maskless._mask import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS
 _LOW = 0xFFFFFFFF
 
 
-def philox(low: Value, high: Value, seed: Value, rounds: int = 10) -> list[Value]:
-    """The four words for the 64-bit counter halves `low` and `high`.
+def philox(words: list[Value], seed: Value, rounds: int = 10) -> list[Value]:
+    """The four words for a counter of four words. Those that are scalars make the first rounds cheaper.
 
     Each word is the low half of a 64-bit lane, whose upper half is junk. That makes the 32 x 32 -> 64 bit product one
     instruction, with no shuffles around it.
     """
-    words = [low, low >> 32, high, high >> 32]
     keys = [seed, seed >> 32]
     for _ in range(rounds):
         first, second = ((word & _LOW) * factor for word, factor in zip(words[::2], PHILOX_MULTIPLIERS, strict=True))
-        words = [_high(second) ^ words[1] ^ keys[0], second, _high(first) ^ words[3] ^ keys[1], first]
+        words = [(second >> 32) ^ (words[1] ^ keys[0]), second, (first >> 32) ^ (words[3] ^ keys[1]), first]
         keys = [key + step for key, step in zip(keys, PHILOX_KEY_STEPS, strict=True)]
     return words
-
-
-def _high(product: Value) -> Value:
-    return product >> 32
 
 
 def _paired(first: Value, second: Value) -> Value:
@@ -31,9 +26,9 @@ def _paired(first: Value, second: Value) -> Value:
     return first.view(I32).shuffle([lane - 1 + lanes if lane % 2 else lane for lane in range(lanes)], second.view(I32))
 
 
-def keep_bytes(counters: Value, seed: Value, stream: Value, threshold: Value) -> Value:
-    """For each counter, eight bytes: 1 where the element is kept and 0 where it is dropped."""
-    words = philox(counters, stream, seed)
+def keep_bytes(low: Value, high: Value, seed: Value, stream: Value, threshold: Value) -> Value:
+    """For each counter, given as two words, eight bytes: 1 where the element is kept and 0 where it is dropped."""
+    words = philox([low, high, stream, stream >> 32], seed)
     kept = (threshold >> 32).equals(0).to(I32)  # p = 1 is the one threshold that needs a 33rd bit
     decisions = constant(I32, 0)
     for pair in (0, 1):

@@ -39,7 +39,8 @@ def tile_mask(options: tuple[Access, bool], block: Value) -> None:
                 count = None if whole_draws else minimum(simd - lane, _DRAWN)
                 for step in loop(0, steps):
                     lanes = lane_numbers(_DRAWN) + (first_lane + lane)
-                    words = philox(arguments.stream + step, lanes, arguments.seed, TILE_MASK_ROUNDS)
+                    offset = arguments.stream + step
+                    words = philox([offset, offset >> 32, lanes, lanes >> 32], arguments.seed, TILE_MASK_ROUNDS)
                     for number, word in enumerate(words):
                         below = ~word.to(I32).unsigned_at_least(arguments.threshold.to(I32)) | (
                             arguments.threshold >= 2**32

@@ -143,7 +143,7 @@ def unpatch(model: nn.Module) -> None:
         patched: Any = vars(module).pop(_ATTRIBUTE, None)
         if patched is not None:
             patched.enabled = False  # for when another library has wrapped it since
-            if vars(module).get("forward") is patched:
+            if "forward" in vars(module) and vars(module)["forward"] is patched:
                 del vars(module)["forward"]
                 if patched.replaced is not None:
                     vars(module)["forward"] = patched.replaced
