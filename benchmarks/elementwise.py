@@ -101,7 +101,8 @@ def layouts() -> Iterator[Row]:
         torch.set_num_threads(1)
         yield row("layouts", f"one thread, {name}", against_a_pass(x))
         torch.set_num_threads(2)
-        code = f"import json, torch, elementwise as e; print(json.dumps(e.against_a_pass(torch.randn({MIDDLE}).to({dtype}))))"
+        call = f"elementwise.against_a_pass(torch.randn({MIDDLE}).to({dtype}))"
+        code = f"import json, torch, elementwise; print(json.dumps({call}))"
         avx2 = in_new_process(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c")
         yield row("layouts", f"AVX2 build, {name}", avx2)
 

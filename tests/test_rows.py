@@ -9,7 +9,7 @@ import cases
 import maskless.torch as ours
 from maskless import Shard
 from maskless import _reference as reference
-from maskless.torch import _attention_tiles
+from maskless.torch import _attention_tiles, _linear
 from measuring import saved_bytes
 from support import DEVICE, array, assert_close, assert_equal, normal, tensor
 
@@ -114,6 +114,13 @@ def test_causal_shards_join_to_the_whole(p):
 def test_attention_without_dropout_is_torchs():
     inputs = leaves(*[(2, 4, 30, 8)] * 3)
     assert_equal(ours.scaled_dot_product_attention(*inputs), F.scaled_dot_product_attention(*inputs))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("features", [3, 70])
+def test_linear_in_pieces_and_whole(dtype, features, monkeypatch):
+    monkeypatch.setattr(_linear, "_PIECE", 500)
+    cases.LINEAR.check((3, 11, 37), leaves((3, 11, 37), (features, 37), (features,), dtype=dtype))
 
 
 def test_autocast():

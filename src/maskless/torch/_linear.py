@@ -1,15 +1,23 @@
 """A linear layer on a dropped input, which saves the undropped one."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from maskless._mask import EVERYWHERE, Draw
 from maskless._ops import ELEMENTWISE
-from maskless.torch._operation import Call, Drop, Operation, Run, Tensors, Wanted, new_like
+from maskless.torch._operation import Call, Drop, Operation, Run, Tensors, Wanted, new_like, skip
+from maskless.torch._rowwise import working_dtype
+
+_THIN = 64  # output features
+_PIECE = 1 << 20  # elements; smaller pieces were slower, and larger ones no faster
 
 
 class DropoutLinear(Operation):
-    """It computes in the weight's dtype. Under autocast `x` may have another, so that no cast copy of it is saved."""
+    """Its result has the weight's dtype. Under autocast `x` may have another, so that no cast copy of it is saved."""
 
     name = "dropout_linear"
     inputs = ("x", "weight", "bias")
@@ -21,28 +29,27 @@ class DropoutLinear(Operation):
 
     def forward(self, run: Run, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
         x, weight, bias = inputs
-        dropped = new_like(x, weight.dtype, run, contiguous=True)
-        run(ELEMENTWISE, call.draw, {"x": x, "out": dropped})
         out = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=weight.dtype)
-        rows, out_rows = _as_rows(dropped), _as_rows(out)
-        if bias is None:
-            torch.mm(rows, weight.T, out=out_rows)
-        else:
-            torch.addmm(bias, rows, weight.T, out=out_rows)
+        if run is not skip:
+            factor = weight.to(_product_dtype(weight))
+            for rows, piece, draw, buffer in _pieces(run, call.draw, x, factor):
+                run(ELEMENTWISE, draw, {"x": piece, "out": buffer})
+                _product(_as_rows(buffer), factor.T, bias, _as_rows(out)[rows])
         return (out,)
 
     def backward(self, run: Run, call: Call, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
-        (x, weight), dy = saved, _as_rows(grads[0])
-        buffer = new_like(x, weight.dtype, run, contiguous=True)
-        dx = dweight = None
-        if wanted[1]:
-            run(ELEMENTWISE, call.draw, {"x": x, "out": buffer})
-            dweight = torch.mm(dy.T, _as_rows(buffer), out=weight.new_empty(weight.shape))
-        if wanted[0]:
-            torch.mm(dy, weight, out=_as_rows(buffer))
-            dx = buffer if x.dtype is buffer.dtype else new_like(buffer, x.dtype, run)
-            run(ELEMENTWISE, call.draw, {"x": buffer, "out": dx})
-        return dx, dweight, dy.sum(0) if wanted[2] else None
+        x, weight = saved
+        factor = weight if run is skip else weight.to(_product_dtype(weight))
+        dy, dweight = _as_rows(grads[0]).to(factor.dtype), factor.new_zeros(factor.shape)
+        dx: Any = new_like(x, x.dtype, run, contiguous=True) if wanted[0] else None
+        for rows, piece, draw, buffer in () if run is skip else _pieces(run, call.draw, x, factor):
+            if wanted[1]:
+                run(ELEMENTWISE, draw, {"x": piece, "out": buffer})
+                dweight.addmm_(dy[rows].T, _as_rows(buffer))
+            if wanted[0]:
+                torch.mm(dy[rows], factor, out=_as_rows(buffer))
+                run(ELEMENTWISE, draw, {"x": buffer, "out": _as_rows(dx)[rows].view(piece.shape)})
+        return dx, dweight.to(weight.dtype), dy.sum(0).to(weight.dtype) if wanted[2] else None
 
     def composed(self, drop: Drop, call: Call, inputs: Tensors) -> tuple[Tensor, ...]:
         x, weight, bias = inputs
@@ -50,6 +57,38 @@ class DropoutLinear(Operation):
 
     def stand_ins(self, saved: Tensors, grads: Tensors, wanted: Wanted) -> Tensors:
         return *saved, saved[1].new_zeros(saved[1].shape[:1])
+
+
+def _product_dtype(weight: Tensor) -> torch.dtype:
+    """A thin product is limited by memory, so float32 costs nothing, and many processors only emulate 16-bit ones."""
+    return working_dtype(weight.dtype) if _is_thin(weight) else weight.dtype
+
+
+def _is_thin(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.shape[0] <= _THIN
+
+
+def _product(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    """`out=` keeps autocast away."""
+    result = out if out.dtype is left.dtype else torch.empty_like(out, dtype=left.dtype)
+    if bias is None:
+        torch.mm(left, right, out=result)
+    else:
+        torch.addmm(bias.to(left.dtype), left, right, out=result)
+    out.copy_(result)
+
+
+def _pieces(run: Run, draw: Draw, x: Tensor, factor: Tensor) -> Iterator[tuple[slice, Tensor, Draw, Tensor]]:
+    """Ranges of rows, each with its part of `x`, its draw, and a buffer for it that is still in the cache when read."""
+    if not _is_thin(factor) or draw.where != EVERYWHERE or x.numel() <= _PIECE:
+        yield slice(None), x, draw, new_like(x, factor.dtype, run, contiguous=True)
+        return
+    x, width = _as_rows(x), x.shape[-1]
+    step = max(1, _PIECE // width)
+    buffer = new_like(x[:step], factor.dtype, run, contiguous=True)
+    for first in range(0, len(x), step):
+        rows = slice(first, first + step)
+        yield rows, x[rows], draw._replace(offset=first * width), buffer[: len(x) - first]
 
 
 def _as_rows(tensor: Tensor) -> Tensor:
