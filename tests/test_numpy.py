@@ -61,6 +61,8 @@ def test_empty_input_gives_a_zero_bias_gradient():
 def test_backward_refuses_to_draw_a_fresh_mask():
     with pytest.raises(ValueError, match=r"rng .* got None"):
         ours.bias_dropout_add_backward(normal(SHAPE), 0.3)
+    with pytest.warns(RuntimeWarning, match="rng is a generator"):
+        ours.bias_dropout_add_backward(normal(SHAPE), 0.3, rng=np.random.default_rng(0))
 
 
 def test_bad_outputs_are_refused_untouched():

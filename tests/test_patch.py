@@ -188,6 +188,15 @@ def test_adapters_share_their_saved_input():
     assert with_dropout == saved_bytes(lambda: output(model), model.parameters())
 
 
+def test_a_hook_on_an_adapters_dropped_input_still_fires():
+    model, seen = lora().train(), []
+    ours.patch(model)
+    last = [module for name, module in model.named_modules() if name.endswith("lora_dropout.default")][-1]
+    last.register_forward_hook(lambda module, inputs, out: out.register_hook(seen.append) and None)
+    gradients(model)
+    assert seen[0].any()
+
+
 @pytest.mark.parametrize("make", [bert, lora, bart])
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointed_layers(make, reentrant):

@@ -123,3 +123,33 @@ def test_raced_damaged_and_stale_caches(own_copy):
     with (own_copy / "_cpu" / "philox.py").open("a") as helper:
         helper.write("\noriginal = keep_bytes\nkeep_bytes = lambda *arguments: original(*arguments) ^ 1\n")
     assert run_python(code.replace("check()\nprint", "print"), **environment) == "False"
+
+
+def test_the_kernels_compile_to_neon():
+    code = """
+import platform, numpy as np
+from llvmlite import binding, ir
+import numba
+platform.machine = lambda: "aarch64"
+import maskless.numpy as ml
+from maskless import _ops
+from maskless._cpu import compile, launch, target
+from maskless._mask import Draw
+from maskless._problem import Op
+binding.initialize_all_targets(), binding.initialize_all_asmprinters()
+machine = binding.Target.from_triple("aarch64-unknown-linux-gnu").create_target_machine(features="+neon")
+
+def cross_compile(program, options):
+    module = ir.Module()
+    compile.emit(module, "kernel", program, options)
+    text = machine.emit_assembly(binding.parse_assembly(str(module)))
+    print(target.VECTOR_NAME, "umull" in text and ".4s" in text)
+    return compile.Kernel(0, lambda arguments: None, None)
+
+launch.kernel = cross_compile
+x = np.ones((8, 8), np.float16)
+ml.bias_act_dropout(x, x[0], "gelu")
+operands = {"query": x, "key": x, "value": x, "out": x.copy()}
+_ops.run(Op("attention"), Draw((0, 0), 0.1, 1.0), operands)
+"""
+    assert run_python(code, NUMBA_CPU_NAME="generic").splitlines() == ["NEON True"] * 2

@@ -213,6 +213,13 @@ def test_in_place():
     assert_equal(torch.autograd.grad(hidden.sum(), x)[0], factors)
 
 
+def test_in_place_without_autograd():
+    expected = reference.dropout(normal(40), reference.keep_mask([40], 0.3, 1), 0.3)
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert_equal(ours.dropout(tensor(normal(40), grad=True), 0.3, inplace=True, rng=1), expected)
+
+
 def test_in_place_is_noticed_by_autograd():
     x = tensor(normal(40), grad=True)
     with pytest.raises(RuntimeError, match=r"leaf Variable that requires grad"):

@@ -18,6 +18,10 @@ def _is_torch_generator(rng: Any) -> bool:
     return "torch" in sys.modules and isinstance(rng, sys.modules["torch"].Generator)
 
 
+def is_generator(rng: Any) -> bool:
+    return isinstance(rng, np.random.Generator) or _is_torch_generator(rng)
+
+
 def check_rng(rng: Any, name: str = "rng") -> None:
     if rng is None or isinstance(rng, Key):
         return
@@ -26,7 +30,7 @@ def check_rng(rng: Any, name: str = "rng") -> None:
             raise TypeError(f"{name} must hold one or two int64 values, got {rng.dtype} of shape {tuple(rng.shape)}")
     elif isinstance(rng, numbers.Integral):
         check_int(name, rng)
-    elif not _is_torch_generator(rng) and not isinstance(rng, np.random.Generator):
+    elif not is_generator(rng):
         raise TypeError(f"{name} must be None, an int, a Key, a generator or an int64 tensor, got {rng!r}")
 
 

@@ -1,5 +1,6 @@
 """Dropout on NumPy arrays. See docs/interface.md for the arguments that all functions share."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,7 +57,10 @@ def _output(out: Any, like: Array, dtype: np.dtype) -> Array:
 
 def _require_key(p: float, rng: Any) -> None:
     if _mask.check_p(p) and rng is None:
-        raise ValueError("rng must be what the forward call was given, got None")
+        raise ValueError("rng must be the key that the forward call was given, got None")
+    if p and _keys.is_generator(rng):
+        message = "rng is a generator: unless it is in the state that forward found it in, the gradient is wrong"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
 def dropout(

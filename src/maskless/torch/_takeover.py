@@ -87,12 +87,9 @@ def adapter_dropout(x: Tensor, p: float) -> Tensor:
 def _linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     if not torch.compiler.is_compiling() and hasattr(input, "_maskless_source"):
         x, p, rng, versions = input._maskless_source
-        if (
-            versions == (x._version, input._version)
-            and weight.dim() == 2
-            and is_plain((weight, bias))
-            and _recomputed_alike()
-        ):
+        untouched = versions == (x._version, input._version) and input.requires_grad == x.requires_grad
+        unobserved = not (input._backward_hooks or input.retains_grad)  # its gradient will never exist
+        if untouched and unobserved and weight.dim() == 2 and is_plain((weight, bias)) and _recomputed_alike():
             return dropout_linear(x, weight, bias, p, rng=rng)
     return F.linear(input, weight, bias)
 
@@ -107,8 +104,8 @@ def _with_our_functions(function: Any) -> Any:
     ours: dict[str, Any] = {
         "dropout": partial(_dropout, F.dropout, dropout),
         "scaled_dot_product_attention": _attention,
+        "_check_key_padding_mask": _check_key_padding_mask,
     }
-    ours["_check_key_padding_mask"] = _check_key_padding_mask
     copy = types.FunctionType(function.__code__, function.__globals__ | ours, None, function.__defaults__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
@@ -186,7 +183,7 @@ def _recomputed_alike() -> bool:
         elif frame.f_code is torch.utils.checkpoint.CheckpointFunction.forward.__code__:
             _wrap(frame.f_locals["ctx"], "run_function")
         frame = frame.f_back
-    return True
+    return frame is not None and frame.f_locals["active"]
 
 
 def _wrap(owner: Any, name: str) -> None:
