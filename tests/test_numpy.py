@@ -5,6 +5,7 @@ import pytest
 
 import maskless.numpy as ours
 from maskless import _reference as reference
+from maskless._cpu import pages
 from support import DEVICE, DTYPES, assert_close, assert_equal, normal
 
 pytestmark = [pytest.mark.kernels, pytest.mark.skipif(DEVICE != "cpu", reason="NumPy arrays are on the CPU")]
@@ -50,6 +51,13 @@ def test_out_and_in_place():
     assert (wide[..., 74:] == 9).all()
     assert ours.dropout(x, 0.3, True, True, rng=8) is x
     assert_equal(x, expected)
+
+
+def test_large_outputs(monkeypatch):
+    monkeypatch.setattr(pages, "MAPPED_BYTES", 1000)
+    out = ours.dropout(normal(SHAPE), 0.3, rng=8)
+    assert out.ctypes.data % 2**21 == 0
+    assert_equal(out, reference.dropout(normal(SHAPE), MASK, 0.3))
 
 
 def test_empty_input_gives_a_zero_bias_gradient():

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from maskless import _explicit, _keys, _mask, _ops
+from maskless._cpu import pages
 from maskless._layout import FLOATS, dtype_name
 from maskless._mask import Draw, Shard
 from maskless._problem import Op
@@ -48,6 +49,8 @@ def _draw(shape: Sequence[int], p: Any, training: bool, rng: Any, shared_axes: A
 
 
 def _output(out: Any, like: Array, dtype: np.dtype) -> Array:
+    if out is None and like.flags.c_contiguous and like.size * dtype.itemsize >= pages.MAPPED_BYTES:
+        return pages.aligned_empty(like.shape, dtype)
     if out is None:
         return np.empty_like(like, dtype, order="C" if 0 in like.strides else "K", subok=False)
     if _result_dtype(out=out) != dtype:
