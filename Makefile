@@ -7,6 +7,9 @@ AVX2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c
 GPU_DEVICE ?= cuda
 GPU_OUTPUT ?= .
 
+# The environments are installed without bytecode, so that only the modules in use are compiled, once.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test lint demo bench soak gpu gpu-rehearsal
 
 test: lint

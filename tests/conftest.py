@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from support import DEVICE, Front
+from support import DEVICE, INTERPRETED, Front
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -10,7 +10,8 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-@pytest.fixture(params=["numpy", "torch"] if DEVICE == "cpu" else ["torch"])
+# The interpreter is slow, and test_numpy.py already takes NumPy arrays through it.
+@pytest.fixture(params=["numpy", "torch"] if DEVICE == "cpu" and not INTERPRETED else ["torch"])
 def front(request):
     return Front(request.param)
 
