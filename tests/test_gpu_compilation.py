@@ -16,7 +16,7 @@ from gpu_calls import FUSED, both_ways, other_options, other_paths
 from maskless import Key
 from maskless._gpu import launch
 from maskless._ops import plan
-from maskless.torch._runtime import replay
+from maskless.torch._runtime import routes
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -36,7 +36,7 @@ def launches(monkeypatch):
     )
     yield recorded
     plan._PLANS.clear()
-    replay.RECORDINGS.clear()
+    routes.ROUTES.clear()
 
 
 def source_of(kernel, arguments, target):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import cases
 import maskless.torch as ours
-from maskless import Shard
+from maskless import Key, Shard
 from maskless import _reference as reference
 from measuring import saved_bytes
 from support import DEVICE, DTYPES, INTERPRETED, array, assert_close, assert_equal, normal, tensor
@@ -19,6 +19,14 @@ pytestmark = pytest.mark.kernels
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_dtypes(case, dtype):
     assert array(case.check((3, 9, 72), case.inputs((3, 9, 72), dtype))).dtype == dtype
+
+
+@cases.each(cases.ALL)
+def test_a_repeated_call_takes_its_own_key_rate_and_tensors(case):
+    """A later call of one layout repeats the first one's launch."""
+    for number, (p, rng) in enumerate([(0.3, 1), (0.3, 2), (0.6, 2), (0.3, Key(2**64 - 1, 2**63)), (0.3, 1)]):
+        inputs = [(each + number).detach().requires_grad_() for each in case.inputs((3, 5, 24))]
+        case.check((3, 5, 24), inputs, p, rng, upstream=every_second_column if number == 4 else lambda dy: dy)
 
 
 @pytest.mark.parametrize("name", ["relu", "gelu", "gelu_tanh", "silu"])

@@ -14,7 +14,7 @@ from maskless._gpu.softmax import softmax
 from maskless._gpu.tile_mask import COLUMNS, ROWS, tile_mask
 from maskless._ops.elementwise import ELEMENTWISE, AlphaForward
 from maskless._ops.norm import NormBackward, NormForward
-from maskless._ops.problem import Launch, Problem
+from maskless._ops.problem import Launch, Problem, Start
 from maskless._ops.signature import row
 from maskless._ops.softmax import SoftmaxBackward, SoftmaxForward
 from maskless._ops.tile_mask import WriteTileMask
@@ -34,7 +34,7 @@ def _softmax(problem: Problem) -> Launch:
     return launch.tiled_launch(problem, softmax, whole_rows=True)
 
 
-def _tile_mask(problem: Problem) -> Launch:
+def _tile_mask(problem: Problem) -> Any:
     tile, (height, width), layout = problem.operands.tile, problem.shape, problem.operands.mask_out
     device, (row_step, column_step) = torch.device(layout.device), launch.element_strides(problem, problem.leader)
     launch.check_device(device)
@@ -61,4 +61,10 @@ _PREPARERS = {
 
 
 def prepare(problem: Problem) -> Launch:
-    return _PREPARERS[problem.form.signature](problem)
+    run: Any = _PREPARERS[problem.form.signature](problem)
+
+    def bind(draw: Draw, index: int, numbers: Sequence[float]) -> Start:
+        keyless = draw._replace(key=None)
+        return lambda arrays, addresses, key: run(arrays, addresses, keyless._replace(key=key), index, numbers)
+
+    return bind

@@ -13,7 +13,7 @@ import triton.language as tl
 from maskless._core.layout import Axis, axes_of, merge_axes
 from maskless._core.mask import Draw, host_key, signed, threshold_of
 from maskless._gpu.memory import add_up_partials
-from maskless._ops.problem import Launch, Problem
+from maskless._ops.problem import Problem
 from maskless._ops.signature import bits
 
 _INTERPRETED = not isinstance(add_up_partials, triton.JITFunction)
@@ -116,7 +116,7 @@ def _complete(kernel: Any, problem: Problem, given: dict[str, Any]) -> dict[str,
 
 def tiled_launch(
     problem: Problem, kernel: Any, whole_rows: bool, last_axis_inside: bool = True, **constants: Any
-) -> Launch:
+) -> Any:
     """A program takes `turns` blocks of rows: all their columns if `whole_rows`, and otherwise one block of them."""
     layouts, device = problem.layouts, torch.device(problem.layouts[problem.leader].device)
     check_device(device)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from maskless._core.layout import Layout
 from maskless._core.mask import Ints
@@ -49,6 +49,13 @@ def _check_shape(label: str, role: Role, given: Ints, wanted: Ints) -> None:
     sizes = zip(reversed(given), reversed(wanted), strict=False)
     if len(given) > len(wanted) or any(size not in (1, whole) for size, whole in sizes):
         raise ValueError(f"{label} must broadcast to shape {wanted}, got {given}")
+
+
+def refuse_freed(label: str, tensor: Any, extent: int) -> None:
+    raise ValueError(
+        f"{label} must have memory for its {extent} bytes, "
+        f"got a storage of {tensor.untyped_storage().nbytes()}: it was freed or shrunk"
+    )
 
 
 def neighbours_of(roles: list[Role], layouts: list[Layout], given: list[int]) -> list[Neighbours]:

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from numpy import ndarray
@@ -13,8 +13,8 @@ from numpy import ndarray
 from maskless._core import loading
 from maskless._core.layout import Layout, describe, layout_of, overlap
 from maskless._core.mask import Draw, Ints, Where, index_map
-from maskless._ops.checks import Neighbours, check_operands, neighbours_of
-from maskless._ops.problem import Host, Launch, Problem
+from maskless._ops.checks import Neighbours, check_operands, neighbours_of, refuse_freed
+from maskless._ops.problem import Host, Launch, Problem, Start
 from maskless._ops.signature import Form, New, Signature
 
 Call = Signature[Any, float]
@@ -38,10 +38,11 @@ class Plan(NamedTuple):
     labels: list[str]
 
 
+Launched = tuple[Plan, Start]
 _PLANS: dict[Any, Plan] = {}
 
 
-def run(call: Call, draw: Draw, host: Host, labels: Labels = (), shape: Ints | None = None) -> Plan:
+def run(call: Call, draw: Draw, host: Host, labels: Labels = (), shape: Ints | None = None) -> Launched:
     """Run one kernel, and put each output that it allocates in its place in `call`.
 
     `shape` is that of what is dropped, for when no operand gives it.
@@ -56,38 +57,33 @@ def run(call: Call, draw: Draw, host: Host, labels: Labels = (), shape: Ints | N
             _PLANS.clear()
         plan = _PLANS[identity] = _plan(call, draw, host, labels, shape, backend and os.fsdecode(backend))
     arrays = [each for each in operands if each is not None]
-    execute(plan, arrays, draw, call.numbers(call), host)
+    addresses = _checked_addresses(plan, arrays)
+    for place, sizes in plan.new_outputs:
+        arrays[place] = array = host.allocate(arrays[place], sizes, arrays[0])  # type: ignore[misc]
+        addresses[place] = array.data_ptr()
+    first_index = draw.offset + sum(map(operator.mul, where.start, plan.index_steps)) if where.start else draw.offset
+    start = plan.launch(draw, first_index, call.numbers(call))
+    start(arrays, addresses, draw.key)
     if plan.new_outputs:
         vars(call).update(zip(plan.layouts, arrays, strict=True))
-    return plan
+    return plan, start
 
 
-def execute(plan: Plan, arrays: list[Any], draw: Draw, numbers: Sequence[float], host: Host) -> None:
-    """The checks that depend on addresses, and the launch. `arrays` have the plan's layouts, and get new outputs."""
-    launch, new_outputs, extents, neighbours, index_steps, _, _ = plan
-    addresses: list[int] = []
-    for array in arrays:
-        if extent := extents[len(addresses)]:
-            address, storage = array.data_ptr(), array.untyped_storage()
-            if address + extent > storage.data_ptr() + storage.nbytes():
-                raise ValueError(
-                    f"{plan.labels[len(addresses)]} must have memory for its {extent} bytes, "
-                    f"got a storage of {storage.nbytes()}: it was freed or shrunk"
-                )
-        else:
-            address = array.ctypes.data if isinstance(array, ndarray) else 0  # or it is empty, or not yet allocated
-        addresses.append(address)
-    for output, other, nearest, farthest, may_coincide in neighbours:
+def _checked_addresses(plan: Plan, arrays: list[Any]) -> list[int]:
+    """An empty tensor, and an output that is not allocated yet, get 0."""
+    addresses = []
+    for array, extent, label in zip(arrays, plan.extents, plan.labels, strict=True):
+        if not extent:
+            addresses.append(array.ctypes.data if isinstance(array, ndarray) else 0)
+            continue
+        if array.storage_offset() * array.itemsize + extent > array.untyped_storage().nbytes():
+            refuse_freed(label, array, extent)
+        addresses.append(array.data_ptr())
+    for output, other, nearest, farthest, may_coincide in plan.neighbours:
         distance = addresses[other] - addresses[output]
         if nearest < distance < farthest and (distance or not may_coincide):
             _refuse_overlap(plan, addresses, output, other)
-    for place, sizes in new_outputs:
-        arrays[place] = array = host.allocate(arrays[place], sizes, arrays[0])  # type: ignore[misc]
-        addresses[place] = array.data_ptr()
-    _, _, _, (_, _, start), first_index = draw
-    if start:
-        first_index += sum(map(operator.mul, start, index_steps))
-    launch(arrays, addresses, draw, first_index, numbers)
+    return addresses
 
 
 def allocate_outputs(call: Call, host: Host) -> None:

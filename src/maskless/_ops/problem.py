@@ -73,5 +73,6 @@ class Problem(NamedTuple):
         return (0,) * (len(self.shape) - len(own)) + own
 
 
-# Called with the operands, their addresses, the draw, the first mask index, and the signature's numbers.
-Launch = Callable[[Sequence[Any], list[int], Draw, int, Sequence[float]], None]
+Start = Callable[[Sequence[Any], list[int], Any], None]  # runs a kernel on operands, their addresses, and a key
+# From the draw, whose key it ignores, the first mask index, and the signature's numbers.
+Launch = Callable[[Draw, int, Sequence[float]], Start]

@@ -21,7 +21,7 @@ _SATURATION = 1.7580993408473766
 _CHANNEL_RATE = "The chance that a channel is dropped, from 0 to 1."
 
 
-def _feature_axes(input: Tensor, first: int, drops: bool) -> tuple[int, ...]:
+def feature_axes(input: Tensor, first: int, drops: bool) -> tuple[int, ...]:
     if drops and first == 2 and input.dim() < 2 and input.numel():
         raise RuntimeError("Feature dropout requires at least 2 dimensions in the input")
     return tuple(range(first, input.dim()))
@@ -49,7 +49,7 @@ def _channel_dropout(
         )
     batched = own is F.dropout2d or rank == (3 if own is F.dropout1d else 5)
     return dropout(
-        input, p, training, inplace, rng=rng, shared_axes=_feature_axes(input, 1 + batched, drops), shard=shard
+        input, p, training, inplace, rng=rng, shared_axes=feature_axes(input, 1 + batched, drops), shard=shard
     )
 
 
@@ -100,7 +100,7 @@ def _alpha_dropout(
 ) -> Tensor:
     if goes_to_torch(input, training, rng is not None or shard is not None, "input"):
         return own(input, p, training, inplace)
-    axes = _feature_axes(input, 2, check_p(p) > 0 and training) if own is F.feature_alpha_dropout else ()
+    axes = feature_axes(input, 2, check_p(p) > 0 and training) if own is F.feature_alpha_dropout else ()
     draw = check_draw(input.shape, p, training, rng, axes, "upscale_in_train", shard)
     if not draw.p:
         return input

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskless._core.layout import FLOATS, MASK_DTYPES, describe, dtype_name, layout_of
-from maskless._core.mask import Activation, Draw, Mode, Shard, check_activation, check_ints, check_p, scale_of
+from maskless._core.mask import Activation, Draw, Key, Mode, Shard, check_activation, check_ints, check_p, scale_of
 from maskless._front import explicit
 from maskless._front.docstrings import explained
 from maskless._ops.elementwise import DropoutForward
@@ -22,13 +22,13 @@ from maskless.torch._operations.elementwise import (
     BiasDropoutAdd,
     Dropout,
 )
-from maskless.torch._runtime.autograd import FusedInPlace, key_tensor
-from maskless.torch._runtime.checks import check_beside, check_draw, check_tensor, goes_to_torch
+from maskless.torch._runtime.checks import check_beside, check_draw, check_tensor, goes_to_torch, usual_draw
 from maskless.torch._runtime.composed import flatten_draw, write_mask
 from maskless.torch._runtime.dispatch import dispatch
 from maskless.torch._runtime.keys import Rng, draw_key
 from maskless.torch._runtime.launch import launch
 from maskless.torch._runtime.registration import register
+from maskless.torch._runtime.traced import key_tensor
 
 register(Dropout, AlphaDropout, BiasDropoutAdd, BiasActDropout, ApplyMask)
 
@@ -59,15 +59,35 @@ def dropout(
     return _dropout_in_place(x, draw, rng) if inplace else dispatch(DROPOUT, (x,), draw, rng)[0]
 
 
+def dropout_of_checked(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    """For a caller who knows that the kernels take `x`, and that something is dropped."""
+    draw = usual_draw(p)
+    return _dropout_in_place(x, draw, None) if inplace else dispatch(DROPOUT, (x,), draw, None)[0]
+
+
+class _InPlace(torch.autograd.Function):
+    """Records an in-place call without making it, so that autograd can refuse before anything is written."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, draw: Draw, key: Any) -> Tensor:
+        ctx.mark_dirty(x)
+        ctx.draw, ctx.key = draw, key
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
+        rng = Key(*ctx.key) if type(ctx.key) is tuple else ctx.key
+        return dispatch(DROPOUT, (dy,), ctx.draw, rng)[0], None, None
+
+
 def _dropout_in_place(x: Tensor, draw: Draw, rng: Any) -> Tensor:
     if not is_plain((x,), rng) or x.is_inference() != torch.is_inference_mode_enabled():
         return x.copy_(dispatch(DROPOUT, (x,), draw, rng)[0])
     if not x.is_contiguous() and layout_of("x", describe(x), FLOATS).may_overlap_itself():
         raise ValueError(f"x must not overlap itself when inplace is true, got strides {x.stride()}")
-    if draw.p:
-        draw = draw._replace(key=draw_key(rng, x, plain=True))
-    FusedInPlace.apply(x, DROPOUT, draw)
-    launch(DropoutForward(x=x, out=x), draw)
+    key = draw_key(rng, x, plain=True) if draw.p else None
+    _InPlace.apply(x, draw, key)
+    launch(DropoutForward(x=x, out=x), draw._replace(key=key))
     return x
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from maskless.torch import _stand_ins
+from maskless.torch._family import feature_axes
 from maskless.torch._functional import dropout
 from maskless.torch._internals import check_installable, forget_kernel_choices, is_real
 from maskless.torch._runtime.keys import in_backward
@@ -25,9 +26,7 @@ _libraries: list[torch.library.Library] = []  # torch undoes a library's registr
 
 
 def _feature_dropout(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
-    if x.dim() < 2 and x.numel():
-        raise RuntimeError("Feature dropout requires at least 2 dimensions in the input")
-    return dropout(x, p, training, inplace, shared_axes=tuple(range(2, x.dim())))
+    return dropout(x, p, training, inplace, shared_axes=feature_axes(x, 2, drops=True))
 
 
 def _operators() -> dict[str, tuple[tuple[str, ...], _stand_ins.Function]]:
@@ -41,8 +40,10 @@ def _operators() -> dict[str, tuple[tuple[str, ...], _stand_ins.Function]]:
 
 
 def _drops(name: str, args: Any) -> bool:
-    """The dispatcher leaves out trailing arguments that have their defaults."""
-    return len(args) > 4 and args[4] > 0 if name == _ATTENTION else args[1] > 0 and args[2]
+    if name == _ATTENTION:
+        return len(args) > 4 and args[4] > 0  # the dispatcher leaves out trailing arguments that have their defaults
+    _, p, training = args
+    return p > 0 and training
 
 
 def _register(library: torch.library.Library, name: str, key: str, make_stand_in: _stand_ins.Function) -> None:

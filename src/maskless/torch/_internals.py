@@ -59,6 +59,7 @@ def _bits(*names: str) -> int:
 
 _OTHER_BITS = ~_bits("CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "BackendSelect")
 _DISPATCH_MODE_BITS = _bits("Python", "PythonTLSSnapshot")
+_is_compiling = torch.compiler.is_compiling
 PLAIN_TYPES = (Tensor, nn.Parameter)
 # Where an operator's kernel must be registered for `torch.func` to see its Function, and for the older vmap.
 TRANSFORM_KEY, OLD_VMAP_KEY = "FuncTorchDynamicLayerFrontMode", "Batched"
@@ -82,16 +83,26 @@ def _has_only(tensors: Sequence[Any], thread_mask: int) -> bool:
     return not keys & _OTHER_BITS
 
 
-def _with_key(tensors: Sequence[Any], key: Any) -> Sequence[Any]:
-    """Kept apart, because `isinstance` is slow to say no for tensors."""
-    return (*tensors, key) if isinstance(key, Tensor) else tensors
-
-
 def is_plain(tensors: Sequence[Any], key: Any = None) -> bool:
     """Whether these are ordinary tensors with memory behind them, and nothing is tracing or transforming."""
-    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+    if _is_compiling() or forward_ad._current_level >= 0:
         return False
-    return _has_only(tensors if key is None or type(key) in (int, tuple) else _with_key(tensors, key), -1)
+    return _has_only((*tensors, key) if isinstance(key, Tensor) else tensors, -1)
+
+
+def plain_layouts(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
+    """All that an operation's choices can depend on of these tensors, or None unless `is_plain`."""
+    if _is_compiling() or forward_ad._current_level >= 0 or not _HAS_KEYS or _thread_keys().raw_repr() & _OTHER_BITS:
+        return None
+    layouts: list[Any] = []
+    for tensor in tensors:
+        if tensor is None:
+            layouts.append(None)
+        elif type(tensor) not in PLAIN_TYPES or _keys_of(tensor).raw_repr() & _OTHER_BITS:
+            return None
+        else:
+            layouts += tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu or tensor.device, tensor.requires_grad
+    return tuple(layouts)
 
 
 def is_real(tensors: Sequence[Any]) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from maskless.torch import _family
-from maskless.torch._functional import dropout
+from maskless.torch._functional import dropout_of_checked
 from maskless.torch._internals import PLAIN_TYPES
 from maskless.torch._runtime.checks import obstacle, warn_left_to_torch
 from maskless.torch._runtime.dispatch import dispatch
@@ -80,9 +80,9 @@ def _attend(inputs: Any, p: Any, is_causal: Any, options: dict[str, Any]) -> Ten
     # On a GPU, torch's flash kernel already draws its mask in registers.
     if not (isinstance(query, Tensor) and query.is_cpu and drops(query, p)):
         return None
-    if any(has_own_functions(each) for each in inputs) or (is_causal and attn_mask is not None):
+    if any(map(has_own_functions, inputs)) or (is_causal and attn_mask is not None):
         return None
-    if any(name not in ("scale", "enable_gqa") for name in options):
+    if options and not options.keys() <= {"scale", "enable_gqa"}:
         return None
     try:
         scale, enable_gqa = options.get("scale"), options.get("enable_gqa", False)
@@ -99,16 +99,9 @@ def _attend(inputs: Any, p: Any, is_causal: Any, options: dict[str, Any]) -> Ten
     return dispatch(operation, inputs, draw, None)[0].contiguous()
 
 
-FUNCTIONAL: dict[str, Function] = {
-    "dropout": dropout,
-    "dropout1d": _family.dropout1d,
-    "dropout2d": _family.dropout2d,
-    "dropout3d": _family.dropout3d,
-    "alpha_dropout": _family.alpha_dropout,
-    "feature_alpha_dropout": _family.feature_alpha_dropout,
-}
 NATIVE: dict[str, Function] = {
-    "dropout": dropout,
+    "dropout": dropout_of_checked,
     "alpha_dropout": _family.alpha_dropout,
     "feature_alpha_dropout": _family.feature_alpha_dropout,
 }
+FUNCTIONAL = NATIVE | {"dropout1d": _family.dropout1d, "dropout2d": _family.dropout2d, "dropout3d": _family.dropout3d}

@@ -22,6 +22,7 @@ from maskless.torch._runtime.checks import (
     check_number,
     check_tensor,
     goes_to_torch,
+    once_for_each_layout,
 )
 from maskless.torch._runtime.dispatch import dispatch
 from maskless.torch._runtime.keys import Rng
@@ -125,6 +126,24 @@ def _leading_shape(query: Tensor, enable_gqa: bool, **shared: Tensor) -> Sequenc
     return leading
 
 
+@once_for_each_layout
+def _weights_shape(inputs: Tensors, enable_gqa: bool) -> tuple[Sequence[int], bool]:
+    """Also whether the query lacks some of its leading axes."""
+    query, key, value, attn_mask = inputs
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_tensor(name, tensor, query)
+        check_axes(name, tensor, 2)
+    if key.shape[-1] != query.shape[-1]:
+        raise ValueError(f"key must have query's head size {query.shape[-1]}, got shape {tuple(key.shape)}")
+    if value.shape[-2] != key.shape[-2]:
+        raise ValueError(f"value must have key's length {key.shape[-2]}, got shape {tuple(value.shape)}")
+    _check_same_dtype(query, key=key, value=value)
+    leading = _leading_shape(query, enable_gqa, key=key, value=value)
+    shape = (*leading, query.shape[-2], key.shape[-2])
+    _check_attn_mask(attn_mask, query, shape)
+    return shape, list(query.shape[:-2]) != leading
+
+
 @explained(
     query="Of shape (..., heads, queries, size).",
     key="Of shape (..., heads, keys, size).",
@@ -178,20 +197,11 @@ def check_attention(
     query, key, value, attn_mask = inputs
     if isinstance(attn_mask, Tensor) and type(attn_mask).__name__ == "CausalBias":  # it has no values, only a rule
         attn_mask = materialise_causal_bias(attn_mask, query.device)
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        check_tensor(name, tensor, query)
-        check_axes(name, tensor, 2)
-    if key.shape[-1] != query.shape[-1]:
-        raise ValueError(f"key must have query's head size {query.shape[-1]}, got shape {tuple(key.shape)}")
-    if value.shape[-2] != key.shape[-2]:
-        raise ValueError(f"value must have key's length {key.shape[-2]}, got shape {tuple(value.shape)}")
-    query, key, value = autocast(query, query, key, value)
-    _check_same_dtype(query, key=key, value=value)
-    leading = _leading_shape(query, enable_gqa, key=key, value=value)
-    shape = (*leading, query.shape[-2], key.shape[-2])
-    _check_attn_mask(attn_mask, query, shape)
+    if isinstance(query, Tensor) and torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
+        query, key, value = autocast(query, query, key, value)
+    shape, is_expanded = _weights_shape((query, key, value, attn_mask), bool(enable_gqa))
     draw = check_draw(shape, rate, True, rng, (), "upscale_in_train", shard)
-    if list(query.shape[:-2]) != leading:
-        query = query.expand(*leading, *query.shape[-2:])
+    if is_expanded:
+        query = query.expand(*shape[:-1], query.shape[-1])
     operation = Attention(None if scale is None else check_number("scale", scale), bool(is_causal))
     return operation, (query, key, value, attn_mask), draw

@@ -1,40 +1,65 @@
 """A kernel's one argument is a block of 64-bit words. The host's side and the kernel's side of it are both here."""
 
-import ctypes
 import math
 import struct
 from array import array
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar, get_origin
 
 import numpy as np
 
 from maskless._core.mask import Draw, host_key, threshold_of
 from maskless._cpu.codegen.compile import Program, kernel
 from maskless._cpu.codegen.memory import fetch_and_add, load
-from maskless._cpu.codegen.simd import F64, I64, Value, Variable, constant, while_true
+from maskless._cpu.codegen.simd import F64, I64, Value, Variable, constant, select, while_true
 from maskless._cpu.codegen.subnormals import caller_flushes
 from maskless._cpu.runtime.threads import run_parallel, thread_count
-from maskless._ops.problem import Launch, Problem
+from maskless._ops.problem import Launch, Problem, Start
 
 _LINE = 64
-_SMALL_SCRATCH = 1 << 17
+_SMALL_SCRATCH = 1 << 16  # up to here it is part of the block, which saves an allocation
+
+# A kernel's own arguments are a record: a named tuple of words, of other records, and of dictionaries of words.
+Word = TypeVar("Word")  # an int on the host, and a Value in the kernel
+_Record = TypeVar("_Record")
+
+
+def _words_of(part: Any) -> Iterator[int]:
+    if isinstance(part, int):
+        yield part % 2**64
+    else:
+        for each in part.values() if isinstance(part, dict) else part:
+            yield from _words_of(each)
 
 
 class Arguments:
-    """The block, as a kernel reads it. `words()` goes on to the words that the kernel's family added."""
+    """The block, as a kernel reads it."""
 
     def __init__(self, block: Value, names: Sequence[str], number_count: int = 0) -> None:
         self._next_item, self._finished, self._next_thread = block, block + 8, block + 16
-        self.rest = block + 24
-        self.seed, self.stream, self.threshold, self.first_index, self.shared_scratch = self.words(5)
-        self.scale, *self.numbers = (word.view(F64) for word in self.words(1 + number_count))
-        self.addresses = dict(zip(names, self.words(len(names)), strict=True))
-        self.item_count, self._shared_bytes, self._thread_bytes = self.words(3)
+        self.table = block + 24  # once `read` has passed the record
+        self.seed, self.stream, scratch = self._words(3)
+        self.addresses = dict(zip(names, self._words(len(names)), strict=True))
+        self.threshold, self.first_index = self._words(2)
+        self.scale, *self.numbers = (word.view(F64) for word in self._words(1 + number_count))
+        self.item_count, self._shared_bytes, self._thread_bytes, block_bytes = self._words(4)
+        start = select(scratch.equals(0), block - 8 + block_bytes, scratch)
+        self.shared_scratch = (start + (_LINE - 1)) & -_LINE
 
-    def words(self, count: int) -> list[Value]:
-        start, self.rest = self.rest, self.rest + 8 * count
+    def _words(self, count: int) -> list[Value]:
+        start, self.table = self.table, self.table + 8 * count
         return [load(start + 8 * number, I64) for number in range(count)]
+
+    def read(self, record: type[_Record], names: Sequence[str] = ()) -> _Record:
+        """Call once. `names` are the keys of the record's dictionaries."""
+        fields: list[Any] = []
+        for kind in record.__annotations__.values():
+            origin: Any = get_origin(kind) or kind
+            if origin is dict:
+                fields.append(dict(zip(names, self._words(len(names)), strict=True)))
+            else:
+                fields.append(self.read(origin, names) if hasattr(origin, "_fields") else self._words(1)[0])
+        return record(*fields)
 
     def own_scratch(self) -> Value:
         """Call once: each call claims a thread's share."""
@@ -58,41 +83,45 @@ def make_launch(
     program: Program,
     options: Hashable,
     items: int,
-    words: Sequence[int],
+    record: tuple[Any, ...],
+    table: Sequence[int] = (),
     shared_bytes: int = 0,
     thread_bytes: int = 0,
 ) -> Launch:
-    """Scratch memory starts as zeros: `shared_bytes` for all threads, and `thread_bytes` for each."""
-    compiled = kernel(program, options)
-    shared_bytes, thread_bytes = (size + -size % _LINE for size in (shared_bytes, thread_bytes))
-    fixed = array("Q", [word % 2**64 for word in (items, shared_bytes, thread_bytes, *words)]).tobytes()
-    layout = f"Q24x5Q{1 + len(problem.form.signature.NUMBERS)}d{len(problem.layouts)}Q{len(fixed)}s"
-    pack, host, size = struct.Struct(layout).pack, problem.host, math.prod(problem.shape)
+    """`table` holds words whose count is not known at compile time.
 
-    def launch(arrays: Sequence[Any], addresses: list[int], draw: Draw, index: int, numbers: Sequence[float]) -> None:
-        threads = 1 if items == 1 else thread_count(host, size)
-        scratch, start = None, 0
-        if shared_bytes or thread_bytes:
-            scratch, start = _zeros(shared_bytes + threads * thread_bytes)
-        key, p, scale, _, _ = draw
-        seed, stream = key if type(key) is tuple else host_key(key)
-        # The kernel counts its items in these bytes, which nothing else has seen.
-        block = pack(caller_flushes(), seed, stream, threshold_of(p), index, start, scale, *numbers, *addresses, fixed)
-        if threads == 1:
-            compiled.call(block)
-        else:
-            run_parallel(compiled, block, threads, host, (arrays, scratch))
+    Scratch memory starts as zeros: `shared_bytes` for all threads, and `thread_bytes` for each.
+    """
+    compiled, host, size = kernel(program, options), problem.host, math.prod(problem.shape)
+    shared_bytes, thread_bytes = (count + -count % _LINE for count in (shared_bytes, thread_bytes))
+    own = array("Q", _words_of((record, table))).tobytes()
+    settings = struct.Struct(f"2Q{1 + len(problem.form.signature.NUMBERS)}d4Q")
+    block = struct.Struct(f"Q24x{3 + len(problem.layouts)}Q{settings.size + len(own)}s")
+    is_small = items == 1 and shared_bytes + thread_bytes <= _SMALL_SCRATCH
+    pack = struct.Struct(f"{block.format}{shared_bytes + thread_bytes + _LINE}x").pack if is_small else block.pack
+    call = compiled.call
+
+    def launch(draw: Draw, index: int, numbers: Sequence[float]) -> Start:
+        sizes = items, shared_bytes, thread_bytes, block.size
+        fixed = settings.pack(threshold_of(draw.p), index, draw.scale, *numbers, *sizes) + own
+
+        def start(arrays: Sequence[Any], addresses: list[int], key: Any) -> None:
+            # The kernel counts its items in the packed bytes, which nothing else has seen.
+            seed, stream = key if type(key) is tuple else host_key(key)
+            if is_small:
+                call(pack(caller_flushes(), seed, stream, 0, *addresses, fixed))
+                return
+            threads = 1 if items == 1 else thread_count(host, size)
+            scratch, address = None, 0
+            if shared_bytes or thread_bytes:
+                scratch = np.zeros(shared_bytes + threads * thread_bytes + _LINE, np.uint8)
+                address = scratch.ctypes.data
+            arguments = pack(caller_flushes(), seed, stream, address, *addresses, fixed)
+            if threads == 1:
+                call(arguments)
+            else:
+                run_parallel(compiled, arguments, threads, host, (arrays, scratch))
+
+        return start
 
     return launch
-
-
-def _zeros(size: int) -> tuple[Any, int]:
-    """Memory, and where its first whole cache line starts. NumPy zeroes lazily, but ctypes is quicker to ask."""
-    memory: Any
-    if size <= _SMALL_SCRATCH:
-        memory = (ctypes.c_char * ((size | 0xFFF) + 1 + _LINE))()  # ctypes keeps a type for each size
-        address = ctypes.addressof(memory)
-    else:
-        memory = np.zeros(size + _LINE, np.uint8)
-        address = memory.ctypes.data
-    return memory, address + -address % _LINE

@@ -6,14 +6,14 @@ of strips and a range of columns. The cut depends on the shape alone, so sums do
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 from maskless._core.layout import Axis, axes_of, merge_axes
 from maskless._cpu.codegen.compile import Program
 from maskless._cpu.codegen.memory import Access, Lanes, Row, load, store
 from maskless._cpu.codegen.simd import F32, F64, I64, Type, Value, Variable, constant, loop, minimum, when
 from maskless._cpu.codegen.target import LANES
-from maskless._cpu.runtime.launch import Arguments, make_launch
+from maskless._cpu.runtime.launch import Arguments, Word, make_launch
 from maskless._ops.problem import Launch, Problem
 from maskless._ops.signature import Form, bits
 
@@ -44,6 +44,26 @@ class Options(NamedTuple):
     @property
     def real(self) -> Type:
         return F64 if self.is_double else F32
+
+
+class _Cut(NamedTuple, Generic[Word]):
+    columns: Word
+    item_columns: Word
+    blocks: Word  # items side by side
+    rows: Word
+    strip_rows: Word
+    strips_per_plane: Word
+    strips: Word
+    item_strips: Word
+    outer_loops: Word
+    sum_width: Word
+    items_per_partial: Word
+    partial_bytes: Word
+    flushed_strips: Word
+    packed_bytes: Word
+    column_steps: dict[str, Word]
+    row_steps: dict[str, Word]
+    own_steps: dict[str, Word]  # along each operand's own last axis
 
 
 def loops_of(problem: Problem) -> list[Axis]:
@@ -89,15 +109,30 @@ def tiled_launch(
     # Items that share rows but not columns can share a row of partial sums.
     items_per_partial = blocks if sums_by_column else 1
     partial_bytes = _ceiling(width, 64) * 64 * 12  # a float64 row, and then a float32 one
-    words = [blocks, item_columns, columns.size, strips, item_strips, strips_per_plane, strip_rows, rows.size]
-    words += [len(outer), width, items_per_partial, partial_bytes, max(1, _FLUSHED_ROWS // strip_rows)]
-    words += [_ceiling(math.prod(problem.shape), 8)]
-    words += [*columns.steps, *rows.steps]
-    words += [layout.strides[-1] if layout.strides else 0 for layout in problem.layouts.values()]
-    words += loop_table(outer)
+    names = [*problem.layouts, *COUNTS]
+    own_steps = {name: layout.strides[-1] if layout.strides else 0 for name, layout in problem.layouts.items()}
+    cut = _Cut(
+        columns=columns.size,
+        item_columns=item_columns,
+        blocks=blocks,
+        rows=rows.size,
+        strip_rows=strip_rows,
+        strips_per_plane=strips_per_plane,
+        strips=strips,
+        item_strips=item_strips,
+        outer_loops=len(outer),
+        sum_width=width,
+        items_per_partial=items_per_partial,
+        partial_bytes=partial_bytes,
+        flushed_strips=max(1, _FLUSHED_ROWS // strip_rows),
+        packed_bytes=_ceiling(math.prod(problem.shape), 8),
+        column_steps=dict(zip(names, columns.steps, strict=True)),
+        row_steps=dict(zip(names, rows.steps, strict=True)),
+        own_steps=own_steps | dict.fromkeys(COUNTS, 0),
+    )
     shared_bytes = groups * blocks // items_per_partial * len(sums) * partial_bytes
     options = _options(problem, columns)._replace(has_long_rows=whole_rows and columns.size > _LONG_ROW)
-    return make_launch(problem, program, options, groups * blocks, words, shared_bytes, thread_bytes)
+    return make_launch(problem, program, options, groups * blocks, cut, loop_table(outer), shared_bytes, thread_bytes)
 
 
 def row_launch(problem: Problem, program: Program, scratch_rows: int) -> Launch:
@@ -153,36 +188,31 @@ class Walk:
         self.options, self.real = options, options.real
         self.access = dict(options.operands)
         self.arguments = arguments = Arguments(block, [*self.access], len(options.form.signature.NUMBERS))
-        self._names = [*self.access, *COUNTS]
         self._roles = options.form.signature.ROLES
         self._sums = [name for name in self.access if self._roles[name].is_row_sum]
-        self._blocks, self._item_columns, self.columns, self._strips, self._item_strips = arguments.words(5)
-        self._strips_per_plane, self._strip_rows, self._rows, self._outer_count = arguments.words(4)
-        self._width, self._items_per_partial, self._partial_bytes = arguments.words(3)
-        self._flushed_strips, self.packed_bytes = arguments.words(2)
-        self.column_steps = dict(zip(self._names, arguments.words(len(self._names)), strict=True))
-        self.row_steps = dict(zip(self._names, arguments.words(len(self._names)), strict=True))
-        self._own_steps = dict(zip(self.access, arguments.words(len(self.access)), strict=True))
+        self._cut = cut = arguments.read(_Cut, [*self.access, *COUNTS])
+        self.columns, self.packed_bytes = cut.columns, cut.packed_bytes
+        self.column_steps, self.row_steps = cut.column_steps, cut.row_steps
         self._working_dtype = "float64" if options.is_double else "float32"
         # These add up a few rows in float32, since converting each value would slow the kernel down.
         self._staged = [name for name in self._sums if not options.is_double and self.access[name].walk != "repeat"]
 
     def strips(self) -> Iterator[Strip]:
-        arguments = self.arguments
+        arguments, cut = self.arguments, self._cut
         for item in arguments.items():
-            first, start = item // self._blocks * self._item_strips, item % self._blocks * self._item_columns
+            first, start = item // cut.blocks * cut.item_strips, item % cut.blocks * cut.item_columns
             origins = arguments.addresses | {"index": arguments.first_index, "position": constant(I64, 0)}
-            origins |= {name: self._partial(name, item // self._items_per_partial) for name in self._sums}
-            last = minimum(first + self._item_strips, self._strips) - 1
+            origins |= {name: self._partial(name, item // cut.items_per_partial) for name in self._sums}
+            last = minimum(first + cut.item_strips, cut.strips) - 1
             for strip in loop(first, last + 1):
-                row = strip % self._strips_per_plane * self._strip_rows
+                row = strip % cut.strips_per_plane * cut.strip_rows
                 moved = self.advance(
-                    move(origins, strip // self._strips_per_plane, arguments.rest, self._outer_count), row
+                    move(origins, strip // cut.strips_per_plane, arguments.table, cut.outer_loops), row
                 )
-                stop = minimum(start + self._item_columns, self.columns)
-                yield Strip(moved, minimum(self._rows - row, self._strip_rows), start, stop)
+                stop = minimum(start + cut.item_columns, self.columns)
+                yield Strip(moved, minimum(cut.rows - row, cut.strip_rows), start, stop)
                 if self._staged:
-                    with when(((last - strip) % self._flushed_strips).equals(0)):
+                    with when(((last - strip) % cut.flushed_strips).equals(0)):
                         self._flush(origins, start, stop)
             if self._sums:
                 with when(arguments.finish_item()):
@@ -195,7 +225,9 @@ class Walk:
     def packed(self) -> dict[str, Row]:
         """The operands that hold a bit for each element. They are addressed by index, and so do not move."""
         names = [name for name in self.access if self._roles[name].shape is bits]
-        return {name: Row(self.access[name], self.arguments.addresses[name], self._own_steps[name]) for name in names}
+        return {
+            name: Row(self.access[name], self.arguments.addresses[name], self._cut.own_steps[name]) for name in names
+        }
 
     def rows_at(self, origins: dict[str, Value]) -> Any:
         """The signature, filled with rows and numbers. A summed output's row is its item's row of partial sums."""
@@ -209,7 +241,7 @@ class Walk:
         return self.options.form.fill(rows | self.packed, self.arguments.numbers)
 
     def _stage(self, partial: Value) -> Row:
-        return Row(Access("float32"), partial + self._partial_bytes // 12 * 8)
+        return Row(Access("float32"), partial + self._cut.partial_bytes // 12 * 8)
 
     def _flush(self, origins: dict[str, Value], start: Value, stop: Value) -> None:
         """Items begin at multiples of LANES, and the rows are padded, so whole vectors will do."""
@@ -225,18 +257,21 @@ class Walk:
         return [Row(Access(self._working_dtype), start + number * size) for number in range(count)]
 
     def _partial(self, name: str, number: Value) -> Value:
-        return self.arguments.shared_scratch + (number * len(self._sums) + self._sums.index(name)) * self._partial_bytes
+        return (
+            self.arguments.shared_scratch
+            + (number * len(self._sums) + self._sums.index(name)) * self._cut.partial_bytes
+        )
 
     def _add_up_partials(self) -> None:
         for name in self._sums:
             output = Row(
-                self.access[name]._replace(walk="strided"), self.arguments.addresses[name], self._own_steps[name]
+                self.access[name]._replace(walk="strided"), self.arguments.addresses[name], self._cut.own_steps[name]
             )
-            for column in loop(0, self._width, LANES):
+            for column in loop(0, self._cut.sum_width, LANES):
                 total = Variable(constant(F64, 0.0, LANES))
-                for number in loop(0, self.arguments.item_count // self._items_per_partial):
+                for number in loop(0, self.arguments.item_count // self._cut.items_per_partial):
                     total.value += Row(Access("float64"), self._partial(name, number)).load(Lanes(column, None), F64)
-                output.store(Lanes(column, minimum(self._width - column, LANES)), total.value)
+                output.store(Lanes(column, minimum(self._cut.sum_width - column, LANES)), total.value)
 
 
 def accumulate(partial: Row, at: Lanes, value: Value) -> None:

@@ -17,7 +17,7 @@ from maskless.torch._functional import dropout
 from maskless.torch._internals import in_forward_mode, is_plain, is_real, version_of
 from maskless.torch._operations.linear import as_rows, product_dtype
 from maskless.torch._patch.reach import torch_name
-from maskless.torch._patch.rebinding import rebind
+from maskless.torch._patch.rebinding import is_stock_forward, rebind
 from maskless.torch._runtime.keys import draw_key
 from maskless.torch._snapshots import snapshot
 from maskless.torch._stand_ins import drops
@@ -44,11 +44,6 @@ def adapters_in(layer: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
         yield from ((module, linears[name]) for name, module in dropouts.items() if name in linears)
 
 
-def _is_stock(forward: Any, owner: str) -> bool:
-    code = getattr(forward, "__code__", None)
-    return code is not None and code.co_qualname == f"{owner}.forward" and forward.__module__.startswith("torch.nn.")
-
-
 def replace_dropout(forward: Any) -> Any:
     rebound = rebind(forward)
 
@@ -64,7 +59,7 @@ def replace_dropout(forward: Any) -> Any:
         _SOURCES[out] = _Source(input, p, rng, (version_of(input), version_of(out)))
         return out
 
-    return stand_in if _is_stock(forward, "Dropout") else rebound
+    return stand_in if is_stock_forward(forward, "Dropout") else rebound
 
 
 def replace_linear(forward: Any) -> Any:
@@ -81,7 +76,7 @@ def replace_linear(forward: Any) -> Any:
             return forward(self, input)  # which raises
         return _LinearOfDropped.apply(input, weight, bias, source._replace(x=snapshot(source.x, source.x.dtype)))
 
-    return stand_in if _is_stock(forward, "Linear") else rebind(forward)
+    return stand_in if is_stock_forward(forward, "Linear") else rebind(forward)
 
 
 class _LinearOfDropped(torch.autograd.Function):

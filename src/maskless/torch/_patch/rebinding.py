@@ -12,8 +12,10 @@ from types import BuiltinFunctionType, CellType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from maskless.torch import _stand_ins
+from maskless.torch._functional import dropout_of_checked
 from maskless.torch._internals import UNTRACEABLE_CHECK
 from maskless.torch._patch import bytecode, huggingface
 from maskless.torch._patch.bytecode import Reference
@@ -32,7 +34,26 @@ def rebind(function: Any) -> Any:
         return function
     if isinstance(function, functools.partial):
         return functools.partial(rebind(function.func), *function.args, **function.keywords)
-    return _copy(function, {})
+    return _dropout_forward(function) if is_stock_forward(function, "Dropout") else _copy(function, {})
+
+
+def is_stock_forward(function: Any, owner: str) -> bool:
+    """Whether this is torch's own `forward` of the module class with this name."""
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_qualname == f"{owner}.forward" and function.__module__.startswith("torch.nn.")
+
+
+def _dropout_forward(stock: FunctionType) -> Callable[..., Any]:
+    """The commonest site skips the calls between a copy and its stand-in, which add 5% to a narrow model's step."""
+    copy, own = _copy(stock, {}), F.dropout if torch_name(F.dropout) == "dropout" else None
+
+    @functools.wraps(copy)
+    def forward(self: Any, input: Any) -> Any:
+        if F.dropout is own and _stand_ins.drops(input, self.p, self.training):
+            return dropout_of_checked(input, float(self.p), True, self.inplace)
+        return copy(self, input)
+
+    return forward
 
 
 @functools.cache

@@ -4,19 +4,42 @@ import functools
 import math
 import numbers
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from maskless._core.layout import FLOATS
 from maskless._core.mask import Draw, check_p, check_where, scale_of
 from maskless._front.rng import check_rng
-from maskless.torch._internals import FLOAT32_UNDER_AUTOCAST
+from maskless._ops.plan import MOST_PLANS
+from maskless.torch._internals import FLOAT32_UNDER_AUTOCAST, plain_layouts
 from maskless.torch._runtime.triton import triton_trouble
 
 FLOAT_DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
+_Value = TypeVar("_Value")
+
+
+def remember(known: dict[Any, Any], identity: Any, value: _Value) -> _Value:
+    if len(known) >= MOST_PLANS:
+        known.clear()
+    known[identity] = value
+    return value
+
+
+def once_for_each_layout(check: Callable[..., _Value]) -> Callable[..., _Value]:
+    """For a check of some tensors and options that looks at no values."""
+    known: dict[Any, _Value] = {}
+
+    def remembering(tensors: Sequence[Any], *options: Any) -> _Value:
+        layouts = plain_layouts(tensors)
+        if layouts is None:
+            return check(tensors, *options)
+        return known.get((layouts, options)) or remember(known, (layouts, options), check(tensors, *options))
+
+    return remembering
 
 
 def obstacle(x: Tensor) -> str:
@@ -112,13 +135,23 @@ def goes_to_torch(x: Any, drops: bool, customised: bool, name: str = "x") -> boo
     return False
 
 
+_USUAL_DRAWS: dict[float, Draw] = {}
+
+
+def usual_draw(p: float) -> Draw:
+    """Kept, because making one and comparing it with a route's take a twentieth of a small call."""
+    if is_dynamo_compiling():
+        return Draw(None, p, scale_of(p))
+    return _USUAL_DRAWS.get(p) or remember(_USUAL_DRAWS, p, Draw(None, p, scale_of(p)))
+
+
 def check_draw(shape: Sequence[int], p: Any, training: bool, rng: Any, shared_axes: Any, mode: Any, shard: Any) -> Draw:
     """The draw, still without its key. Its `p` is 0 if nothing is dropped."""
     if rng is not None and not (type(rng) is int and 0 <= rng < 2**64):
         check_rng(rng)
     is_everywhere = shard is None and type(shared_axes) is tuple and not shared_axes
     if is_everywhere and training and type(p) is float and 0 < p < 1 and mode == "upscale_in_train":
-        return Draw(None, p, 1 / (1 - p))
+        return usual_draw(p)
     p = check_p(p)
     where = check_where(shape, shared_axes, shard)
     return Draw(None, p if training else 0.0, scale_of(p, training, mode), where)

@@ -2,30 +2,42 @@
 
 from typing import Any
 
+import torch
+
 from maskless._core.mask import Draw
-from maskless.torch._internals import is_plain
-from maskless.torch._runtime.autograd import apply_plain, apply_traced
+from maskless._ops.plan import backend_setting
+from maskless.torch._internals import is_plain, is_profiling, plain_layouts
 from maskless.torch._runtime.keys import draw_key
 from maskless.torch._runtime.operation import Operation, Tensors
-from maskless.torch._runtime.replay import RECORDINGS, identify
+from maskless.torch._runtime.routes import ROUTES, apply_fused, new_route
+from maskless.torch._runtime.tools import profiled
+from maskless.torch._runtime.traced import apply_traced
 
 
 def dispatch(operation: Operation, inputs: Tensors, draw: Draw, rng: Any) -> Tensors:
     """`draw` has no key yet. Plain tensors are checked once for each layout."""
-    if is_plain(inputs, rng):
-        identity = identify(operation, draw, inputs)
-        recording = RECORDINGS.get(identity)
-        if recording is None:
-            operation.check(inputs)
-        if draw.p:
-            _, p, scale, where, offset = draw  # `_replace` takes a microsecond
-            draw = tuple.__new__(Draw, (draw_key(rng, inputs[0], True), p, scale, where, offset))
-        return apply_plain(operation, draw, inputs, identity, recording)
+    layouts = plain_layouts(inputs)
+    if layouts is None or not (rng is None or type(rng) is int or is_plain((), rng)):
+        return _dispatch_unusual(operation, inputs, draw, rng)
+    identity = layouts, draw, backend_setting(), type(operation), *operation.__dict__.values()
+    route = ROUTES.get(identity)
+    if route is None:
+        operation.check(inputs)
+        route = new_route(identity, operation, draw, inputs)
+    key = draw_key(rng, inputs[0], True) if draw.p else None
+    if route.is_recorded and torch.is_grad_enabled():
+        if is_profiling():
+            return profiled(operation.name, apply_fused, (route, key), *inputs)
+        return apply_fused((route, key), *inputs)
+    return profiled(operation.name, route.forward, inputs, key)
+
+
+def _dispatch_unusual(operation: Operation, inputs: Tensors, draw: Draw, rng: Any) -> Tensors:
     operation.check(inputs)
     if any(hasattr(tensor, "device_mesh") for tensor in inputs):
         from maskless.torch._runtime.sharded import apply_sharded  # torch.distributed.tensor is slow to import
 
-        return apply_sharded(operation, draw, inputs, rng)
+        return apply_sharded(operation, draw, inputs, rng, dispatch)
     if draw.p:
         draw = Draw(draw_key(rng, inputs[0], False), draw.p, draw.scale, draw.where)
     return apply_traced(operation, draw, inputs)

@@ -26,13 +26,30 @@ def allocate(request: New, shape: Ints, first: Tensor, is_real: bool = True) -> 
         tensor = torch.empty_like(first) if dtype is first.dtype else torch.empty_like(first, dtype=dtype)
     elif order != "contiguous":
         tensor = torch.empty_permuted(shape, order, dtype=dtype, device=first.device)
-    elif is_real and dtype is first.dtype and shape == first.shape and first.is_contiguous():
-        tensor = torch.empty_like(first, memory_format=torch.contiguous_format)  # quicker than passing a shape
     else:
         tensor = first.new_empty(shape, dtype=dtype)
-    if is_real and tensor.nbytes >= FRESH_BYTES and tensor.is_cpu:
+    if is_real and _is_fresh(tensor):
         advise_huge(tensor.data_ptr(), tensor.nbytes)
     return tensor
+
+
+def _is_fresh(tensor: Tensor) -> bool:
+    return tensor.nbytes >= FRESH_BYTES and tensor.is_cpu
+
+
+def allocator_of(sample: Tensor, first: Tensor) -> Callable[[Tensor], Tensor]:
+    """The quickest way to get another tensor like `sample` from another one like `first`."""
+    shape, strides, dtype, is_fresh = sample.shape, sample.stride(), sample.dtype, _is_fresh(sample)
+    if (shape, strides, dtype, is_fresh) == (first.shape, first.stride(), first.dtype, False):
+        return torch.empty_like
+
+    def allocator(first: Tensor) -> Tensor:
+        tensor = first.new_empty_strided(shape, strides, dtype=dtype)
+        if is_fresh:
+            advise_huge(tensor.data_ptr(), tensor.nbytes)
+        return tensor
+
+    return allocator
 
 
 HOST = dataclasses.replace(torch_host(), allocate=allocate)

@@ -1,6 +1,6 @@
 """What an operation must define in order to get autograd, registration and transforms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -43,7 +43,7 @@ class Operation:
     reduces_rows: ClassVar[bool] = False  # whether the last axis must be whole on each device
 
     passed_place: ClassVar[int | None]
-    _saved_places: ClassVar[list[int]]
+    _saved_places: ClassVar[list[int]]  # among the inputs, followed by the outputs
 
     def __init_subclass__(cls) -> None:
         cls.passed_place = cls.inputs.index(cls.passes_gradient_to) if cls.passes_gradient_to else None
@@ -87,6 +87,5 @@ class Operation:
         """Whether this input lines up with the first on this axis, as in broadcasting."""
         return True
 
-    def to_save(self, inputs: Tensors, outputs: Tensors) -> list[Any]:
-        tensors = *inputs, *outputs
-        return [tensors[place] for place in self._saved_places]
+    def to_save(self, inputs: Tensors, outputs: Tensors) -> Iterable[Any]:
+        return map((*inputs, *outputs).__getitem__, self._saved_places)

@@ -10,11 +10,12 @@ from torch.autograd import Function
 
 from maskless._core.mask import Activation
 from maskless.torch._internals import OLD_VMAP_KEY, TRANSFORM_KEY, below_autograd, in_forward_mode, is_real
-from maskless.torch._runtime.autograd import WANTED, gradients
 from maskless.torch._runtime.composed import LIBRARY, composed_backward, composed_forward, unflatten_draw, vjp
 from maskless.torch._runtime.launch import Run, launch, only_allocate
 from maskless.torch._runtime.operation import Operation, Tensors
+from maskless.torch._runtime.routes import Route
 from maskless.torch._runtime.tools import OVERLOAD, operator_named
+from maskless.torch._runtime.traced import WANTED
 
 _DRAW = ("float p", "float kept_scale", "int[] shared_axes", "SymInt[] whole", "SymInt[] start")
 _SCHEMA_TYPES: dict[Any, str] = {float: "float", float | None: "float?", bool: "bool", Activation: "str"}
@@ -69,9 +70,12 @@ class Registered(Function):
         direction, tensors, needs = ctx.direction, (*ctx.saved_tensors, *ctx.own_key), ctx.needs_input_grad[1:]
         if direction.backward:
             return None, *vjp(functools.partial(direction.compute, None), tensors, needs, grads)
-        draw = direction.draw._replace(key=tensors[-1])
         needed = tuple(dtype if need else None for dtype, need in zip(ctx.dtypes, needs[:-1], strict=True))
-        return None, *gradients(direction.operation, draw, needed, tensors[:-1], grads), None
+        return (
+            None,
+            *Route(direction.operation, direction.draw, needed).gradients((*tensors[:-1], *grads), tensors[-1]),
+            None,
+        )
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, direction: _Direction, *tensors: Any) -> tuple[Any, Any]:

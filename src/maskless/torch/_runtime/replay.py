@@ -3,74 +3,71 @@
 Building a call and looking up its plan takes longer than a small kernel runs.
 """
 
+import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from maskless._core.mask import Draw
 from maskless._ops import plan
+from maskless._ops.checks import refuse_freed
 from maskless._ops.signature import New
-from maskless.torch._runtime.launch import HOST, Run, launch
-from maskless.torch._runtime.operation import Operation, Tensors
+from maskless.torch._runtime.launch import HOST, Run, allocator_of, launch
+from maskless.torch._runtime.operation import Tensors
 
-Perform = Callable[[Run, Tensors], Tensors]  # an operation's forward or backward, as a function of its tensors
-
-
-class Recording(NamedTuple):
-    plan: plan.Plan
-    sources: list[Any]  # for each operand: its place among the tensors, or the request for a new one
-    results: list[int | None]  # each one's place among the operands
-    numbers: tuple[float, ...]
+Perform = Callable[[Run, Draw, Tensors], Tensors]  # an operation's forward or backward
+Repeat = Callable[[Tensors, Any], Tensors]  # the same, as a function of the tensors and the key
 
 
-# False for a layout at which the operation does more than one launch on its own tensors.
-RECORDINGS: dict[Any, Recording | bool] = {}
-
-
-def identify(operation: Operation, draw: Draw, tensors: Tensors, wanted: Any = None) -> tuple[Any, ...]:
-    """All that the operation's choices can depend on."""
-    known = [type(operation), *vars(operation).values(), draw.where, not draw.p, plan.backend_setting(), wanted]
-    for tensor in tensors:
-        if tensor is None:
-            known.append(None)
-        else:
-            known += tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu or tensor.device
-    return tuple(known)
-
-
-def replay(recording: Recording, tensors: Tensors, draw: Draw) -> tuple[Any, ...]:
-    known, sources, results, numbers = recording
-    arrays = []
-    for source in sources:
-        arrays.append(tensors[source] if type(source) is int else source)
-    plan.execute(known, arrays, draw, numbers, HOST)
-    if len(results) == 1:
-        return (arrays[results[0]],)  # type: ignore[index]
-    return tuple([None if place is None else arrays[place] for place in results])
-
-
-def perform_and_record(identity: Any, perform: Perform, tensors: Tensors, draw: Draw) -> tuple[Any, ...]:
-    if identity in RECORDINGS:
-        return tuple(perform(launch, tensors))
+def perform_and_record(perform: Perform, draw: Draw, tensors: Tensors) -> tuple[Tensors, Repeat]:
+    """The results, and the quickest way to get them for other tensors of these layouts, with another key."""
     distinct = [None if tensor is None else tensor.detach() for tensor in tensors]  # one tensor may be passed twice
     launches = []
 
     def run(call: plan.Call, used: Draw) -> None:
-        requests = [each for each in call.operands(call) if each is not None]
-        launches.append((call, used, requests, plan.run(call, used, HOST)))
+        is_new = [type(each) is New for each in call.operands(call) if each is not None]
+        launched = plan.run(call, used, HOST)
+        launches.append((launched, [each for each in call.operands(call) if each is not None], is_new, used))
 
-    results = tuple(perform(run, distinct))
-    if len(RECORDINGS) >= plan.MOST_PLANS:
-        RECORDINGS.clear()
-    RECORDINGS[identity] = len(launches) == 1 and _recording(launches[0], distinct, draw, results)
-    return results
+    results, keyless = tuple(perform(run, draw, distinct)), draw._replace(key=None)
+    if len(launches) == 1 and launches[0][-1] is draw and (repeat := _recording(*launches[0][:-1], distinct, results)):
+        return results, repeat
+    return results, lambda tensors, key: tuple(perform(launch, keyless._replace(key=key), tensors))
 
 
-def _recording(launched: Any, tensors: Tensors, draw: Draw, results: Tensors) -> Recording | bool:
-    call, used, requests, known = launched
-    inputs = {id(tensor): place for place, tensor in enumerate(tensors)}
-    operands = [each for each in call.operands(call) if each is not None]
-    outputs = {id(operands[place]): place for place, request in enumerate(requests) if type(request) is New}
-    sources = [request if type(request) is New else inputs.get(id(request)) for request in requests]
-    if used is not draw or None in sources or any(each is not None and id(each) not in outputs for each in results):
-        return False
-    return Recording(known, sources, [outputs.get(id(each)) for each in results], call.numbers(call))
+def _recording(
+    launched: plan.Launched, operands: Tensors, is_new: list[bool], tensors: Tensors, results: Tensors
+) -> Repeat | None:
+    """None unless the launch read these tensors, and its new outputs are the results."""
+    known, start = launched
+    count = is_new.count(False)
+    sources = {id(tensor): place for place, tensor in enumerate(tensors)}
+    places = {id(each): place for place, each in enumerate([*operands, None]) if place >= count}
+    if any(is_new[:count]) or any(id(each) not in sources for each in operands[:count]) or known.neighbours:
+        return None
+    if any(id(each) not in places for each in results):
+        return None
+    inputs = [
+        (sources[id(each)], each.itemsize, extent, label)
+        for each, extent, label in zip(operands[:count], known.extents, known.labels, strict=False)
+    ]
+    allocators = [allocator_of(each, operands[0]) for each in operands[count:]]
+    wanted = [places[id(each)] for each in results]
+    pick = operator.itemgetter(*wanted) if len(wanted) > 1 else lambda arrays: (arrays[wanted[0]],)
+
+    def repeat(tensors: Tensors, key: Any) -> Tensors:
+        arrays, addresses = [], []
+        for source, itemsize, extent, label in inputs:
+            tensor = tensors[source]
+            if tensor.storage_offset() * itemsize + extent > tensor.untyped_storage().nbytes() and extent:
+                refuse_freed(label, tensor, extent)
+            arrays.append(tensor)
+            addresses.append(tensor.data_ptr())
+        for allocate in allocators:
+            tensor = allocate(arrays[0])
+            arrays.append(tensor)
+            addresses.append(tensor.data_ptr())
+        start(arrays, addresses, key)
+        arrays.append(None)
+        return pick(arrays)
+
+    return repeat

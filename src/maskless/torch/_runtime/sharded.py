@@ -1,7 +1,7 @@
 """Operations on DTensors: each rank works on its own piece, with its part of the whole tensor's mask."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,14 +10,16 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from maskless._core.mask import Draw, Key, Where
 from maskless.torch._internals import broadcast_from_first
-from maskless.torch._runtime.autograd import apply, key_tensor
 from maskless.torch._runtime.keys import draw_key
 from maskless.torch._runtime.operation import Operation, Tensors
+from maskless.torch._runtime.traced import key_tensor
 
 Splits = list[int | None]  # for each mesh dimension, the axis that it splits, counted from the end
 
 
-def apply_sharded(operation: Operation, draw: Draw, inputs: Tensors, rng: Any) -> Tensors:
+def apply_sharded(
+    operation: Operation, draw: Draw, inputs: Tensors, rng: Any, dispatch: Callable[..., Tensors]
+) -> Tensors:
     mesh = next(tensor.device_mesh for tensor in inputs if isinstance(tensor, DTensor))
     if draw.where.whole:
         raise ValueError(f"shard must be None for a DTensor, which has its own, got shape {draw.where.whole}")
@@ -31,9 +33,7 @@ def apply_sharded(operation: Operation, draw: Draw, inputs: Tensors, rng: Any) -
 
     whole = tuple(operation.dropped_shape(inputs))
     draw = draw._replace(where=Where(draw.where.shared_axes, whole, _start(whole, splits, mesh)))
-    if draw.p:
-        draw = draw._replace(key=_common_key(rng, mesh, pieces[0]))
-    outputs = apply(operation, draw, pieces)
+    outputs = dispatch(operation, pieces, draw, _common_key(rng, mesh, pieces[0]) if draw.p else None)
 
     placements = [Replicate() if axis is None else Shard(first.dim() + axis) for axis in splits]
     results = []
@@ -103,10 +103,9 @@ def _start(whole: Sequence[int], splits: Splits, mesh: Any) -> tuple[int, ...]:
 
 def _common_key(rng: Any, mesh: Any, like: Tensor) -> Any:
     """Every rank draws, so that generators stay in step, and all use the key of the mesh's first rank."""
-    key: Any = draw_key(rng.full_tensor() if isinstance(rng, DTensor) else rng, like, plain=False)
     if isinstance(rng, Key | numbers.Integral | Tensor):
-        return key
-    key = key_tensor(key, like.device)
+        return rng.full_tensor() if isinstance(rng, DTensor) else rng
+    key = key_tensor(draw_key(rng, like, plain=False), like.device)
     assert key is not None
     for dimension in range(mesh.ndim):
         key = broadcast_from_first(key, mesh, dimension)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from maskless.torch._internals import flop_registries
+from maskless.torch._internals import flop_registries, is_profiling
 
 OVERLOAD = "typed"  # the default overloads have the schemas of format 1
 
@@ -55,6 +55,8 @@ def operator_named(name: str) -> Any:
 
 def profiled(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
     """A plain call passes no dispatcher, so it names itself as its operator would."""
+    if not is_profiling():
+        return function(*arguments)
     with torch.profiler.record_function(f"maskless::{name}"):
         return function(*arguments)
 
