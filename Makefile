@@ -10,12 +10,12 @@ TORCH_TESTS := $(wildcard tests/test_patch*.py) $(addprefix tests/test_,$(addsuf
 	audit gpu_launch install internals readme stored tools transforms))
 AVX2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c
 GPU_DEVICE ?= cuda
-GPU_OUTPUT ?= .
+GPU_OUTPUT ?= build
 
 # The environments are installed without bytecode, so that only the modules in use are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-latest lint demo bench soak gpu gpu-rehearsal
+.PHONY: test test-latest lint demo bench soak gpu gpu-tests gpu-bench gpu-sweep gpu-rehearsal
 
 test: lint .venv-vision/ready
 	$(TEST)/pytest -q $(WORKERS) -m "not vision"
@@ -49,15 +49,22 @@ bench: .venv-bench/ready
 soak: .venv-bench/ready
 	$(BENCH)/python benchmarks/soak.py
 
-# For a machine with no network: it uses $(PYTHON) and its packages as they are.
+# For a machine with no network: these use $(PYTHON) and its packages as they are. Failed tests do not stop the benchmark.
 gpu:
-	PYTHONPATH=src MASKLESS_TEST_DEVICE=$(GPU_DEVICE) $(PYTHON) -m pytest -q $(WORKERS) $(KERNEL_TESTS)
-	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py $(GPU_DEVICE) $(GPU_OUTPUT)
+	$(MAKE) --keep-going gpu-tests gpu-bench
 
-# The same path under Triton's interpreter. Its timings mean nothing, so they go to a scratch copy of the docs.
+gpu-tests:
+	PYTHONPATH=src MASKLESS_TEST_DEVICE=$(GPU_DEVICE) $(PYTHON) -m pytest -q $(WORKERS) $(KERNEL_TESTS)
+
+gpu-bench:
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py $(GPU_DEVICE) $(GPU_OUTPUT)/gpu-results.md
+
+gpu-sweep:
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py $(GPU_DEVICE) $(GPU_OUTPUT)/gpu-sweep.md --sweep
+
+# The same under Triton's interpreter, whose timings mean nothing.
 gpu-rehearsal: .venv-test/ready
-	rm -rf build/rehearsal && mkdir -p build/rehearsal && cp -r docs build/rehearsal
-	MASKLESS_BACKEND=triton TRITON_INTERPRET=1 $(MAKE) gpu PYTHON=$(TEST)/python GPU_DEVICE=cpu GPU_OUTPUT=build/rehearsal
+	MASKLESS_BACKEND=triton TRITON_INTERPRET=1 $(MAKE) gpu gpu-sweep PYTHON=$(TEST)/python GPU_DEVICE=cpu GPU_OUTPUT=build/rehearsal
 
 .PRECIOUS: .venv-%/ready
 .venv-%/ready: $(wildcard requirements/*.txt) pyproject.toml

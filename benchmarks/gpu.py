@@ -1,85 +1,180 @@
-"""The GPU benchmark, in bfloat16. On the device "cpu" it only rehearses, under Triton's interpreter at tiny sizes."""
+"""The GPU benchmark. Groups of cases compile side by side, and are then timed one at a time. A failure stops no other.
+
+On the device "cpu" it only rehearses, under Triton's interpreter.
+"""
 
 import argparse
-from collections.abc import Iterator
+import itertools
+import multiprocessing
+import statistics
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from threading import BrokenBarrierError
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 import triton
+from torch.profiler import ProfilerActivity, profile
+from triton.runtime.errors import OutOfResources
 
-import maskless.torch as ml
+import gpu_cases
 import reporting
-from measuring import OURS, P, Row, both_ways, leaves, race, row
+import variants
+from gpu_cases import Case
+from maskless._gpu import blocks
+from measuring import OURS, Row, race, row
 
-TARGET_SIZE = 2**27
+_COMPILING_SECONDS = 200  # after this, timing starts even if a group is still compiling
+_CALLS = 10
 
 
-def rows(device: str) -> Iterator[Row]:
-    real = device != "cpu"
-    wait = partial(torch.get_device_module(device).synchronize, device)
-    timed = partial(race, seconds=0.5, calls=20, wait=wait) if real else partial(race, seconds=0, rounds=1, wait=wait)
-    compiled = partial(torch.compile, dynamic=False, backend="inductor" if real else "eager")
+def device_time(call: Callable[[], Any], device: str) -> float:
+    """The time in kernels alone, without the gaps between them."""
+    with profile(activities=[ProfilerActivity.CPU if device == "cpu" else ProfilerActivity.CUDA]) as profiled:
+        for _ in range(calls := 1 if device == "cpu" else _CALLS):
+            call()
+        torch.get_device_module(device).synchronize()
+    field = "self_cpu_time_total" if device == "cpu" else "self_device_time_total"
+    return sum(getattr(event, field) for event in profiled.key_averages()) / calls * 1e-6
 
-    stock = compiled(lambda x: F.dropout(x, P))
-    for size in [10**5, 10**6, 10**7, TARGET_SIZE, 10**9] if real else [1000]:
-        x = torch.randn(size, dtype=torch.bfloat16, device=device)
-        contenders = {"device copy": partial(torch.empty_like(x).copy_, x), OURS: partial(ml.dropout, x, P)}
-        times = timed(contenders | {"torch": partial(F.dropout, x, P), "`torch.compile`": partial(stock, x)})
-        yield row("gpu dropout", f"{size:,} elements", times, 1 / 0.9 if size == TARGET_SIZE else None)
-        if size == TARGET_SIZE or not real:
+
+def host_time(call: Callable[[], Any], device: str) -> float:
+    """The time to queue the work."""
+    torch.get_device_module(device).synchronize()
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def peak_memory(call: Callable[[], Any]) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def measure(case: Case, device: str) -> Iterator[Row]:
+    def medians(timer: Callable[..., float], rounds: int) -> Row:
+        turns = [
+            [timer(call, device) for call in case.contenders.values()] for _ in range(1 if device == "cpu" else rounds)
+        ]
+        return dict(zip(case.contenders, map(statistics.median, zip(*turns, strict=True)), strict=True))
+
+    if case.is_model:
+        wait = torch.get_device_module(device).synchronize
+        yield row("Step time", case.name, race(case.contenders, 0, 1 if device == "cpu" else 7, wait=wait))
+        if device != "cpu":
             yield row(
-                "gpu against torch", f"{size:,} elements", {name: times[name] for name in ("torch", OURS)}, 1 / 1.2
+                "Peak memory of a step",
+                case.name,
+                {who: peak_memory(call) for who, call in case.contenders.items()},
+                unit="B",
             )
+    else:
+        yield row("Device time", case.name, medians(device_time, 3))
+        yield row("Host time", case.name, medians(host_time, 31))
 
-    shape = (16384, 4096) if real else (8, 64)
-    fusions = {
-        "`bias_dropout_add`": (3, lambda x, b, r: F.dropout(x + b, P) + r, partial(ml.bias_dropout_add, p=P)),
-        "`bias_act_dropout`": (
-            2,
-            lambda x, b: F.dropout(F.gelu(x + b), P),
-            partial(ml.bias_act_dropout, activation="gelu", p=P),
-        ),
-        "`dropout_add_layer_norm`": (
-            3,
-            lambda x, w, r: F.layer_norm(F.dropout(x, P) + r, shape[1:], w),
-            lambda x, w, r: ml.dropout_add_layer_norm(x, r, w, None, P),
-        ),
-        "`softmax_dropout`": (1, lambda x: F.dropout(x.softmax(-1), P), partial(ml.softmax_dropout, p=P)),
-    }
-    for title, (count, theirs, ours) in fusions.items():
-        dy, *inputs = leaves(torch.bfloat16, shape, *[shape, shape[1], shape][:count], device=device)
-        times = timed(both_ways({"`torch.compile`": compiled(theirs), OURS: ours, "torch": theirs}, inputs, dy))
-        yield row("gpu fusions", f"{title} {shape}", times, 1 / 1.1 if "bias" in title else None)
 
-    dy, *inputs = leaves(torch.bfloat16, *[(4, 12, 1024, 64) if real else (1, 2, 16, 8)] * 4, device=device)
-    attention = {"`torch.compile`": compiled(F.scaled_dot_product_attention), OURS: ml.scaled_dot_product_attention}
-    attention = {
-        name: partial(function, dropout_p=P)
-        for name, function in (attention | {"torch": F.scaled_dot_product_attention}).items()
-    }
-    yield row("gpu fusions", f"attention {tuple(dy.shape)}", timed(both_ways(attention, inputs, dy)))
+def alternatives(case: Case, device: str) -> Iterator[tuple[str, blocks.Block]]:
+    """Put each neighbour of a table's entry in its place in turn. Kernels that hold a row keep their width."""
+    for table, size in case.tables.items():
+        entries, own = blocks.TABLES[table], blocks.block_for(table, size)
+        limit, has_loop = (
+            next(limit for limit, block in entries.items() if block is own),
+            table.startswith(("attention", "linear")),
+        )
+        changes = {
+            "rows": [own.rows] if table == "flat" else [own.rows // 2, own.rows * 2],
+            "columns": [] if table.startswith(("norm", "softmax")) else [own.columns // 2, own.columns * 2],
+            "warps": [own.warps // 2, own.warps * 2],
+            "stages": [own.stages - 1, own.stages + 1] if has_loop else [],
+        }
+        others = [own._replace(**{field: value}) for field, values in changes.items() for value in values if value]
+        for block in itertools.islice(dict.fromkeys([own, *others]), 2 if device == "cpu" else None):
+            entries[limit] = block
+            variants.forget_launches()
+            yield table, block
+        entries[limit] = own
 
-    (x,) = leaves(torch.bfloat16, 64, device=device)
-    for title, rng in [("a fresh key", None), ("an int key", 1)]:
-        times = timed({"`F.dropout`": partial(F.dropout, x, P), OURS: partial(ml.dropout, x, P, rng=rng)})
-        yield row("gpu host time", f"64 elements, needing gradients, {title}", times)
+
+def sweep(case: Case, device: str, timer: Callable[..., float] = device_time) -> Iterator[Row]:
+    times: dict[str, Row] = {table: {} for table in case.tables}
+    for table, block in alternatives(case, device):
+        with suppress(OutOfResources):
+            case.contenders[OURS]()
+            times[table][str(tuple(block))] = timer(case.contenders[OURS], device)
+    return (row(f"{table}: {case.name}", "device time", found) for table, found in times.items())
+
+
+@contextmanager
+def noted(failures: list[str], name: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        failures.append(f"{name}\n{traceback.format_exc()}")
+
+
+def run_group(group: Any, device: str, sweeps: bool, compiled: Any, timing: Any) -> tuple[list[Row], list[str]]:
+    cases, rows, failures = [], [], []
+    with noted(failures, group):
+        for case in group(device):
+            with noted(failures, case.name):
+                if sweeps:
+                    sweep(case, device, host_time)
+                else:
+                    for call in case.contenders.values():
+                        call()
+                cases.append(case)
+    torch.cuda.empty_cache()
+    with suppress(BrokenBarrierError):
+        compiled.wait(_COMPILING_SECONDS)
+    with timing:
+        for case in cases:
+            with noted(failures, case.name):
+                rows += (sweep if sweeps else measure)(case, device)
+        torch.cuda.empty_cache()
+    return rows, failures
+
+
+def run_groups(groups: list[Any], device: str, sweeps: bool) -> tuple[list[Row], list[str]]:
+    context, rows, failures = multiprocessing.get_context("spawn"), [], []
+    with context.Manager() as manager:
+        run = partial(
+            run_group, device=device, sweeps=sweeps, compiled=manager.Barrier(len(groups)), timing=manager.Lock()
+        )
+        pools = [ProcessPoolExecutor(1, context) for _ in groups]  # a crash breaks a whole pool
+        for group, future in [(group, pool.submit(run, group)) for group, pool in zip(groups, pools, strict=True)]:
+            with noted(failures, group):
+                found, failed = future.result()
+                rows += found
+                failures += failed
+    return rows, failures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device")
-    parser.add_argument("root", type=Path, help="the folder whose docs/ and benchmarks/results/ are written")
+    parser.add_argument("report", type=Path, help="the Markdown file to write")
+    parser.add_argument("--sweep", action="store_true", help="time the neighbours of each entry of the block tables")
     options = parser.parse_args()
+    groups = gpu_cases.groups(options.device)
+    if options.sweep:
+        groups = [group for group in groups if getattr(group, "func", None) is not gpu_cases.model]
+    rows, failures = run_groups(groups, options.device, options.sweep)
+
     name = "Triton's interpreter" if options.device == "cpu" else torch.cuda.get_device_name(options.device)
-    reporting.store(
-        options.root,
-        "gpu",
-        f"{name}; torch {torch.__version__}, Triton {triton.__version__}",
-        list(rows(options.device)),
-    )
-    reporting.write_tables(options.root, "gpu")
+    parts = [f"# {name}\n\ntorch {torch.__version__}, Triton {triton.__version__}; bfloat16, p = 0.1."]
+    for title in dict.fromkeys(each["table"] for each in rows):
+        parts.append(f"## {title}\n\n{reporting.table_of([each for each in rows if each['table'] == title])}")
+    options.report.parent.mkdir(parents=True, exist_ok=True)
+    options.report.write_text("\n\n".join(parts) + "\n", "utf-8")
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":

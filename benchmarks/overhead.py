@@ -1,7 +1,11 @@
 """What a call costs beside its kernel: tiny tensors that need gradients, and patched models of narrow layers."""
 
 import copy
+import multiprocessing
+import os
+import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import torch
@@ -27,6 +31,24 @@ def calls() -> Iterator[Row]:
         yield row("calls", case, race({"torch": stock, OURS: ours}, 4, calls=100))
 
 
+def _race_on_the_stub() -> Row:
+    from maskless._gpu.runtime import launch
+    from stub_driver import StubDriver
+
+    os.environ["MASKLESS_BACKEND"], launch.backend_for = "triton", lambda device: "cuda"
+    with tempfile.TemporaryDirectory() as folder:
+        driver, (x,) = StubDriver(folder), leaves(torch.float32, 64)
+        contenders = {"torch": partial(F.dropout, x, P), OURS: partial(ml.dropout, x, P)}
+        return race(contenders, 4, calls=100, wait=driver.take_launches)
+
+
+def triton_calls() -> Iterator[Row]:
+    """The stub stays loaded, so it gets a process of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        times = pool.submit(_race_on_the_stub).result()
+    yield row("calls", "the host's share of a Triton `dropout` of 64 elements, on a stub of the CUDA driver", times)
+
+
 def step(model: nn.Module, x: torch.Tensor) -> None:
     model(x).sum().backward()
 
@@ -49,4 +71,5 @@ def narrow_models() -> Iterator[Row]:
 
 def rows() -> Iterator[Row]:
     yield from calls()
+    yield from triton_calls()
     yield from narrow_models()

@@ -9,13 +9,14 @@ from pathlib import Path
 import torch
 from tabulate import tabulate
 
-from maskless._cpu.codegen import target
 from measuring import OURS, Row
 
 ROOT = Path(__file__).parent.parent
 
 
 def machine() -> str:
+    from maskless._cpu.codegen import target  # a GPU's benchmark needs no Numba
+
     cpuinfo = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
     versions = f"torch {torch.__version__}, Numba {metadata.version('numba')}, Python {platform.python_version()}"
@@ -48,15 +49,15 @@ def write_section(root: Path, name: str, text: str) -> None:
     page.write_text(pattern.sub(lambda found: f"{found[1]}{text}\n{found[2]}", page.read_text("utf-8")), "utf-8")
 
 
+def table_of(rows: list[Row]) -> str:
+    return tabulate([_cells(row) for row in rows], "keys", "github")
+
+
 def write_tables(root: Path, suite: str) -> list[Row]:
     results = json.loads((root / "benchmarks" / "results" / f"{suite}.json").read_text())
     write_section(root, f"{suite} machine", f"Measured on: {results['machine']}.")
     for table in dict.fromkeys(row["table"] for row in results["rows"]):
-        rows = [_cells(row) for row in results["rows"] if row["table"] == table]
-        columns = max(rows, key=len)
-        write_section(
-            root, table, tabulate([[row.get(name, "") for name in columns] for row in rows], [*columns], "github")
-        )
+        write_section(root, table, table_of([row for row in results["rows"] if row["table"] == table]))
     return results["rows"]
 
 

@@ -1,112 +1,127 @@
 """The Triton kernels, compiled without a GPU from the arguments that the launcher really passes."""
 
-import re
-import subprocess
-from collections import Counter
+import random
+from functools import partial
 
 import pytest
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
+import cases
 import maskless.torch as ours
-from gpu_calls import FUSED, both_ways, other_options, other_paths
+from gpu_calls import FUSED, attend, both_ways, leaf, other_attention, other_options, other_paths, with_gradients
 from maskless import Key
-from maskless._gpu import launch
-from maskless._ops import plan
-from maskless.torch._runtime import routes
+from maskless._gpu.runtime.compiling import compile_variant
+from variants import TARGETS, code_of, recorded
 
-TARGETS = {
-    "sm_80": GPUTarget("cuda", 80, 32),
-    "sm_90": GPUTarget("cuda", 90, 32),
-    "gfx942": GPUTarget("hip", "gfx942", 64),
-}
+SHARED_BYTES = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """Record launches in place of making them."""
-    recorded = []
-    monkeypatch.setenv("MASKLESS_BACKEND", "triton")
-    monkeypatch.setattr(launch, "check_device", lambda device: None)
-    monkeypatch.setattr(
-        launch, "start_kernel", lambda kernel, programs, device, arguments: recorded.append((kernel, arguments))
-    )
-    yield recorded
-    plan._PLANS.clear()
-    routes.ROUTES.clear()
+def variants_of(call, backend="cuda"):
+    with recorded(backend) as variants:
+        call()
+    assert variants
+    return variants
 
 
-def source_of(kernel, arguments, target):
-    """What Triton's own launcher makes of the arguments."""
-    backend = make_backend(target)
-    bound, specialisation, options = create_function_from_signature(kernel.signature, kernel.params, backend)(
-        **arguments
-    )
-    options, signature, constants, attributes = kernel._pack_args(backend, {}, bound, specialisation, options)
-    return ASTSource(kernel, signature, constants, attributes), options
+def codes_of(call):
+    """Of the kernels that move the data. None may spill."""
+    codes = [code_of(each) for each in variants_of(call) if each.kernel.fn.__name__ != "add_up_partials"]
+    assert not [code for code in codes if code.spills]
+    return codes
 
 
-def compiled(kernel, arguments, target):
-    source, options = source_of(kernel, arguments, target)
-    return triton.compile(source, target=target, options=options.__dict__)
+def assert_wide_accesses(code):
+    accesses = {name for name in code.whole if name.startswith(("LDG.", "LDGSTS", "STG"))}
+    assert any(name.startswith("LDG") and name.endswith(".128") for name in accesses)
+    assert not [name for name in accesses if "16" in name or "U8" in name]
 
 
-def disassembled(binary, tmp_path):
-    """The count of each instruction, after checking that nothing spills."""
-    (tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
-    text = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", tmp_path / "kernel.cubin"], text=True)
-    counts = Counter(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d+\s+)?([A-Z][\w.]*)", text))
-    assert counts
-    assert not [name for name in counts if name.startswith(("STL", "LDL"))]
-    del counts["NOP"]
-    return counts
+def assert_compiles(call, target):
+    for variant in variants_of(call, TARGETS[target].backend):
+        compiled = compile_variant(variant, TARGETS[target])
+        assert compiled.asm["hsaco" if target == "gfx942" else "cubin"]
+        assert compiled.metadata.shared <= SHARED_BYTES[target]
 
 
-CALLS = {case.name: lambda case=case: both_ways(case, (64, 4096), rng=torch.tensor([1, 2])) for case in FUSED}
+CALLS = {case.name: partial(both_ways, case, (64, 4096)) for case in FUSED}
+CALLS["linear"] = partial(with_gradients, ours.dropout_linear, leaf(64, 4096), leaf(16, 4096), None, 0.1)
+OTHERS = {"paths": other_paths, "options": other_options, "attention": other_attention}
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("call", [*CALLS.values(), other_paths, other_options], ids=[*CALLS, "paths", "options"])
-def test_kernels_compile(launches, call, target):
-    call()
-    assert launches
-    for kernel, arguments in launches:
-        assert compiled(kernel, arguments, TARGETS[target]).asm["hsaco" if target == "gfx942" else "cubin"]
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("name", [*CALLS, *OTHERS])
+def test_kernels_compile(name, target):
+    assert_compiles((CALLS | OTHERS)[name], target)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [*((size, torch.bfloat16) for size in (64, 128, 256)), *((size, torch.float32) for size in (64, 128, 256))],
+)
+def test_each_attention_block_fits_the_smallest_shared_memory(size, dtype):
+    """Without a mask a 16-bit kernel has its largest blocks. A float32 mask takes most beside them."""
+    mask = None if dtype is torch.bfloat16 and size < 256 else leaf(4, 64, 64, dtype=torch.float32)
+    assert_compiles(partial(attend, 64, size, mask, dtype), "sm_86")
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_data_moves_16_bytes_at_a_time(launches, name, tmp_path):
-    CALLS[name]()
-    for kernel, arguments in launches:
-        counts = disassembled(compiled(kernel, arguments, TARGETS["sm_90"]), tmp_path)
-        if kernel is not launch.add_up_partials:
-            accesses = {name for name in counts if name.startswith(("LDG", "STG"))}
-            assert {"LDG.E.128", "STG.E.128"} <= accesses
-            assert not [name for name in accesses if "16" in name]
+def test_data_moves_16_bytes_at_a_time(name):
+    for code in codes_of(CALLS[name]):
+        assert_wide_accesses(code)
 
 
-@pytest.mark.parametrize("size", [2**20, 10**6 + 8])
-def test_instructions_per_element(launches, size, tmp_path):
-    ours.dropout(torch.ones(size, dtype=torch.bfloat16), 0.1, rng=torch.tensor([1, 2]))
-    ((kernel, arguments),) = launches
-    binary = compiled(kernel, arguments, TARGETS["sm_90"])
-    per_thread = arguments["ROWS"] * arguments["COLUMNS"] / (32 * binary.metadata.num_warps)
-    counts = disassembled(binary, tmp_path)
-    print(f"{counts.total() / per_thread:.1f} instructions per element: {counts}")
-    assert counts.total() / per_thread <= 20
-    assert binary.metadata.shared == 0
+def _dropout_of(x):
+    return partial(ours.dropout, x, 0.1)
 
 
-def test_keys_and_rates_need_no_new_kernel(launches):
-    words = [0, 1, 16, 2**31, 2**32, 2**63, 2**64 - 1]
-    for number in range(200):
-        ours.dropout(
-            torch.ones(64),
-            [2**-32, 1, (number + 1) / 256][number % 3],
-            rng=Key(words[number % 7], words[number // 7 % 7]),
-        )
-    assert len(launches) == 200
-    assert len({source_of(*each, TARGETS["sm_90"])[0].hash() for each in launches}) == 1
+@pytest.mark.parametrize(
+    ("call", "limit", "filled"),
+    [
+        pytest.param(_dropout_of(leaf(10**6 + 8)), 20, 1, id="contiguous"),
+        pytest.param(_dropout_of(leaf(8, 56, 56, 64).permute(0, 3, 1, 2)), 30, 1, id="channels-last"),
+        pytest.param(_dropout_of(leaf(128, 32, 768).transpose(0, 1)), 22, 1, id="axes swapped"),
+        pytest.param(
+            partial(ours.dropout_add_layer_norm, *[leaf(64, 4096)] * 2, *[leaf(4096)] * 2, 0.1), 38, 1, id="norm"
+        ),
+        pytest.param(partial(ours.softmax_dropout, leaf(2, 12, 197, 197), 0.1), 60, 197 / 256, id="softmax"),
+    ],
+)
+def test_instructions_an_element(call, limit, filled):
+    (code,) = codes_of(call)
+    print(count := code.whole.total() / (code.elements * filled))
+    assert count <= limit
+    if filled == 1:
+        assert_wide_accesses(code)
+
+
+@pytest.mark.parametrize(("keys", "limits"), [(512, (20, 42)), (197, (30, 63))])
+def test_instructions_a_score(keys, limits):
+    codes = codes_of(partial(attend, keys))
+    forward, *backward = (code.main_loop.total() / code.elements for code in codes)
+    print(forward, backward)
+    assert forward <= limits[0]
+    assert sum(backward) <= limits[1]
+    for code in codes:
+        assert_wide_accesses(code)
+
+
+def test_keys_and_rates_need_no_new_kernel():
+    words, x = [0, 1, 16, 2**31, 2**32, 2**63, 2**64 - 1], torch.ones(64)
+    with recorded() as variants:
+        for number in range(200):
+            rng = Key(words[number % 7], words[number // 7 % 7]) if number % 5 else torch.tensor([number])
+            ours.dropout(x, [2**-32, 1, (number + 1) / 256][number % 3], rng=rng)
+    assert len(variants) == 1
+
+
+def test_batches_and_lengths_need_few_kernels():
+    chance = random.Random(0)
+    with recorded() as variants:
+        for number in range(2000):
+            batch, length, case = chance.randint(1, 32), chance.randint(1, 1024), cases.ALL[number % len(cases.ALL)]
+            if case is cases.ATTENTION:
+                attend(length, batch=batch, is_causal=chance.random() < 0.5)
+            else:
+                both_ways(case, (batch, 2, length, length) if case is cases.SOFTMAX else (batch, length, 768))
+    print(len(variants))
+    assert len(variants) <= 50

@@ -8,16 +8,18 @@ import pytest
 import torch
 
 import maskless.torch as ours
-from gpu_calls import FUSED, other_options, other_paths
+from gpu_calls import FUSED, other_attention, other_options, other_paths
 from support import run_python
+
+ROOT = Path(__file__).parent.parent
 
 
 def launch_everything(folder):
-    from maskless._gpu import launch
+    from maskless._gpu.runtime import launch
     from stub_driver import StubDriver
 
     driver, launched = StubDriver(folder), {}
-    launch.check_device = lambda device: None  # CPU tensors stand in for device memory
+    launch.backend_for = lambda device: "cuda"  # CPU tensors stand in for device memory
 
     def both_ways(name, call, inputs):
         out = call(*inputs)
@@ -28,13 +30,11 @@ def launch_everything(folder):
     for case in FUSED:
         inputs = case.inputs((64, 4096), "bfloat16")
         both_ways(case.name, lambda *inputs, case=case: case.call(*inputs, 0.1, rng=torch.tensor([1, 2])), inputs)
-    x, weight = torch.ones(2, 3, 16, 16, requires_grad=True), torch.ones(4, 16, requires_grad=True)
-    both_ways("attention", lambda x: ours.scaled_dot_product_attention(x, x, x, dropout_p=0.1), [x])
-    both_ways("linear", ours.dropout_linear, [x, weight])
+    x = torch.ones(2, 3, 16, 16)
     for number, view in enumerate([x[0], x[0], x.flatten()[1:769].view(3, 16, 16), x[1]]):  # the third is misaligned
         ours.dropout(view.detach(), 0.1)
         launched[f"repeat {number}"] = driver.take_launches()
-    for call in (other_paths, other_options):
+    for call in (other_paths, other_options, other_attention):
         call()
         launched[call.__name__] = driver.take_launches()
     json.dump(launched, sys.stdout)
@@ -44,18 +44,22 @@ def launch_everything(folder):
 def launched(tmp_path_factory):
     code = """
         import sys
-        sys.path.insert(0, sys.argv[1])
+        sys.path[:0] = [sys.argv[1] + "/tests", sys.argv[1] + "/benchmarks"]
         from test_gpu_launch import launch_everything
         launch_everything(sys.argv[2])
     """
     folder = tmp_path_factory.mktemp("driver")
-    return json.loads(run_python(code, Path(__file__).parent, folder, MASKLESS_BACKEND="triton", TRITON_INTERPRET=0))
+    return json.loads(run_python(code, ROOT, folder, MASKLESS_BACKEND="triton", TRITON_INTERPRET=0))
 
 
 def test_every_call_reaches_the_driver(launched):
     assert not [call for call, kernels in launched.items() if not kernels]
     kernels = {kernel for kernels in launched.values() for kernel in kernels}
-    assert kernels == {"elementwise", "norm", "softmax", "tile_mask", "add_up_partials"}
+    directions = {f"{name}_{way}" for name in ("norm", "linear") for way in ("forward", "backward")}
+    attention = {f"attention_{part}" for part in ("forward", "queries", "keys", "mask")}
+    assert kernels == {"elementwise", "softmax", "tile_mask", "add_up_partials", *directions, *attention}
+    assert launched["layer_norm backward"] == ["norm_backward", "add_up_partials"]
+    assert launched["linear forward"] == ["linear_forward"]
 
 
 def test_the_gpu_back_end_does_not_load_numba():
@@ -94,6 +98,6 @@ def test_a_patched_model_stays_with_torch_where_triton_cannot_run(tmp_path, majo
         print(torchs.dropout.call_count, [str(each.message) for each in caught if "maskless" in str(each.message)])
     """
     environment = {"CC": compiler, "TRITON_CACHE_DIR": tmp_path / "cache"}
-    calls, warnings = run_python(code, Path(__file__).parent, tmp_path, major, **environment).split(" ", 1)
+    calls, warnings = run_python(code, ROOT / "benchmarks", tmp_path, major, **environment).split(" ", 1)
     assert (calls, warnings.count("maskless leaves")) == (("2", 1) if complaint else ("0", 0))
     assert complaint in warnings

@@ -11,9 +11,10 @@ from maskless import Shard
 from maskless import _reference as reference
 from maskless.torch._operations import attention_tiles, linear
 from measuring import saved_bytes
-from support import DEVICE, array, assert_close, assert_equal, normal, tensor
+from support import DEVICE, INTERPRETED, array, assert_close, assert_equal, normal, tensor
 
 pytestmark = pytest.mark.kernels
+HEADS = 2 if INTERPRETED else 9
 
 
 @pytest.fixture(autouse=True)
@@ -58,15 +59,19 @@ def test_causal_attention(queries, keys):
     check_attention(*leaves((2, queries, 24), (2, keys, 24), (2, keys, 40)), is_causal=True)
 
 
-@pytest.mark.parametrize("shape", [(70,), (50, 70), (2, 1, 1, 70), (1, 9, 50, 70), (2, 9, 50, 70), (2, 1, 50, 1)])
+@pytest.mark.parametrize(
+    "shape", [(70,), (50, 70), (2, 1, 1, 70), (1, HEADS, 50, 70), (2, HEADS, 50, 70), (2, 1, 50, 1)]
+)
 def test_attention_masks_broadcast(shape):
-    *inputs, additive = leaves((2, 9, 50, 8), (2, 9, 70, 8), (2, 9, 70, 8), shape)
+    *inputs, additive = leaves((2, HEADS, 50, 8), *[(2, HEADS, 70, 8)] * 2, shape)
     check_attention(*inputs, additive if shape[-1] > 1 else additive.detach())
     check_attention(*inputs, additive > -0.5)
 
 
 def test_mask_gradient_shared_by_many_heads_and_causal():
-    check_attention(*leaves((3, 17, 9, 8), (3, 17, 11, 8), (3, 17, 11, 8), (17, 9, 11)), is_causal=True)
+    check_attention(
+        *leaves((3, 2 * HEADS - 1, 9, 8), *[(3, 2 * HEADS - 1, 11, 8)] * 2, (2 * HEADS - 1, 9, 11)), is_causal=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,6 +86,82 @@ def test_mask_gradient_shared_by_many_heads_and_causal():
 )
 def test_leading_axes_and_grouped_queries(leading, shared, enable_gqa):
     check_attention(*leaves((*leading, 20, 8), (*shared, 33, 8), (*shared, 33, 150)), enable_gqa=enable_gqa)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
+def test_everything_at_once_in_other_dtypes(dtype):
+    """Triton has no attention kernel for float64, so that takes the tiles."""
+    *inputs, additive = leaves((1, 4, 70, 24), (1, 2, 60, 24), (1, 2, 60, 40), (4, 70, 60), dtype=dtype)
+    check_attention(*inputs, additive, is_causal=True, enable_gqa=True)
+    check_attention(*inputs, additive[0] > -1, is_causal=True, enable_gqa=True)
+
+
+@pytest.mark.parametrize("size", [1, 128, 256, 257])
+def test_head_sizes(size):
+    check_attention(*leaves((20, size), (45, size), (45, size), dtype="float16"))
+    check_attention(*leaves((20, size), (45, size), (45, size)))
+
+
+@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize("kind", ["right", "left", "window", "holes"])
+def test_masks_that_hide_whole_blocks(kind, additive):
+    queries, keys = np.ogrid[:200, :330]
+    allowed = {
+        "right": keys < np.array([70, 0])[:, None, None],
+        "left": keys >= np.array([200, 329])[:, None, None],
+        "window": abs(keys - 2 * queries) < np.array([20, 3])[:, None, None],
+        "holes": (keys // 70 != np.array([1, 2])[:, None, None]) & (queries // 70 != 1),
+    }[kind]
+    attn_mask = tensor(np.where(allowed, np.float32(0), np.float32(-np.inf)) if additive else allowed)
+    check_attention(*leaves((2, 200, 8), (2, 330, 8), (2, 330, 8)), attn_mask)
+
+
+@pytest.mark.skipif(DEVICE == "cpu" and not INTERPRETED, reason="about the Triton kernels")
+@pytest.mark.parametrize(
+    "masking", [{"is_causal": True}, {"attn_mask": np.arange(1000) < 10}], ids=["causal", "padding"]
+)
+def test_hidden_blocks_are_not_read(masking):
+    query, key, value = (tensor(normal(shape)) for shape in [(10, 8), (1000, 8), (1000, 8)])
+    value[512:] = np.nan  # 0 times this would show
+    masking = {name: each if each is True else tensor(each) for name, each in masking.items()}
+    out = ours.scaled_dot_product_attention(
+        query.requires_grad_(), key.requires_grad_(), value, dropout_p=0.3, **masking
+    )
+    assert all(each.isfinite().all() for each in (out, *torch.autograd.grad(out.sum(), (query, key))))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_mask_of_the_lowest_number_hides_nothing_from_a_row_of_it(dtype):
+    """Hugging Face models mask like this."""
+    query, key, value = leaves((3, 8), (20, 8), (20, 8), dtype=dtype)
+    attn_mask = torch.zeros(3, 20, device=DEVICE)
+    attn_mask[0, 5:] = attn_mask[1] = torch.finfo(torch.float32).min
+    out = ours.scaled_dot_product_attention(query, key, value, attn_mask, 1e-9, rng=0)
+    expected = (query.float() @ key.float().T * 8**-0.5 + attn_mask).softmax(-1) @ value.float()
+    assert_close(out, expected)
+    assert_close(*(torch.autograd.grad(each.sum(), value)[0] for each in (out, expected)))
+
+
+@pytest.mark.parametrize("scale", [-0.5, 0.0, 30.0])
+def test_unusual_scales(scale):
+    inputs, mask = leaves((9, 8), (40, 8), (40, 8), dtype="float16"), reference.keep_mask((9, 40), 0.3, 2)
+    out = ours.scaled_dot_product_attention(*inputs, None, 0.3, True, scale=scale, rng=2)
+    assert_close(out, reference.attention(*map(array, inputs), mask, 0.3, scale, attn_mask=None, is_causal=True))
+
+
+def test_attention_operators_of_either_kind_give_the_same():
+    """An exported program keeps its operator when it moves to another device."""
+    inputs, key = leaves(*[(2, 20, 8)] * 3), tensor([5, 0])
+    expected = ours.scaled_dot_product_attention(*inputs, None, 0.3, rng=5)
+    for operator in (torch.ops.maskless.attention.typed, torch.ops.maskless.flash_attention.typed):
+        arguments = *inputs, None, key, 0.3, 1 / 0.7, [], [], [], None, False
+        torch.library.opcheck(operator, arguments, test_utils="test_faketensor")
+        out = operator(*arguments)[0]
+        assert_close(out, expected)
+        for pair in zip(
+            *(torch.autograd.grad(each.sin().sum(), inputs, retain_graph=True) for each in (out, expected)), strict=True
+        ):
+            assert_close(*pair)
 
 
 def test_heads_inside_tokens_stay_so():
@@ -173,6 +254,27 @@ def test_prenorm_with_a_wide_stream_and_no_weights(centres):
         dx, dresidual = torch.autograd.grad(outputs, [x, residual], upstream, retain_graph=True)
         assert_close(dresidual, expected)
         assert_close(dx, reference.dropout(expected, reference.keep_mask(x.shape, 0.3, 1), 0.3))
+
+
+@pytest.mark.parametrize("case", [cases.LAYER_NORM, cases.RMS_NORM], ids=lambda case: case.name)
+@pytest.mark.parametrize(("dtype", "out_dtype"), [("float32", "bfloat16"), ("float16", "float32")])
+def test_out_dtype(case, dtype, out_dtype):
+    inputs = case.inputs((5, 40), dtype)
+    expected, h = case.call(*inputs, 0.3, rng=1, prenorm=True)
+    out, same_h = case.call(*inputs, 0.3, rng=1, prenorm=True, out_dtype=getattr(torch, out_dtype))
+    assert (array(out).dtype, array(same_h).dtype) == (out_dtype, dtype)
+    assert_equal(same_h, h)
+    assert_close(out, expected, "bfloat16")
+    for pair in zip(*(torch.autograd.grad(each.sin().sum(), inputs) for each in (out, expected)), strict=True):
+        assert_close(*pair, "bfloat16")
+    with pytest.raises(TypeError, match=r"out_dtype .* torch\.int32"):
+        case.call(*inputs, 0.3, out_dtype=torch.int32)
+
+
+@pytest.mark.parametrize("case", [cases.LAYER_NORM, cases.SOFTMAX], ids=lambda case: case.name)
+@pytest.mark.parametrize("width", [249, 250, 255, 256, 8192, 8193])
+def test_widths_around_what_a_gpu_holds_in_registers(case, width):
+    case.check((9, width), case.inputs((9, width)))
 
 
 def test_layer_norm_of_rows_far_from_zero():

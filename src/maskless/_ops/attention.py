@@ -1,9 +1,25 @@
-"""Attention with dropout. Its weights have the shape (..., queries, keys), and all operands have its leading axes."""
+"""Attention with dropout. Its weights have the shape (..., queries, keys).
 
+The key, the value and their gradients may have fewer entries along a leading axis. Each then serves a group of queries.
+"""
+
+from collections.abc import Mapping
 from typing import Annotated, Any
 
+from maskless._core.layout import Axis, merge_axes
 from maskless._core.mask import Ints
+from maskless._ops.problem import Problem
 from maskless._ops.signature import A, BroadcastInput, BroadcastSum, N, Role, Signature
+
+_SHARED = ("key", "value", "dkey", "dvalue")
+
+
+def _shared_axes(call: Any, shape: Ints) -> Ints:
+    """The key's leading axes, if they divide the weights'."""
+    own = call.key.shape[:-2]
+    if len(own) != len(shape) - 2:
+        return shape[:-2]
+    return tuple(mine if mine and size and size % mine == 0 else size for mine, size in zip(own, shape, strict=False))
 
 
 def _queries(call: Any, shape: Ints) -> Ints:
@@ -11,15 +27,20 @@ def _queries(call: Any, shape: Ints) -> Ints:
 
 
 def _keys(call: Any, shape: Ints) -> Ints:
-    return (*shape[:-2], shape[-1], call.query.shape[-1])
+    return (*_shared_axes(call, shape), shape[-1], call.query.shape[-1])
 
 
 def _values(call: Any, shape: Ints) -> Ints:
-    return (*shape[:-2], shape[-1], call.value.shape[-1])
+    return (*_shared_axes(call, shape), shape[-1], call.value.shape[-1])
 
 
 def _results(call: Any, shape: Ints) -> Ints:
     return (*shape[:-1], call.value.shape[-1])
+
+
+def _statistics(call: Any, shape: Ints) -> Ints:
+    """For each query: a number taken from its scores, and the log2 of the sum of their exponentials after that."""
+    return (*shape[:-1], 2)
 
 
 class _Attention(Signature[A, N]):
@@ -37,11 +58,28 @@ class _Attention(Signature[A, N]):
 
 class AttentionForward(_Attention[A, N]):
     out: Annotated[A, Role(_results, is_written=True)]
+    statistics: Annotated[A, Role(_statistics, is_written=True, dtypes=("float32",))] | None = None
 
 
 class AttentionBackward(_Attention[A, N]):
+    statistics: Annotated[A, Role(_statistics, dtypes=("float32",))] | None = None
     dy: Annotated[A, Role(_results)]
     dquery: Annotated[A, Role(_queries, is_written=True)]
     dkey: Annotated[A, Role(_keys, is_written=True)]
     dvalue: Annotated[A, Role(_values, is_written=True)]
     dmask: BroadcastSum[A] | None = None  # added to
+
+
+def head_loops(problem: Problem, strides: Mapping[str, Ints], summed: str = "") -> tuple[list[Axis], list[Axis]]:
+    """Loops over all heads, outermost first: those along which the operand `summed` moves, and the others."""
+    loops = []
+    for axis, (size, shared) in enumerate(zip(problem.shape[:-2], problem.layouts["key"].shape, strict=False)):
+        group = size // shared if shared else 1
+        steps = {name: each[axis] for name, each in strides.items()}
+        loops.append(Axis(shared, tuple(step if name in _SHARED else step * group for name, step in steps.items())))
+        loops.append(Axis(group, tuple(0 if name in _SHARED else step for name, step in steps.items())))
+    if not summed or 0 in problem.shape[:-2]:
+        return merge_axes(loops), []
+    place = list(strides).index(summed)
+    own, sharing = [axis for axis in loops if axis.steps[place]], [axis for axis in loops if not axis.steps[place]]
+    return merge_axes(own), merge_axes(sharing)

@@ -133,10 +133,6 @@ def _plan(call: Call, draw: Draw, host: Host, labels: Labels, shape: Ints | None
     )
 
 
-def uses_cpu_kernels(device: str) -> bool:
-    return _backend_name(os.environ.get("MASKLESS_BACKEND"), device) == "cpu"
-
-
 def _backend_name(setting: str | None, device: str) -> str:
     name = setting or ("cpu" if device == "cpu" else "triton")
     if name not in _BACKENDS:

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
+import torch
 from torch import Tensor
 
 from maskless._core.mask import Mode, Shard
 from maskless._front.docstrings import explained
 from maskless.torch._operations.norm import DropoutAddNorm
 from maskless.torch._runtime.checks import (
+    FLOAT_DTYPES,
     autocast_widens,
     check_draw,
     check_number,
@@ -25,15 +27,20 @@ _ARGUMENTS = {
     "x_bias": "Added to each row of `x` before dropout, or None.",
     "eps": "Added under the square root.",
     "prenorm": "Return the norm and its input `h`, which is the next block's residual.",
+    "out_dtype": "The norm's dtype, whatever that of `h`. By default the same, or float32 where autocast gives that.",
 }
 
 
-def _dropout_add_norm(centred: bool, inputs: Sequence[Any], eps: float, prenorm: bool, rng: Any, *draw: Any) -> Any:
+def _dropout_add_norm(
+    centred: bool, inputs: Sequence[Any], eps: float, prenorm: bool, out_dtype: Any, rng: Any, *draw: Any
+) -> Any:
     x = inputs[0]
     check_tensor("x", x)
+    if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype in FLOAT_DTYPES):
+        raise TypeError(f"out_dtype must be torch's float32, float64, float16 or bfloat16, or None, got {out_dtype!r}")
     widens = autocast_widens("layer_norm" if centred else "rms_norm", x)
     out, h = dispatch(
-        DropoutAddNorm(check_number("eps", eps, 0), centred, widens), inputs, check_draw(x.shape, *draw), rng
+        DropoutAddNorm(check_number("eps", eps, 0), centred, widens, out_dtype), inputs, check_draw(x.shape, *draw), rng
     )
     return (out, h) if prenorm else out
 
@@ -50,6 +57,7 @@ def dropout_add_layer_norm(
     x_bias: Tensor | None = ...,
     eps: float = ...,
     prenorm: Literal[False] = ...,
+    out_dtype: torch.dtype | None = ...,
     rng: Rng = ...,
     shared_axes: Sequence[int] = ...,
     mode: Mode = ...,
@@ -69,6 +77,7 @@ def dropout_add_layer_norm(
     x_bias: Tensor | None = ...,
     eps: float = ...,
     prenorm: Literal[True],
+    out_dtype: torch.dtype | None = ...,
     rng: Rng = ...,
     shared_axes: Sequence[int] = ...,
     mode: Mode = ...,
@@ -88,6 +97,7 @@ def dropout_add_layer_norm(
     x_bias: Tensor | None = ...,
     eps: float = ...,
     prenorm: bool,
+    out_dtype: torch.dtype | None = ...,
     rng: Rng = ...,
     shared_axes: Sequence[int] = ...,
     mode: Mode = ...,
@@ -107,6 +117,7 @@ def dropout_add_layer_norm(
     x_bias: Tensor | None = None,
     eps: float = 1e-5,
     prenorm: bool = False,
+    out_dtype: torch.dtype | None = None,
     rng: Rng = None,
     shared_axes: Sequence[int] = (),
     mode: Mode = "upscale_in_train",
@@ -114,7 +125,7 @@ def dropout_add_layer_norm(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The layer norm of `h = dropout(x + x_bias) + residual` over the last axis; with `prenorm`, that and `h`."""
     inputs = x, x_bias, residual, weight, bias
-    return _dropout_add_norm(True, inputs, eps, prenorm, rng, p, training, rng, shared_axes, mode, shard)
+    return _dropout_add_norm(True, inputs, eps, prenorm, out_dtype, rng, p, training, rng, shared_axes, mode, shard)
 
 
 @overload
@@ -128,6 +139,7 @@ def dropout_add_rms_norm(
     x_bias: Tensor | None = ...,
     eps: float = ...,
     prenorm: Literal[False] = ...,
+    out_dtype: torch.dtype | None = ...,
     rng: Rng = ...,
     shared_axes: Sequence[int] = ...,
     mode: Mode = ...,
@@ -146,6 +158,7 @@ def dropout_add_rms_norm(
     x_bias: Tensor | None = ...,
     eps: float = ...,
     prenorm: Literal[True],
+    out_dtype: torch.dtype | None = ...,
     rng: Rng = ...,
     shared_axes: Sequence[int] = ...,
     mode: Mode = ...,
@@ -164,6 +177,7 @@ def dropout_add_rms_norm(
     x_bias: Tensor | None = ...,
     eps: float = ...,
     prenorm: bool,
+    out_dtype: torch.dtype | None = ...,
     rng: Rng = ...,
     shared_axes: Sequence[int] = ...,
     mode: Mode = ...,
@@ -182,6 +196,7 @@ def dropout_add_rms_norm(
     x_bias: Tensor | None = None,
     eps: float = 1e-6,
     prenorm: bool = False,
+    out_dtype: torch.dtype | None = None,
     rng: Rng = None,
     shared_axes: Sequence[int] = (),
     mode: Mode = "upscale_in_train",
@@ -189,4 +204,4 @@ def dropout_add_rms_norm(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The RMS norm of `h = dropout(x + x_bias) + residual` over the last axis; with `prenorm`, that and `h`."""
     inputs = x, x_bias, residual, weight, None
-    return _dropout_add_norm(False, inputs, eps, prenorm, rng, p, training, rng, shared_axes, mode, shard)
+    return _dropout_add_norm(False, inputs, eps, prenorm, out_dtype, rng, p, training, rng, shared_axes, mode, shard)

@@ -11,7 +11,7 @@ from maskless._core.mask import Draw, Mode, Shard, check_p
 from maskless._front.docstrings import explained
 from maskless._front.rng import check_rng
 from maskless.torch._internals import materialise_causal_bias
-from maskless.torch._operations.attention import Attention
+from maskless.torch._operations.attention import Attention, FlashAttention, runs_flash_kernel
 from maskless.torch._operations.linear import DROPOUT_LINEAR, DropoutLinear
 from maskless.torch._operations.softmax import SoftmaxDropout
 from maskless.torch._runtime.checks import (
@@ -29,7 +29,7 @@ from maskless.torch._runtime.keys import Rng
 from maskless.torch._runtime.operation import Tensors
 from maskless.torch._runtime.registration import register
 
-register(SoftmaxDropout, DropoutLinear, Attention)
+register(SoftmaxDropout, DropoutLinear, Attention, FlashAttention)
 
 
 def _check_attn_mask(attn_mask: Any, like: Tensor, shape: Sequence[int]) -> None:
@@ -203,5 +203,6 @@ def check_attention(
     draw = check_draw(shape, rate, True, rng, (), "upscale_in_train", shard)
     if is_expanded:
         query = query.expand(*shape[:-1], query.shape[-1])
-    operation = Attention(None if scale is None else check_number("scale", scale), bool(is_causal))
-    return operation, (query, key, value, attn_mask), draw
+    inputs = query, key, value, attn_mask
+    kind = FlashAttention if runs_flash_kernel(inputs) else Attention
+    return kind(None if scale is None else check_number("scale", scale), bool(is_causal)), inputs, draw

@@ -3,23 +3,24 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from maskless._core.mask import Draw
-from maskless._ops import plan
 from maskless._ops.attention import AttentionBackward, AttentionForward
 from maskless._ops.signature import New
 from maskless._ops.softmax import diagonal_of
 from maskless.torch._operations.attention_tiles import attend_in_tiles
 from maskless.torch._operations.softmax import composed_softmax
-from maskless.torch._runtime.launch import Run, only_allocate
+from maskless.torch._runtime.launch import Run, only_allocate, uses_cpu_kernels
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, working_dtype
 
 # Heads that add to one slice of the mask's gradient run on one thread, so it is given at least this many slices.
 _MASK_SLICES = 16
+_STATISTICS = New(torch.float32, "contiguous")
+_WIDEST, _LONGEST = 256, 2**29  # a head's size and length on a GPU, where positions have 32 bits
 
 
 def _repeat_heads(query: Tensor, shared: Tensor) -> Tensor:
@@ -32,6 +33,8 @@ def _repeat_heads(query: Tensor, shared: Tensor) -> Tensor:
 
 
 def _sum_heads(gradient: Tensor, shared: Tensor) -> Tensor:
+    if gradient.shape == shared.shape:
+        return gradient.to(shared.dtype)
     if shared.dim() > 2 and shared.shape[-3] not in (1, gradient.shape[-3]):
         gradient = gradient.unflatten(-3, (shared.shape[-3], -1)).sum(-3)
     return gradient.sum_to_size(shared.shape).to(shared.dtype)
@@ -44,8 +47,31 @@ def _new_ordered_like(like: Tensor, rank: int, dtype: torch.dtype) -> New:
     return New(dtype, "contiguous")
 
 
+def runs_flash_kernel(inputs: Tensors) -> bool:
+    """Whether Triton is the back end, and its attention kernels take these."""
+    query, key, value, attn_mask = inputs
+    if uses_cpu_kernels(query):
+        return False
+    is_double = query.dtype is torch.float64 or (attn_mask is not None and attn_mask.dtype is torch.float64)
+    is_short = query.shape[-2] < _LONGEST and key.shape[-2] < _LONGEST
+    return not is_double and is_short and 0 < query.shape[-1] <= _WIDEST and 0 < value.shape[-1] <= _WIDEST
+
+
+def _has_kernel(inputs: Tensors) -> bool:
+    return uses_cpu_kernels(inputs[0]) or runs_flash_kernel(inputs)
+
+
+def _as_kernels_take(inputs: Tensors) -> Tensors:
+    """The key and the value. A kernel reads them in place if they share their heads in the same way."""
+    query, key, value, _ = inputs
+    is_alike = key.shape[:-2] == value.shape[:-2] and key.dim() == query.dim() and 0 not in query.shape[:-2]
+    if is_alike and runs_flash_kernel(inputs):
+        return key, value
+    return _repeat_heads(query, key), _repeat_heads(query, value)
+
+
 def _attend(run: Run, call: AttentionForward[Any, float] | AttentionBackward[Any, float], draw: Draw) -> None:
-    if run is only_allocate or plan.uses_cpu_kernels(call.query.device.type):
+    if run is only_allocate or _has_kernel((call.query, call.key, call.value, call.attn_mask)):
         run(call, draw)
     else:
         only_allocate(call, draw)
@@ -57,7 +83,8 @@ class Attention(Operation):
     """The query has the result's leading shape."""
 
     name = "attention"
-    inputs = saved = ("query", "key", "value", "attn_mask")
+    inputs = ("query", "key", "value", "attn_mask")
+    saved: ClassVar[tuple[str, ...]] = inputs
     scale: float | None
     causal: bool
 
@@ -77,40 +104,50 @@ class Attention(Operation):
         return axis < -2 or name in ("query", "attn_mask")
 
     def forward(self, run: Run, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
-        query, key, value, attn_mask = inputs
+        return self._forward(run, draw, inputs, None)[:1]
+
+    def _forward(self, run: Run, draw: Draw, inputs: Tensors, statistics: Any) -> tuple[Any, ...]:
+        query, key, value, attn_mask = inputs[0], *_as_kernels_take(inputs), inputs[3]
         call: AttentionForward[Any, float] = AttentionForward(
             query=query,
-            key=_repeat_heads(query, key),
-            value=_repeat_heads(query, value),
+            key=key,
+            value=value,
             attn_mask=attn_mask,
             out=_new_ordered_like(query, query.dim(), query.dtype),
+            statistics=statistics,
             scale=0.0 if run is only_allocate else self._scale(query),  # the head size may be symbolic
             diagonal=diagonal_of(draw.where),
             causal=self.causal,
         )
         _attend(run, call, draw)
-        return (call.out,)
+        return call.out, call.statistics
 
     def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
+        statistics = self._forward(run, draw, saved, _STATISTICS)[1] if runs_flash_kernel(saved) else None
+        return self._backward(run, draw, wanted, saved, grads[0], statistics)
+
+    def _backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, dy: Tensor, statistics: Any) -> Tensors:
         query, key, value, attn_mask = saved
         leading, wide = query.shape[:-2], working_dtype(query.dtype)
+        taken = _as_kernels_take(saved)
         dquery, dkey, dvalue = (
-            _new_ordered_like(each, query.dim(), each.dtype if each.shape[:-2] == leading else wide)
-            for each in (query, key, value)
+            _new_ordered_like(each, query.dim(), each.dtype if each is used else wide)
+            for each, used in zip((query, key, value), (query, *taken), strict=True)
         )
         dmask = None
         if wanted[3]:
             shape = [1] * (query.dim() - attn_mask.dim()) + list(attn_mask.shape)
             for axis in reversed(range(len(leading))):
-                if query.is_cpu and math.prod(shape[:-2]) < _MASK_SLICES:
+                if uses_cpu_kernels(query) and math.prod(shape[:-2]) < _MASK_SLICES:
                     shape[axis] = leading[axis]
             dmask = query.new_zeros(shape, dtype=wide)
         call: AttentionBackward[Any, float] = AttentionBackward(
             query=query,
-            key=_repeat_heads(query, key),
-            value=_repeat_heads(query, value),
+            key=taken[0],
+            value=taken[1],
             attn_mask=attn_mask,
-            dy=grads[0],
+            statistics=statistics,
+            dy=dy,
             dquery=dquery,
             dkey=dkey,
             dvalue=dvalue,
@@ -129,3 +166,33 @@ class Attention(Operation):
         scores = query @ _repeat_heads(query, key).mT * self._scale(query)
         weights = composed_softmax(scores, inputs[3], self.causal, draw)
         return ((drop(weights) @ _repeat_heads(query, value)).to(inputs[0].dtype),)
+
+
+@dataclass
+class FlashAttention(Attention):
+    """Also saves two numbers for each query, which Triton's backward kernels would otherwise work out again."""
+
+    name = "flash_attention"
+    outputs = ("out", "statistics")
+    saved = (*Attention.inputs, "statistics")
+
+    def forward(self, run: Run, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
+        if runs_flash_kernel(inputs):
+            return self._forward(run, draw, inputs, _STATISTICS)
+        return *super().forward(run, draw, inputs), _no_statistics(inputs[0])  # an exported program has been moved
+
+    def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
+        *inputs, statistics = saved
+        query, value = inputs[0], inputs[2]
+        dy = query.new_zeros(()).expand(*query.shape[:-1], value.shape[-1]) if grads[0] is None else grads[0]
+        return self._backward(run, draw, wanted, inputs, dy, statistics if runs_flash_kernel(inputs) else None)
+
+    def composed(self, drop: Drop, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
+        return *super().composed(drop, draw, inputs), _no_statistics(inputs[0])
+
+    def stand_ins(self, saved: Tensors, grads: Tensors, wanted: Wanted) -> Tensors:
+        return saved[:-1]
+
+
+def _no_statistics(query: Tensor) -> Tensor:
+    return query.new_zeros((*query.shape[:-1], 2), dtype=torch.float32)

@@ -11,7 +11,7 @@ from torch import Tensor
 from maskless._core.mask import Activation, Draw
 from maskless._ops.elementwise import AlphaForward, ApplyBits, DropoutBackward, DropoutForward
 from maskless.torch._runtime.checks import check_optional
-from maskless.torch._runtime.launch import Run, new, new_row
+from maskless.torch._runtime.launch import Run, new, new_contiguous
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, plus, promoted
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -75,7 +75,7 @@ class BiasDropoutAdd(Operation):
 
     def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
         dy = grads[0]
-        run(call := DropoutBackward(dy=dy, dx=new(wanted[0] or dy.dtype), dbias=new_row(wanted[1])), draw)
+        run(call := DropoutBackward(dy=dy, dx=new(wanted[0] or dy.dtype), dbias=new_contiguous(wanted[1])), draw)
         return call.dx, call.dbias, None
 
     def composed(self, drop: Drop, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
@@ -102,7 +102,7 @@ class BiasActDropout(Operation):
         return (call.out,)
 
     def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
-        (x, bias), dbias = saved, new_row(wanted[1])
+        (x, bias), dbias = saved, new_contiguous(wanted[1])
         call = DropoutBackward(x=x, dy=grads[0], bias=bias, dx=new(x.dtype), dbias=dbias, activation=self.activation)
         run(call, draw)
         return call.dx, call.dbias

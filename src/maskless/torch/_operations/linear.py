@@ -10,8 +10,9 @@ from torch import Tensor
 
 from maskless._core.mask import EVERYWHERE, Draw
 from maskless._ops.elementwise import DropoutForward
+from maskless._ops.linear import LARGEST_RANK, LinearBackward, LinearForward
 from maskless._ops.signature import New
-from maskless.torch._runtime.launch import Run, allocate, only_allocate
+from maskless.torch._runtime.launch import Run, allocate, new_contiguous, only_allocate, uses_cpu_kernels
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, working_dtype
 
 _THIN = 64  # output features
@@ -32,6 +33,9 @@ class DropoutLinear(Operation):
 
     def forward(self, run: Run, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         x, weight, bias = inputs
+        if run is not only_allocate and _has_kernel(x, weight):
+            run(call := LinearForward(x=x, weight=weight, bias=bias, out=new_contiguous(weight.dtype)), draw)
+            return (call.out,)
         out = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=weight.dtype)
         if run is not only_allocate:
             factor = weight.to(product_dtype(weight))
@@ -44,6 +48,13 @@ class DropoutLinear(Operation):
         x, weight = saved
         if run is only_allocate:
             return x.new_empty(x.shape), weight.new_empty(weight.shape), weight.new_empty(weight.shape[:1])
+        if _has_kernel(x, weight):
+            call = LinearBackward(
+                x=x, weight=weight, dy=grads[0], dx=new_contiguous(wanted[0]), dweight=new_contiguous(wanted[1])
+            )
+            if wanted[0] or wanted[1]:
+                run(call, draw)
+            return call.dx, call.dweight, as_rows(grads[0]).sum(0).to(weight.dtype) if wanted[2] else None
         factor = weight.to(product_dtype(weight))
         dy, dweight = as_rows(grads[0]).to(factor.dtype), factor.new_zeros(factor.shape)
         dx: Any = _contiguous_like(x, x.dtype) if wanted[0] else None
@@ -62,6 +73,11 @@ class DropoutLinear(Operation):
 
     def stand_ins(self, saved: Tensors, grads: Tensors, wanted: Wanted) -> Tensors:
         return *saved, saved[1].new_zeros(saved[1].shape[:1])
+
+
+def _has_kernel(x: Tensor, weight: Tensor) -> bool:
+    is_small = weight.numel() > 0 and weight.shape[0] <= LARGEST_RANK and torch.float64 not in (x.dtype, weight.dtype)
+    return is_small and not uses_cpu_kernels(x)
 
 
 def product_dtype(weight: Tensor) -> torch.dtype:

@@ -8,7 +8,7 @@ from torch import Tensor
 from maskless._core.mask import Draw
 from maskless._ops.norm import NormBackward, NormForward
 from maskless.torch._runtime.checks import check_axes, check_optional
-from maskless.torch._runtime.launch import Run, new, new_row
+from maskless.torch._runtime.launch import Run, new, new_contiguous
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, plus, promoted, working_dtype
 
 
@@ -24,6 +24,10 @@ class DropoutAddNorm(Operation):
     eps: float
     centred: bool
     widens: bool  # whether a 16-bit norm becomes float32, as under CUDA's autocast
+    out_dtype: torch.dtype | None = None
+
+    def _dtype(self, h: torch.dtype) -> torch.dtype:
+        return self.out_dtype or (working_dtype(h) if self.widens else h)
 
     def check(self, inputs: Tensors) -> None:
         x, x_bias, residual, weight, bias = inputs
@@ -39,7 +43,7 @@ class DropoutAddNorm(Operation):
             residual=residual,
             weight=weight,
             bias=bias,
-            out=new(working_dtype(h.dtype), "contiguous") if self.widens else h,
+            out=new(self._dtype(h.dtype), "contiguous"),
             h=h,
             eps=self.eps,
             centred=self.centred,
@@ -56,9 +60,9 @@ class DropoutAddNorm(Operation):
             weight=weight,
             dx=new(wanted[0] or h.dtype),
             dresidual=new(wanted[2]) if wanted[2] else None,
-            dx_bias=new_row(wanted[1]),
-            dweight=new_row(wanted[3]),
-            dbias=new_row(wanted[4]),
+            dx_bias=new_contiguous(wanted[1]),
+            dweight=new_contiguous(wanted[3]),
+            dbias=new_contiguous(wanted[4]),
             eps=self.eps,
             centred=self.centred,
         )
@@ -72,7 +76,7 @@ class DropoutAddNorm(Operation):
         if self.centred:
             wide = wide - wide.mean(-1, keepdim=True)
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
-        return plus(normed if weight is None else normed * weight, bias).to(wide.dtype if self.widens else h.dtype), h
+        return plus(normed if weight is None else normed * weight, bias).to(self._dtype(h.dtype)), h
 
     def stand_ins(self, saved: Tensors, grads: Tensors, wanted: Wanted) -> Tensors:
         h, weight = saved

@@ -14,6 +14,7 @@ from maskless._front.frameworks import torch_host
 from maskless._ops import plan
 from maskless._ops.problem import Host
 from maskless._ops.signature import New
+from maskless.torch._internals import runs_while_tracing
 
 Run = Callable[[plan.Call, Draw], None]  # `launch`, or `only_allocate`
 
@@ -56,6 +57,15 @@ HOST = dataclasses.replace(torch_host(), allocate=allocate)
 _SHAPES_ONLY = Host(allocate=functools.partial(allocate, is_real=False))
 
 
+def uses_cpu_kernels(x: Tensor) -> bool:
+    return x.is_cpu and not _is_triton_forced()
+
+
+@runs_while_tracing
+def _is_triton_forced() -> bool:
+    return plan.backend_setting() in ("triton", b"triton")
+
+
 def launch(call: plan.Call, draw: Draw) -> None:
     plan.run(call, draw, HOST)
 
@@ -65,5 +75,5 @@ def only_allocate(call: plan.Call, draw: Draw) -> None:
     plan.allocate_outputs(call, _SHAPES_ONLY)
 
 
-def new_row(dtype: torch.dtype | None) -> Any:
+def new_contiguous(dtype: torch.dtype | None) -> Any:
     return None if dtype is None else New(dtype, "contiguous")

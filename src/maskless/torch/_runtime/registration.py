@@ -18,7 +18,13 @@ from maskless.torch._runtime.tools import OVERLOAD, operator_named
 from maskless.torch._runtime.traced import WANTED
 
 _DRAW = ("float p", "float kept_scale", "int[] shared_axes", "SymInt[] whole", "SymInt[] start")
-_SCHEMA_TYPES: dict[Any, str] = {float: "float", float | None: "float?", bool: "bool", Activation: "str"}
+_SCHEMA_TYPES: dict[Any, str] = {
+    float: "float",
+    float | None: "float?",
+    bool: "bool",
+    Activation: "str",
+    torch.dtype | None: "ScalarType?",
+}
 
 
 class _Direction:
@@ -106,7 +112,10 @@ def _define(kind: type[Operation], backward: bool) -> None:
         return list(Registered.apply(direction, *tensors))
 
     name = f"{_name(kind, backward)}.{OVERLOAD}"
-    options = [f"{_SCHEMA_TYPES[each.type]} {each.name}" for each in dataclasses.fields(kind)]
+    options = []
+    for field in dataclasses.fields(kind):
+        default = "=None" if field.default is None and not backward else ""  # programs exported without it still load
+        options.append(f"{_SCHEMA_TYPES[field.type]} {field.name}{default}")
     parameters = [kind.tensor_schema(backward), *_DRAW, *options, *(["int[] wanted"] if backward else [])]
     LIBRARY.define(f"{name}({', '.join(parameters)}) -> Tensor[]")
     LIBRARY.impl(name, functools.partial(kernel, launch), "CompositeExplicitAutograd")

@@ -39,6 +39,8 @@ def _linear_backward(x: Tensor, weight: Tensor, *rest: Any, out_val: Any) -> int
 _FLOPS: dict[str, Callable[..., int]] = {
     "attention": _attention,
     "attention_backward": _attention_backward,
+    "flash_attention": _attention,
+    "flash_attention_backward": _attention_backward,
     "dropout_linear": _linear,
     "dropout_linear_backward": _linear_backward,
 }

@@ -1,8 +1,10 @@
-"""The activations and their gradients."""
+"""Arithmetic that the kernels share: the activations and their gradients, and matrix products."""
 
 import triton
 import triton.language as tl
 from triton.language import tensor
+
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -49,4 +51,22 @@ def activation_gradient(x: tensor, dy: tensor, ACTIVATION: tl.constexpr) -> tens
     else:
         gate, slope = _gate(x, ACTIVATION)
         result = dy * (gate + x * slope)
+    return result
+
+
+@triton.jit
+def exp(x: tensor) -> tensor:
+    """In float32 it gives 0 in place of subnormal numbers, which saves three instructions."""
+    return tl.exp(x) if x.dtype.is_fp64() else tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def product(left: tensor, right: tensor, total: tensor, BACKEND: tl.constexpr) -> tensor:
+    """`total + left @ right` in float32; `total` may be None. Three TF32 products are as exact as one in float32."""
+    if BACKEND == "interpreter":  # it would multiply the bit patterns of bfloat16 numbers
+        result = tl.dot(left.to(tl.float32), right.to(tl.float32), total)
+    elif left.dtype.is_fp32():
+        result = tl.dot(left, right, total, input_precision="tf32x3" if BACKEND == "cuda" else "ieee")
+    else:
+        result = tl.dot(left, right, total)
     return result

@@ -1,0 +1,68 @@
+"""Each kernel's block shapes. All fit in the 99 KiB of shared memory of sm_86, and so in that of sm_80 and sm_90.
+
+They were chosen by instruction counts and register use. `make gpu-sweep` times the alternatives on a GPU.
+"""
+
+from typing import NamedTuple
+
+
+class Block(NamedTuple):
+    rows: int  # or queries
+    columns: int  # or keys
+    warps: int = 4
+    stages: int = 1  # of a loop's loads that are in flight
+
+
+Table = dict[int, Block]  # by the largest size that an entry serves. The last also serves all that are larger
+
+TABLES: dict[str, Table] = {
+    # By the row's width:
+    "flat": {0: Block(1, 4096)},
+    "elementwise": {8: Block(256, 8), 64: Block(64, 64), 256: Block(16, 256)},
+    "elementwise down": {4: Block(512, 4), 16: Block(128, 16), 64: Block(64, 64)},
+    "norm": {
+        32: Block(64, 32),
+        256: Block(4, 256, 1),
+        512: Block(2, 512, 1),
+        1024: Block(1, 1024, 1),
+        2048: Block(1, 2048, 2),
+        4096: Block(1, 4096, 4),
+        8192: Block(1, 8192, 8),
+    },
+    "norm backward": {
+        32: Block(64, 32),
+        256: Block(8, 256),
+        512: Block(4, 512),
+        1024: Block(2, 1024),
+        2048: Block(1, 2048),
+        4096: Block(1, 4096, 8),
+        8192: Block(1, 8192, 16),
+    },
+    "softmax": {
+        32: Block(16, 32, 1),
+        128: Block(8, 128, 1),
+        256: Block(4, 256, 1),
+        512: Block(2, 512, 1),
+        1024: Block(1, 1024, 1),
+        2048: Block(1, 2048, 2),
+        4096: Block(1, 4096, 4),
+        8192: Block(1, 8192, 8),
+    },
+    "long rows": {0: Block(1, 4096, 8)},
+    "sums": {0: Block(32, 32)},
+    # By the bytes of one column of the weight:
+    "linear forward": {32: Block(32, 128, 4, 3), 128: Block(32, 128, 4, 2), 256: Block(32, 64, 4, 2)},
+    "linear backward": {32: Block(32, 128, 4, 2), 128: Block(32, 64, 4, 2), 256: Block(16, 64, 4, 2)},
+    # By the bytes of one head's key or value, for 16-bit data:
+    "attention forward": {128: Block(128, 64, 8, 3), 256: Block(128, 32, 8, 3), 512: Block(64, 32, 4, 1)},
+    "attention queries": {128: Block(128, 64, 8, 3), 256: Block(64, 32, 4, 2), 512: Block(32, 32, 8, 1)},
+    "attention keys": {128: Block(128, 64, 8, 2), 256: Block(64, 32, 4, 2), 512: Block(32, 32, 8, 1)},
+    "attention mask": {256: Block(64, 64, 4, 1), 512: Block(32, 32, 4, 1)},
+    # The same for all four kernels in float32:
+    "attention float32": {256: Block(64, 32, 4, 1), 512: Block(16, 32, 4, 1), 1024: Block(16, 16, 4, 1)},
+}
+
+
+def block_for(table: str, size: int = 0) -> Block:
+    entries = TABLES[table]
+    return entries[min((limit for limit in entries if size <= limit), default=max(entries))]

@@ -1,0 +1,120 @@
+"""A linear layer of low rank on a dropped input. Each direction reads the input once, and drops it in registers."""
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from maskless._gpu.blocks import block_for
+from maskless._gpu.kernels.functions import product
+from maskless._gpu.kernels.memory import Operand, Tile, divide, load, narrow, real_number, row_bases, store
+from maskless._gpu.kernels.philox import keep_tile, read_draw
+from maskless._gpu.kernels.sums import with_sums
+from maskless._gpu.kernels.walk import Loops, Walk, blocks_of, element_strides, operand_of, tile_at
+from maskless._gpu.runtime.work import Key, Settings, Stage, Work
+from maskless._ops.linear import LinearBackward
+from maskless._ops.problem import Problem
+
+
+def lay_out(problem: Problem, settings: Settings) -> Work:
+    layouts, is_backward = problem.layouts, problem.form.signature is LinearBackward
+    weight, sums = layouts["weight"], [name for name in layouts if name == "dweight"]
+    ranks = max(16, triton.next_power_of_2(weight.shape[0]))
+    block = block_for("linear backward" if is_backward else "linear forward", ranks * weight.itemsize)
+    if settings.backend == "hip":
+        block = block._replace(stages=1)
+    loops = Loops(problem, [name for name in layouts if name in ("x", "dx", "out", "dy")], settings, True)
+    cut = loops.cut(block, whole_rows=not is_backward, is_summed=bool(sums))
+    row_step, column_step = (stride // weight.itemsize for stride in weight.strides)
+    arguments = cut.arguments | {"weight": operand_of("weight", column_step, row_step, [0])}
+    if "bias" in layouts:
+        arguments["bias"] = operand_of("bias", element_strides(problem, "bias")[-1], 0, [0])
+    arguments |= {"RANK": weight.shape[0], "RANKS": ranks}
+    stage = Stage(linear_backward if is_backward else linear_forward, cut.programs, block, arguments)
+    return with_sums(stage, problem, settings, sums, cut.groups)
+
+
+@triton.jit
+def _load_weight(weight: Operand, tile: Tile, RANK: tl.constexpr, RANKS: tl.constexpr) -> tensor:
+    ranks = tl.arange(0, RANKS)[:, None]
+    places = weight.base + ranks.to(tl.int64) * weight.row_step + tile.columns * weight.column_step
+    return tl.load(places, (ranks < RANK) & tile.has_column, 0.0)
+
+
+@triton.jit
+def _narrow_rows(operand: Operand, tile: Tile, walk: Walk, RANK: tl.constexpr, RANKS: tl.constexpr) -> tl.tuple:
+    """The addresses of the tile's rows of the result or of its gradient, and which of them exist."""
+    ranks = tl.arange(0, RANKS)[None, :]
+    return row_bases(operand, tile) + ranks.to(tl.int64) * operand.column_step, (tile.rows < walk.rows) & (ranks < RANK)
+
+
+@triton.jit
+def _dropped(x: Operand, tile: Tile, keep: tensor, DTYPE: tl.constexpr) -> tensor:
+    """Not yet scaled: scaling the product is cheaper, and rounds less."""
+    values = load(x, tile)
+    return narrow(tl.where(keep, values, tl.zeros_like(values)), DTYPE)
+
+
+@triton.jit
+def linear_forward(
+    x: Operand,
+    weight: Operand,
+    bias: Operand,
+    out: Operand,
+    rng: Key,
+    index: Operand,
+    walk: Walk,
+    threshold: tensor,
+    kept_scale: tensor,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    draw, block = read_draw(rng, threshold), tl.program_id(0)
+    total = tl.zeros((FORM.rows, RANKS), tl.float32)
+    for number in range(tl.cdiv(walk.columns, FORM.columns).to(tl.int32)):
+        tile = tile_at(walk, block, tl.cast(number, tl.int64) * FORM.columns, FORM)
+        factor = _load_weight(weight, tile, RANK, RANKS)
+        dropped = _dropped(x, tile, keep_tile(index, tile, draw, FORM), factor.dtype)
+        total = product(dropped, tl.trans(factor), total, FORM.backend)
+    total *= real_number(kept_scale, tl.float32)
+    if bias is not None:
+        ranks = tl.arange(0, RANKS)[None, :]
+        total += tl.load(bias.base + ranks.to(tl.int64) * bias.column_step, ranks < RANK).to(tl.float32)
+    places, exists = _narrow_rows(out, tile_at(walk, block, 0, FORM), walk, RANK, RANKS)
+    tl.store(places, total.to(out.base.dtype.element_ty), exists)
+
+
+@triton.jit
+def linear_backward(
+    x: Operand,
+    weight: Operand,
+    dy: Operand,
+    dx: Operand,
+    dweight: tensor,
+    rng: Key,
+    index: Operand,
+    walk: Walk,
+    threshold: tensor,
+    kept_scale: tensor,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    draw, scale = read_draw(rng, threshold), real_number(kept_scale, tl.float32)
+    group, across = divide(tl.program_id(0), walk.across)
+    first, stop = blocks_of(walk, group)
+    columns = tile_at(walk, first, across * FORM.columns, FORM)
+    factor, total = _load_weight(weight, columns, RANK, RANKS), tl.zeros((RANKS, FORM.columns), tl.float32)
+    for block in range(first, stop):
+        tile = tile_at(walk, block, across * FORM.columns, FORM)
+        places, exists = _narrow_rows(dy, tile, walk, RANK, RANKS)
+        upstream, keep = narrow(tl.load(places, exists, 0.0), factor.dtype), keep_tile(index, tile, draw, FORM)
+        if dweight is not None:
+            total = product(tl.trans(upstream), _dropped(x, tile, keep, factor.dtype), total, FORM.backend)
+        if dx is not None:
+            gradient = (product(upstream, factor, None, FORM.backend) * scale).to(dx.base.dtype.element_ty)
+            store(dx, tile, tl.where(keep, gradient, tl.zeros_like(gradient)))
+    if dweight is not None:
+        ranks = tl.arange(0, RANKS)[:, None]
+        partials = dweight + (group * RANK + ranks) * walk.columns + columns.columns
+        tl.store(partials, total * scale, (ranks < RANK) & columns.has_column)

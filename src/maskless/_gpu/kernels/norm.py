@@ -1,0 +1,251 @@
+"""Dropout, a residual and a layer or RMS norm. A row is held in registers, or if too wide, read once for each pass."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from maskless._gpu.blocks import block_for
+from maskless._gpu.kernels.memory import Operand, Tile, load, load_row, narrow, real_number, store
+from maskless._gpu.kernels.philox import Draw, keep_tile, read_draw
+from maskless._gpu.kernels.sums import add_to_partial, row_sums, store_partial, with_sums
+from maskless._gpu.kernels.walk import Loops, Walk, blocks_of, tile_at
+from maskless._gpu.runtime.work import Key, Settings, Stage, Work
+from maskless._ops.norm import NormBackward
+from maskless._ops.problem import Problem
+
+
+def lay_out(problem: Problem, settings: Settings) -> Work:
+    sums, width = row_sums(problem), problem.shape[-1]
+    loops = Loops(problem, [name for name in problem.layouts if name not in sums], settings, last_axis_inside=True)
+    block = block_for("norm backward" if problem.form.signature is NormBackward else "norm", width)
+    is_held = width <= block.columns
+    cut = loops.cut(block if is_held else block_for("long rows"), whole_rows=True, is_summed=bool(sums))
+    kernel = norm_backward if problem.form.signature is NormBackward else norm_forward
+    arguments = cut.arguments | {"CENTRED": problem.operands.centred, "HELD": is_held}
+    return with_sums(Stage(kernel, cut.programs, cut.block, arguments), problem, settings, sums, cut.groups)
+
+
+class _Statistics(NamedTuple):
+    mean: tensor
+    error: tensor  # of that mean, from rounding. It matters in rows far from zero, unless they have only 16 bits
+    reciprocal: tensor  # of the deviation
+
+
+@triton.jit
+def _sums(values: tensor) -> tensor:
+    return tl.sum(values, 1, keep_dims=True)
+
+
+@triton.jit
+def _reciprocal_root(value: tensor) -> tensor:
+    return 1.0 / tl.sqrt(value) if value.dtype.is_fp64() else tl.rsqrt(value)
+
+
+@triton.jit
+def _standardise(stored: tensor, tile: Tile, width: tensor, eps: tensor, CENTRED: tl.constexpr) -> tl.tuple:
+    """For whole rows, with 0 outside the tensor: their mean becomes 0 and their variance 1. Also give the factor."""
+    centred, share = stored.to(eps.dtype), 1.0 / width.to(eps.dtype)
+    if CENTRED:
+        centred = tl.where(tile.has_column, centred - _sums(centred) * share, 0.0)
+        if stored.dtype.primitive_bitwidth > 16:  # see `_Statistics.error`
+            centred = tl.where(tile.has_column, centred - _sums(centred) * share, 0.0)
+    reciprocal = _reciprocal_root(_sums(centred * centred) * share + eps)
+    return centred * reciprocal, reciprocal
+
+
+@triton.jit
+def _statistics(
+    h: Operand, walk: Walk, block: tensor, eps: tensor, CENTRED: tl.constexpr, FORM: tl.constexpr
+) -> _Statistics:
+    """For long rows. Sums are in float64, since they have thousands of terms."""
+    total = tl.zeros((FORM.rows, 1), tl.float64)
+    errors = tl.zeros((FORM.rows, 1), tl.float64)
+    squares = tl.zeros((FORM.rows, 1), tl.float64)
+    if CENTRED:
+        for start in range(0, walk.columns, FORM.columns):
+            total += _sums(load(h, tile_at(walk, block, start, FORM)).to(FORM.real))
+    mean = (total / walk.columns).to(FORM.real)
+    for start in range(0, walk.columns, FORM.columns):
+        tile = tile_at(walk, block, start, FORM)
+        centred = tl.where(tile.has_column, load(h, tile).to(FORM.real) - mean, 0.0)
+        squares += _sums(centred * centred)
+        if CENTRED:
+            errors += _sums(centred)
+    error = (errors / walk.columns).to(FORM.real)
+    variance = tl.abs((squares / walk.columns).to(FORM.real) - error * error)
+    return _Statistics(mean, error, _reciprocal_root(variance + eps))
+
+
+@triton.jit
+def _load_standard(h: Operand, tile: Tile, statistics: _Statistics) -> tensor:
+    centred = load(h, tile).to(statistics.mean.dtype) - statistics.mean - statistics.error
+    return tl.where(tile.has_element, centred * statistics.reciprocal, 0.0)
+
+
+@triton.jit
+def _weighted(values: tensor, weight: Operand, tile: Tile) -> tensor:
+    return values if weight is None else values * load_row(weight, tile).to(values.dtype)
+
+
+@triton.jit
+def _store_h(
+    x: Operand,
+    x_bias: Operand,
+    residual: Operand,
+    h: Operand,
+    tile: Tile,
+    keep: tensor,
+    scale: tensor,
+    FORM: tl.constexpr,
+) -> tensor:
+    """Return it as stored, which is how backward sees it."""
+    summed = load(x, tile).to(scale.dtype)
+    if x_bias is not None:
+        summed += load_row(x_bias, tile).to(scale.dtype)
+    summed = tl.where(keep, summed * scale, 0.0)
+    if residual is not None:
+        summed += load(residual, tile).to(scale.dtype)
+    stored = narrow(summed, h.base.dtype.element_ty)
+    if FORM.backend == "cuda" and stored.dtype.primitive_bitwidth == 16:  # or LLVM rounds again, one at a time
+        stored = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [stored], stored.dtype, True, 2)
+    store(h, tile, stored)
+    return stored
+
+
+@triton.jit
+def _store_out(out: Operand, weight: Operand, bias: Operand, tile: Tile, standard: tensor) -> None:
+    y = _weighted(standard, weight, tile)
+    if bias is not None:
+        y += load_row(bias, tile).to(y.dtype)
+    store(out, tile, y)
+
+
+@triton.jit
+def norm_forward(
+    x: Operand,
+    x_bias: Operand,
+    residual: Operand,
+    weight: Operand,
+    bias: Operand,
+    out: Operand,
+    h: Operand,
+    rng: Key,
+    index: Operand,
+    walk: Walk,
+    threshold: tensor,
+    kept_scale: tensor,
+    eps: tensor,
+    CENTRED: tl.constexpr,
+    HELD: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    draw, scale, block = read_draw(rng, threshold), real_number(kept_scale, FORM.real), tl.program_id(0)
+    if HELD:
+        tile = tile_at(walk, block, 0, FORM)
+        stored = _store_h(x, x_bias, residual, h, tile, keep_tile(index, tile, draw, FORM), scale, FORM)
+        standard, _ = _standardise(stored, tile, walk.columns.to(tl.int32), real_number(eps, FORM.real), CENTRED)
+        _store_out(out, weight, bias, tile, standard)
+    else:
+        for start in range(0, walk.columns, FORM.columns):
+            tile = tile_at(walk, block, start, FORM)
+            _store_h(x, x_bias, residual, h, tile, keep_tile(index, tile, draw, FORM), scale, FORM)
+        tl.debug_barrier()  # h is read back, perhaps by other threads
+        statistics = _statistics(h, walk, block, real_number(eps, FORM.real), CENTRED, FORM)
+        for start in range(0, walk.columns, FORM.columns):
+            tile = tile_at(walk, block, start, FORM)
+            _store_out(out, weight, bias, tile, _load_standard(h, tile, statistics))
+
+
+@triton.jit
+def _store_gradients(
+    through_norm: tensor,
+    dh: Operand,
+    dx: Operand,
+    dresidual: Operand,
+    index: Operand,
+    tile: Tile,
+    draw: Draw,
+    scale: tensor,
+    FORM: tl.constexpr,
+) -> tensor:
+    """Return `dx`, with 0 outside the tensor."""
+    gradient = through_norm if dh is None else through_norm + load(dh, tile).to(FORM.real)
+    if dresidual is not None:
+        store(dresidual, tile, gradient)
+    dropped = tl.where(keep_tile(index, tile, draw, FORM) & tile.has_element, gradient * scale, 0.0)
+    store(dx, tile, dropped)
+    return dropped
+
+
+@triton.jit
+def norm_backward(
+    h: Operand,
+    dy: Operand,
+    dh: Operand,
+    weight: Operand,
+    dx: Operand,
+    dresidual: Operand,
+    dx_bias: tensor,
+    dweight: tensor,
+    dbias: tensor,
+    rng: Key,
+    index: Operand,
+    walk: Walk,
+    threshold: tensor,
+    kept_scale: tensor,
+    eps: tensor,
+    CENTRED: tl.constexpr,
+    HELD: tl.constexpr,
+    FORM: tl.constexpr,
+) -> None:
+    draw, scale, group = read_draw(rng, threshold), real_number(kept_scale, FORM.real), tl.program_id(0)
+    first, stop = blocks_of(walk, group)
+    if HELD:
+        width = walk.columns.to(tl.int32)
+        dx_sums = tl.zeros((FORM.rows, FORM.columns), FORM.real)
+        dweight_sums = tl.zeros((FORM.rows, FORM.columns), FORM.real)
+        dy_sums = tl.zeros((FORM.rows, FORM.columns), FORM.real)
+        for block in range(first, stop):
+            tile = tile_at(walk, block, 0, FORM)
+            upstream = load(dy, tile).to(FORM.real)
+            standard, reciprocal = _standardise(load(h, tile), tile, width, real_number(eps, FORM.real), CENTRED)
+            gradient = _weighted(upstream, weight, tile)
+            inner = gradient - standard * (_sums(gradient * standard) / width)
+            if CENTRED:
+                inner -= _sums(gradient) / width
+            dx_sums += _store_gradients(inner * reciprocal, dh, dx, dresidual, index, tile, draw, scale, FORM)
+            dweight_sums += tl.where(tile.rows < walk.rows, upstream * standard, 0.0)  # past the end, eps = 0 gives NaN
+            dy_sums += upstream
+        columns = tile_at(walk, first, 0, FORM)
+        if dx_bias is not None:
+            store_partial(dx_bias, group, walk.columns, columns, dx_sums)
+        if dweight is not None:
+            store_partial(dweight, group, walk.columns, columns, dweight_sums)
+        if dbias is not None:
+            store_partial(dbias, group, walk.columns, columns, dy_sums)
+    else:
+        for block in range(first, stop):
+            statistics = _statistics(h, walk, block, real_number(eps, FORM.real), CENTRED, FORM)
+            total = tl.zeros((FORM.rows, 1), tl.float64)
+            along = tl.zeros((FORM.rows, 1), tl.float64)
+            for start in range(0, walk.columns, FORM.columns):
+                tile = tile_at(walk, block, start, FORM)
+                gradient = _weighted(load(dy, tile).to(FORM.real), weight, tile)
+                along += _sums(gradient * _load_standard(h, tile, statistics))
+                if CENTRED:
+                    total += _sums(gradient)
+            mean, projection = (total / walk.columns).to(FORM.real), (along / walk.columns).to(FORM.real)
+            for start in range(0, walk.columns, FORM.columns):
+                tile = tile_at(walk, block, start, FORM)
+                upstream, standard = load(dy, tile).to(FORM.real), _load_standard(h, tile, statistics)
+                inner = (_weighted(upstream, weight, tile) - mean - standard * projection) * statistics.reciprocal
+                dropped = _store_gradients(inner, dh, dx, dresidual, index, tile, draw, scale, FORM)
+                if dx_bias is not None:
+                    add_to_partial(dx_bias, group, walk.columns, tile, dropped, block - first)
+                if dweight is not None:
+                    add_to_partial(dweight, group, walk.columns, tile, upstream * standard, block - first)
+                if dbias is not None:
+                    add_to_partial(dbias, group, walk.columns, tile, upstream, block - first)
+            tl.debug_barrier()  # the next turn reads these partial sums

@@ -1,0 +1,191 @@
+"""What the attention kernels share: one head's operands, and the scores of a block of queries and keys.
+
+Softmax ignores the order of the keys, so each block of them is taken in the order that gives a thread whole Philox
+calls (`shuffled_columns`).
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from maskless._gpu.kernels.functions import LOG2_E, product
+from maskless._gpu.kernels.memory import Divisor, Operand, plane_base
+from maskless._gpu.kernels.philox import Draw, keep_shuffled, shuffle, shuffled_columns
+
+
+@dataclass(frozen=True)
+class Form:
+    """What is compiled into an attention kernel."""
+
+    queries: int  # in a block
+    keys: int
+    key_width: int
+    value_width: int
+    drops: bool
+    is_aligned: bool  # whether each query's first mask index is a multiple of 8
+    folds_scale: bool  # into the exponent's multiply-add. That needs a positive scale, and no additive mask
+    mask_is_a_row: bool  # whether all queries share it, as they do a padding mask
+    backend: str
+
+    @property
+    def key_lanes(self) -> int:
+        return max(16, triton.next_power_of_2(self.key_width))
+
+    @property
+    def value_lanes(self) -> int:
+        return max(16, triton.next_power_of_2(self.value_width))
+
+
+class Heads(NamedTuple):
+    queries: Any
+    keys: Any
+    diagonal: Any  # the last key that the first query sees. Unless attention is causal, it is past the end
+    blocks: Divisor  # programs for each head
+    planes: Any  # a Divisor for each axis of heads. Those that share the summed output come first
+    sharing: Any  # how many heads share one
+
+
+class Matrix(NamedTuple):
+    """Steps have 32 bits if offsets within a block fit in that. 64-bit ones take so many registers that they spill."""
+
+    base: tensor
+    row_step: tensor
+    column_step: tensor
+
+
+@triton.jit
+def head_of(operand: Operand, head: tensor, heads: Heads) -> Matrix:
+    return Matrix(plane_base(operand, head, heads.planes), operand.row_step, operand.column_step)
+
+
+@triton.jit
+def _places(matrix: Matrix, first: tensor, rows: tensor, columns: tensor) -> tensor:
+    within = rows[:, None] * matrix.row_step + columns[None, :] * matrix.column_step
+    return matrix.base + tl.cast(first, tl.int64) * matrix.row_step + within
+
+
+@triton.jit
+def load_rows(
+    matrix: Matrix, first: tensor, rows: tensor, count: tensor, WIDTH: tl.constexpr, LANES: tl.constexpr
+) -> tensor:
+    """The rows `first + rows`, with 0 outside the matrix. `count` is None if they are known to exist."""
+    columns = tl.arange(0, LANES)
+    if count is None and WIDTH == LANES:
+        values = tl.load(_places(matrix, first, rows, columns))
+    else:
+        exists = (columns < WIDTH)[None, :]
+        if count is not None:
+            exists = exists & (rows < count - first)[:, None]
+        values = tl.load(_places(matrix, first, rows, columns), exists, 0.0)
+    return values
+
+
+@triton.jit
+def store_rows(matrix: Matrix, first: tensor, rows: tensor, count: tensor, values: tensor, WIDTH: tl.constexpr) -> None:
+    columns = tl.arange(0, values.shape[1])
+    exists = (rows < count - first)[:, None] & (columns < WIDTH)[None, :]
+    tl.store(_places(matrix, first, rows, columns), values.to(matrix.base.dtype.element_ty), exists)
+
+
+@triton.jit
+def mask_places(
+    mask: Matrix, first: tensor, start: tensor, heads: Heads, FORM: tl.constexpr, IS_ROW: tl.constexpr
+) -> tl.tuple:
+    """Addresses for the block of queries from `first` and of keys from `start`, and which of them exist."""
+    rows, columns = tl.arange(0, 1 if IS_ROW else FORM.queries), tl.arange(0, FORM.keys)
+    exists = (columns < heads.keys.to(tl.int32) - start)[None, :]
+    if not IS_ROW:
+        exists = exists & (rows < heads.queries.to(tl.int32) - first)[:, None]
+    return _places(mask, first, rows, columns) + tl.cast(start, tl.int64) * mask.column_step, exists
+
+
+@triton.jit
+def _load_mask(mask: Matrix, first: tensor, start: tensor, heads: Heads, FORM: tl.constexpr) -> tensor:
+    places, exists = mask_places(mask, first, start, heads, FORM, FORM.mask_is_a_row)
+    return tl.load(places, exists, float("-inf") if mask.base.dtype.element_ty.is_floating() else 0)
+
+
+@triton.jit
+def hides_block(mask: Matrix, first: tensor, start: tensor, heads: Heads, FORM: tl.constexpr) -> tensor:
+    values = _load_mask(mask, first, start, heads, FORM)
+    shown = values.to(tl.float32) != float("-inf") if mask.base.dtype.element_ty.is_floating() else values != 0
+    return tl.max(shown.to(tl.int32)) == 0
+
+
+@triton.jit
+def key_ranges(mask: Matrix, first: tensor, heads: Heads, FORM: tl.constexpr) -> tl.tuple:
+    """For a block of queries: its first block of keys, the first that needs bounds checks, and the end.
+
+    Blocks that are hidden whole are cut off both ends.
+    """
+    keys, last_seen = heads.keys.to(tl.int32), first + heads.diagonal.to(tl.int32)
+    low, high = tl.zeros((), tl.int32), tl.cdiv(tl.minimum(tl.maximum(last_seen + FORM.queries, 0), keys), FORM.keys)
+    if mask is not None:
+        while (low < high) & hides_block(mask, first, low * FORM.keys, heads, FORM):
+            low += 1
+        while (low < high) & hides_block(mask, first, tl.maximum(high - 1, 0) * FORM.keys, heads, FORM):
+            high -= 1
+    edge = tl.minimum(tl.maximum(last_seen + 1, 0), keys) // FORM.keys
+    return low, tl.minimum(tl.maximum(edge, low), high), high
+
+
+@triton.jit
+def scores_of(
+    q: tensor,
+    k: tensor,
+    mask: Matrix,
+    first: tensor,
+    start: tensor,
+    heads: Heads,
+    scale: tensor,
+    at_edge: tensor,
+    FORM: tl.constexpr,
+) -> tensor:
+    """Hidden ones are minus infinity. They are not yet scaled if `FORM.folds_scale`."""
+    scores = product(q, tl.trans(k), None, FORM.backend)
+    if not FORM.folds_scale:
+        scores *= scale
+    if mask is not None:
+        values = shuffle(_load_mask(mask, first, start, heads, FORM))
+        if mask.base.dtype.element_ty.is_floating():
+            scores += values.to(tl.float32)
+        else:
+            scores = tl.where(values != 0, scores, float("-inf"))
+    if at_edge:
+        last_seen = tl.minimum(
+            first + heads.diagonal.to(tl.int32) + tl.arange(0, FORM.queries), heads.keys.to(tl.int32) - 1
+        )
+        scores = tl.where(shuffled_columns(FORM.keys)[None, :] <= (last_seen - start)[:, None], scores, float("-inf"))
+    return scores
+
+
+@triton.jit
+def powers_of(scores: tensor, peak: tensor, less: tensor, scale: tensor, FORM: tl.constexpr) -> tensor:
+    """The exponentials of scores less their row's finite `peak`, divided by `2 ** less`."""
+    if FORM.folds_scale:
+        exponents = scores * (scale * LOG2_E) - (peak * (scale * LOG2_E) + less)
+    else:  # an additive mask may hold the lowest float32, which must not overflow
+        exponents = (scores - peak) * LOG2_E - less
+    return tl.exp2(exponents)
+
+
+@triton.jit
+def dropped(values: tensor, keep: tensor, FORM: tl.constexpr) -> tensor:
+    """The empty move stops LLVM from selecting after a rounding to 16 bits, where that takes three instructions."""
+    kept = tl.where(keep, values, 0.0)
+    if FORM.drops and FORM.backend == "cuda":
+        kept = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [kept], tl.float32, True, 1)
+    return kept
+
+
+@triton.jit
+def keep_block(scores: tensor, index: Matrix, first: tensor, start: tensor, draw: Draw, FORM: tl.constexpr) -> tensor:
+    if FORM.drops:
+        origins = index.base + (first + tl.arange(0, FORM.queries)).to(tl.int64) * index.row_step
+        keep = keep_shuffled(scores, origins, tl.cast(start, tl.int32) >> 3, draw, FORM.is_aligned)
+    else:
+        keep = tl.full((1, 1), 1, tl.int1)
+    return keep

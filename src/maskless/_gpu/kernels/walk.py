@@ -1,0 +1,173 @@
+"""Cuts a problem into tiles, and finds a program's tiles inside a kernel."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from maskless._core.layout import Axis, axes_of, merge_axes
+from maskless._core.mask import Ints, signed
+from maskless._gpu.blocks import Block
+from maskless._gpu.kernels.memory import Divisor, Operand, Tile, divide
+from maskless._gpu.runtime.work import Buffer, Constant, Eights, Settings
+from maskless._ops.problem import Problem
+
+# Enough to fill a large GPU. A program that adds to a column sum takes several turns, up to where float32 loses digits.
+_SUMMING_PROGRAMS, _MOST_TURNS = 1024, 32
+_INTERPRETED_TILE = 1 << 16  # the interpreter's cost is per tile
+
+
+@dataclass(frozen=True)
+class Form:
+    """What is compiled into a kernel that walks tiles."""
+
+    rows: int
+    columns: int
+    indexing: str  # how the mask index moves: "along" a row, "down" a column, "constant" or "scattered" in a row; or ""
+    is_aligned: bool  # whether each run of consecutive indices starts at a multiple of 8
+    has_spare_columns: bool  # seven or more past each row's end, so that a misaligned row needs no further draws
+    is_double: bool
+    backend: str
+
+    @property
+    def real(self) -> Any:
+        return tl.float64 if self.is_double else tl.float32
+
+
+class Walk(NamedTuple):
+    """A program takes `turns` blocks of rows, and one of the `across` blocks of their columns."""
+
+    columns: Any
+    rows: Any
+    across: Divisor
+    down: Divisor  # blocks of rows in a plane
+    planes: Any
+    blocks: Any  # of rows, in all planes
+    turns: Any
+
+
+@triton.jit
+def tile_at(walk: Walk, block: tensor, first_column: tensor, FORM: tl.constexpr) -> Tile:
+    plane, down = divide(block, walk.down)
+    first_column = tl.zeros((), tl.int64) + first_column
+    rows = down * FORM.rows + tl.arange(0, FORM.rows)[:, None]
+    offsets = tl.arange(0, FORM.columns)[None, :]
+    # Comparing in 32 bits takes one instruction, and not two.
+    inside = offsets < tl.minimum(walk.columns - first_column, FORM.columns).to(tl.int32)
+    return Tile(
+        plane,
+        walk.planes,
+        down * FORM.rows,
+        first_column,
+        rows,
+        first_column + offsets,
+        inside,
+        inside & (rows < walk.rows),
+    )
+
+
+@triton.jit
+def blocks_of(walk: Walk, group: tensor) -> tl.tuple:
+    """The range of a program's blocks of rows."""
+    first = group.to(tl.int64) * walk.turns
+    return first.to(tl.int32), tl.minimum(first + walk.turns, walk.blocks).to(tl.int32)
+
+
+def element_strides(problem: Problem, name: str) -> Ints:
+    return tuple(stride // problem.layouts[name].itemsize for stride in problem.strides(name))
+
+
+def count_of(size: int) -> int:
+    return size if size % 8 else Eights(size)
+
+
+def operand_of(name: str, column_step: int, row_step: int, plane_steps: Sequence[int], is_even: bool = True) -> Operand:
+    """Steps are marked as `Eights` all together or not at all, so that chance multiples make no new kernels."""
+    kind = Eights if is_even and not any(step % 8 for step in (row_step, *plane_steps)) else int
+    column = Constant(1) if column_step == 1 else column_step
+    return Operand(Buffer(name), column, kind(row_step), tuple(map(kind, plane_steps)))
+
+
+def counter_of(first: int, column_step: int, row_step: int, plane_steps: Sequence[int]) -> Operand:
+    return Operand(signed(first), signed(column_step), signed(row_step), tuple(map(signed, plane_steps)))
+
+
+class Loops:
+    """A problem's axes, each with the steps of some operands, of the mask index, and of the causal position."""
+
+    def __init__(self, problem: Problem, names: Sequence[str], settings: Settings, last_axis_inside: bool) -> None:
+        self._problem, self._names, self._settings = problem, names, settings
+        strides = [*(element_strides(problem, name) for name in names), problem.mask_steps, problem.position_steps]
+        axes, self._still = axes_of(problem.shape, strides), Axis(1, (0,) * len(strides))
+        if last_axis_inside and axes:
+            self.outer, self.columns = merge_axes(problem.in_memory_order(axes[:-1])), axes[-1]
+        else:
+            *self.outer, self.columns = merge_axes(problem.in_memory_order(axes)) or [self._still]
+        if self.columns.size == 1:  # its steps are never taken, so they may be the usual ones
+            self.columns = Axis(1, (1,) * (len(strides) - 1) + (0,))
+        self.indexing = {0: "constant", 1: "along"}.get(self.columns.steps[-2], "scattered")
+        if self.indexing == "scattered" and any(axis.steps[-2] == 1 for axis in self.outer):
+            self.indexing = "down"
+        if not settings.threshold:
+            self.indexing = ""
+
+    def _rows(self, block: Block) -> Axis:
+        """The innermost axis that fills its blocks well, or else the longest."""
+        if self.indexing == "down":
+            return next(axis for axis in self.outer if axis.steps[-2] == 1)
+        filling = (axis for axis in reversed(self.outer) if axis.size >= 8 * block.rows or not axis.size % block.rows)
+        return next(filling, max(self.outer, key=lambda axis: axis.size, default=self._still))
+
+    def cut(self, block: Block, whole_rows: bool, is_summed: bool) -> "Cut":
+        settings, columns, rows = self._settings, self.columns, self._rows(block)
+        if settings.is_interpreted:
+            block = _interpreted(block, columns.size, rows.size)
+        planes = [axis for axis in reversed(self.outer) if axis is not rows] or [self._still]
+        across, down = 1 if whole_rows else triton.cdiv(columns.size, block.columns), triton.cdiv(rows.size, block.rows)
+        blocks = down * math.prod(axis.size for axis in planes) if columns.size else 0
+        programs = 4 if settings.is_interpreted else _SUMMING_PROGRAMS
+        turns = min(max(1, triton.cdiv(blocks * across, programs)), _MOST_TURNS) if is_summed else 1
+
+        def steps(place: int) -> tuple[int, int, list[int]]:
+            return columns.steps[place], rows.steps[place], [axis.steps[place] for axis in planes]
+
+        run = rows if self.indexing == "down" else columns
+        starts = [settings.first_index, *(axis.steps[-2] for axis in (columns, rows, *planes) if axis is not run)]
+        is_aligned = self.indexing in ("along", "down") and not any(start % 8 for start in starts)
+        has_spare = whole_rows and self.indexing == "along" and not is_aligned and columns.size + 7 <= block.columns
+        is_even, divisors = columns.size % 8 == 0, tuple(Divisor.of(axis.size) for axis in planes)
+        arguments: dict[str, Any] = {name: operand_of(name, *steps(at), is_even) for at, name in enumerate(self._names)}
+        arguments |= settings.arguments()
+        arguments["index"] = counter_of(settings.first_index, *steps(-2))
+        arguments["walk"] = Walk(
+            count_of(columns.size), rows.size, Divisor.of(across), Divisor.of(down), divisors, blocks, turns
+        )
+        arguments["FORM"] = Form(
+            block.rows, block.columns, self.indexing, is_aligned, has_spare, self._problem.is_double, settings.backend
+        )
+        return Cut(block, triton.cdiv(blocks, turns), across, arguments, counter_of(0, *steps(-1)))
+
+
+class Cut(NamedTuple):
+    block: Block
+    groups: int  # of blocks of rows. Each has its own partial sums
+    across: int
+    arguments: dict[str, Any]
+    positions: Operand
+
+    @property
+    def programs(self) -> int:
+        return self.groups * self.across
+
+
+def _interpreted(block: Block, columns: int, rows: int) -> Block:
+    """Few tiles, but more than one where there is much to do."""
+    width = block.columns
+    if columns > 2 * block.columns:
+        width = min(triton.next_power_of_2(columns) // 2, _INTERPRETED_TILE)
+    height = min(max(block.rows, triton.next_power_of_2(rows) // 2), max(block.rows, _INTERPRETED_TILE // width))
+    return block._replace(rows=min(height, _INTERPRETED_TILE * 16 // width), columns=width)

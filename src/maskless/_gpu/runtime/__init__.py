@@ -1,0 +1,1 @@
+"""How a kernel's work is described, compiled and launched."""

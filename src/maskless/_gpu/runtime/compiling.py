@@ -1,0 +1,79 @@
+"""Compiles a stage. We, and not Triton's binder, say what is compiled in: the binder would specialise on lengths."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import triton
+from triton.compiler import ASTSource
+
+from maskless._gpu.runtime.work import Buffer, Constant, Eights, Key, Short, Stage, Unsigned
+
+_TYPES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "bool": "u1"}
+_TYPES |= {f"{kind}{bits}": f"{kind[0]}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
+Path = tuple[int, ...]  # an argument's place, and then a leaf's within it
+
+
+class Pointer(NamedTuple):
+    dtype: str
+    is_aligned: bool  # to 16 bytes
+
+
+class Variant(NamedTuple):
+    """All that a kernel's machine code depends on, beside the target."""
+
+    kernel: Any
+    types: tuple[Any, ...]
+    constants: tuple[tuple[Path, Any], ...]
+    multiples: tuple[tuple[Path, int], ...]
+    warps: int
+    stages: int
+
+
+def arguments_of(stage: Stage) -> dict[str, Any]:
+    """In the kernel's order."""
+    names = stage.kernel.arg_names
+    if unknown := stage.arguments.keys() - set(names):
+        raise TypeError(f"the kernel {stage.kernel.fn.__name__} must take every argument, lacks {unknown}")
+    given = stage.arguments | {"rng": Key(0, 0, Unsigned(0), Unsigned(0))}
+    return {name: given.get(name) for name in names}
+
+
+def map_leaves(function: Callable[[Any, Path], Any], tree: Any, path: Path = ()) -> Any:
+    if not isinstance(tree, tuple):
+        return function(tree, path)
+    return tuple.__new__(type(tree), [map_leaves(function, each, (*path, place)) for place, each in enumerate(tree)])
+
+
+def variant_of(stage: Stage, pointers: Mapping[str, Pointer]) -> Variant:
+    arguments, constants, multiples = arguments_of(stage), [], []
+    names = list(arguments)
+
+    def type_of(leaf: Any, path: Path) -> str:
+        if leaf is None or type(leaf) is Constant or names[path[0]].isupper():
+            constants.append((path, leaf.value if type(leaf) is Constant else leaf))
+            return "constexpr"
+        if type(leaf) is Buffer:
+            if pointers[leaf.name].is_aligned:
+                multiples.append((path, 16))
+            return f"*{_TYPES[pointers[leaf.name].dtype]}"
+        if type(leaf.value if type(leaf) is Short else leaf) is Eights:
+            multiples.append((path, 8))
+        return {int: "i64", Eights: "i64", Short: "i32", Unsigned: "u64"}[type(leaf)]
+
+    types = map_leaves(type_of, tuple(arguments.values()))
+    return Variant(stage.kernel, types, tuple(constants), tuple(multiples), stage.block.warps, stage.block.stages)
+
+
+def compile_variant(variant: Variant, target: Any = None) -> Any:
+    """By default for the current device."""
+    signature = dict(zip(variant.kernel.arg_names, variant.types, strict=True))
+    hints = {path: [["tt.divisibility", factor]] for path, factor in variant.multiples}
+    options = {"num_warps": variant.warps, "num_stages": variant.stages, "enable_fp_fusion": True}
+    return triton.compile(ASTSource(variant.kernel, signature, dict(variant.constants), hints), target, options)
+
+
+@functools.cache
+def loaded(variant: Variant, device: str) -> Any:
+    """`device` must be current, since a compiled kernel belongs to the first one that it runs on."""
+    return compile_variant(variant)

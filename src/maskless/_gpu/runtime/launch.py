@@ -1,0 +1,134 @@
+"""Runs a kernel's work on torch's device and stream. What is the same in each call is worked out once."""
+
+import ctypes
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+
+from maskless._core.mask import Draw, host_key, signed, threshold_of
+from maskless._gpu.runtime import compiling
+from maskless._gpu.runtime.work import Buffer, Constant, Key, Settings, Short, Stage, Work
+from maskless._ops.problem import Launch, Problem, Start
+
+_INTERPRETED = triton.knobs.runtime.interpret
+_MOST_PROGRAMS = 2**31 - 1
+
+
+def backend_for(device: torch.device) -> str:
+    if _INTERPRETED:
+        return "interpreter"
+    if device.type == "cpu":
+        raise ValueError("MASKLESS_BACKEND=triton needs data on a GPU, or TRITON_INTERPRET=1, got device cpu")
+    return "hip" if torch.version.hip else "cuda"
+
+
+class _Launcher:
+    """One stage, with its arguments laid out so that a call has only to put in the addresses and the key."""
+
+    def __init__(self, stage: Stage, dtypes: dict[str, str], device: torch.device) -> None:
+        if stage.programs > _MOST_PROGRAMS:
+            raise ValueError(f"the input must fit in {_MOST_PROGRAMS} blocks, got {stage.programs}")
+        self._stage, self._dtypes, self._device = stage, dtypes, device
+        arguments = compiling.arguments_of(stage)
+        self._template = [compiling.map_leaves(_plain, each) for each in arguments.values()]
+        self._key_place = list(arguments).index("rng") if "rng" in arguments else None
+        self._slots = []  # an argument's place, its buffer's place, and its other fields
+        for place, each in enumerate(self._template):
+            first, rest = (each[0], each[1:]) if isinstance(each, tuple) else (each, None)
+            if type(first) is Buffer:
+                self._slots.append((place, list(dtypes).index(first.name), rest))
+        self._runners: dict[Any, Any] = {}
+
+    def __call__(self, arrays: Sequence[Any], addresses: list[int], key: tuple[int, ...], misaligned: Any) -> None:
+        arguments = self._template.copy()
+        for place, source, rest in self._slots:
+            arguments[place] = addresses[source] if rest is None else (addresses[source], *rest)
+        if self._key_place is not None:
+            arguments[self._key_place] = key
+        (self._runners.get(misaligned) or self._load(addresses, misaligned))(*arguments)
+
+    def _load(self, addresses: list[int], misaligned: Any) -> Any:
+        pairs = zip(self._dtypes.items(), addresses, strict=True)
+        pointers = {name: compiling.Pointer(dtype, address % 16 == 0) for (name, dtype), address in pairs}
+        compiled = compiling.loaded(compiling.variant_of(self._stage, pointers), str(self._device))
+        self._runners[misaligned] = runner = compiled[self._stage.programs, 1, 1]
+        return runner
+
+
+class _Interpreter(_Launcher):
+    def __call__(self, arrays: Sequence[Any], addresses: list[int], key: tuple[int, ...], misaligned: Any) -> None:
+        arguments, dtypes = self._template.copy(), list(self._dtypes.values())
+        for place, source, rest in self._slots:
+            tensor = _as_tensor(arrays[source], addresses[source], dtypes[source])
+            arguments[place] = tensor if rest is None else type(arguments[place])(tensor, *rest)
+        if self._key_place is not None:
+            arguments[self._key_place] = Key(*map(signed, key))
+        self._stage.kernel[(self._stage.programs,)](*arguments)
+
+
+def _plain(leaf: Any, path: compiling.Path) -> Any:
+    if type(leaf) in (Constant, Short):
+        return int(leaf.value)
+    return int(leaf) if isinstance(leaf, int) and type(leaf) is not bool else leaf
+
+
+def _as_tensor(array: Any, address: int, dtype: str) -> torch.Tensor:
+    """The interpreter takes a tensor's address and dtype. A NumPy array gets a stand-in with both."""
+    if isinstance(array, torch.Tensor):
+        return array.detach()
+    return torch.frombuffer((ctypes.c_char * array.itemsize).from_address(address), dtype=getattr(torch, dtype))
+
+
+def _key_words(key: Any, device: torch.device) -> tuple[Any, tuple[int, ...]]:
+    """The tensor to keep alive, and the fields of a `Key`. The host never waits for a key that is on the device."""
+    if key is None or key.device != device or (_INTERPRETED and not key.is_cpu):
+        if key is not None and key.device != device and not key.is_cpu:
+            raise ValueError(f"rng must be on the CPU or on {device} like the input, got {key.device}")
+        return None, (0, 0, *host_key(key))
+    key = key.contiguous()
+    return key, (key.data_ptr(), key.numel(), 0, 0)
+
+
+def _start_of(work: Work, problem: Problem, device: torch.device) -> Start:
+    dtypes = {name: layout.dtype for name, layout in problem.layouts.items()}
+    dtypes |= {name: dtype for name, (_, dtype) in work.scratch.items()}
+    kind = _Interpreter if _INTERPRETED else _Launcher
+    launchers = [kind(stage, dtypes, device) for stage in work.stages if stage.programs]
+    scratch = [(max(1, length), getattr(torch, dtype)) for length, dtype in work.scratch.values()]
+    index = device.index
+
+    def start(arrays: Sequence[Any], addresses: list[int], key: Any) -> None:
+        if index is not None and index != torch.cuda.current_device():  # Triton launches on the current device
+            with torch.cuda.device(index):
+                return start(arrays, addresses, key)
+        key, words = (None, (0, 0, *key)) if type(key) is tuple else _key_words(key, device)
+        if scratch:
+            buffers = [torch.empty(length, dtype=dtype, device=device) for length, dtype in scratch]
+            arrays, addresses = [*arrays, *buffers], addresses + [each.data_ptr() for each in buffers]
+        misaligned = functools.reduce(operator.or_, addresses) % 16 and tuple(each % 16 > 0 for each in addresses)
+        for launcher in launchers:
+            launcher(arrays, addresses, words, misaligned)
+
+    return start
+
+
+def make_launch(problem: Problem, lay_out: Callable[[Problem, Settings], Work]) -> Launch:
+    device = torch.device(problem.layouts[problem.leader].device)
+    backend, names = backend_for(device), problem.form.signature.NUMBERS
+    for name, layout in problem.layouts.items():
+        if any(stride % layout.itemsize for stride in layout.strides):
+            raise ValueError(f"{name} must have strides of whole elements for Triton, got {layout.strides} bytes")
+
+    @functools.lru_cache(maxsize=16)
+    def bind(threshold: int, index: int, scale: float, *numbers: float) -> Start:
+        settings = Settings(threshold, index, scale, dict(zip(names, numbers, strict=True)), backend)
+        return _start_of(lay_out(problem, settings), problem, device)
+
+    def launch(draw: Draw, index: int, numbers: Sequence[float]) -> Start:
+        return bind(threshold_of(draw.p) if problem.drawn else 0, index, draw.scale, *numbers)
+
+    return launch

@@ -1,0 +1,35 @@
+"""`linear(dropout(x), weight, bias)` as one kernel, for a weight of few rows. Only the Triton back end has one."""
+
+from typing import Annotated, Any
+
+from maskless._core.mask import Ints
+from maskless._ops.signature import A, Input, N, Output, Role, Signature
+
+LARGEST_RANK = 64
+
+
+def _weights(call: Any, shape: Ints) -> Ints:
+    return (call.weight.shape[0], shape[-1])
+
+
+def _biases(call: Any, shape: Ints) -> Ints:
+    return (call.weight.shape[0],)
+
+
+def _results(call: Any, shape: Ints) -> Ints:
+    return (*shape[:-1], call.weight.shape[0])
+
+
+class LinearForward(Signature[A, N]):
+    x: Input[A]
+    weight: Annotated[A, Role(_weights)]
+    bias: Annotated[A, Role(_biases)] | None = None
+    out: Annotated[A, Role(_results, is_written=True)]
+
+
+class LinearBackward(Signature[A, N]):
+    x: Input[A]
+    weight: Annotated[A, Role(_weights)]
+    dy: Annotated[A, Role(_results)]
+    dx: Output[A] | None = None
+    dweight: Annotated[A, Role(_weights, is_written=True)] | None = None  # new and contiguous
