@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,10 +32,10 @@ def recorded(backend: str = "cuda") -> Iterator[list[compiling.Variant]]:
     """Inside, calls compute nothing, and note the kernels that they would load. Tensors may be on the CPU."""
     variants: list[compiling.Variant] = []
 
-    def note(variant: compiling.Variant, device: str) -> Any:
+    def note(variant: compiling.Variant, device: int | None) -> Any:
         if variant not in variants:
             variants.append(variant)
-        return defaultdict(lambda: lambda *arguments: None)
+        return lambda programs, arguments: None
 
     forget_launches()
     with (

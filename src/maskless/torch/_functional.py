@@ -22,7 +22,7 @@ from maskless.torch._operations.elementwise import (
     BiasDropoutAdd,
     Dropout,
 )
-from maskless.torch._runtime.checks import check_beside, check_draw, check_tensor, goes_to_torch, usual_draw
+from maskless.torch._runtime.checks import check_beside, check_draw, check_tensor, goes_to_torch, obstacle, usual_draw
 from maskless.torch._runtime.composed import flatten_draw, write_mask
 from maskless.torch._runtime.dispatch import dispatch
 from maskless.torch._runtime.keys import Rng, draw_key
@@ -50,9 +50,10 @@ def dropout(
     >>> dropout(torch.ones(8), 0.5, rng=0)
     tensor([2., 0., 2., 2., 2., 2., 2., 2.])
     """
-    customised = rng is not None or shard is not None or shared_axes != () or mode != "upscale_in_train"
-    if goes_to_torch(x, training, customised):
-        return F.dropout(x, p, training, inplace)
+    if type(x) is not Tensor or obstacle(x):
+        customised = rng is not None or shard is not None or shared_axes != () or mode != "upscale_in_train"
+        if goes_to_torch(x, training, customised):
+            return F.dropout(x, p, training, inplace)
     draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
     if not draw.p and draw.scale == 1:
         return x

@@ -48,7 +48,8 @@ _keys_of = _find("torch:_C._dispatch_keys")
 _thread_keys = _find("torch:_C._dispatch_tls_local_include_set")
 _parse_key = _find("torch:_C._dispatch_key_parse")
 _KeySet = _find("torch:_C.DispatchKeySet")
-_HAS_KEYS = all((_keys_of, _thread_keys, _parse_key, _KeySet, _find("torch:_C.DispatchKeySet.raw_repr")))
+_bits_of = _find("torch:_C.DispatchKeySet.raw_repr")
+_HAS_KEYS = all((_keys_of, _thread_keys, _parse_key, _KeySet, _bits_of))
 
 
 def _bits(*names: str) -> int:
@@ -92,13 +93,13 @@ def is_plain(tensors: Sequence[Any], key: Any = None) -> bool:
 
 def plain_layouts(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
     """All that an operation's choices can depend on of these tensors, or None unless `is_plain`."""
-    if _is_compiling() or forward_ad._current_level >= 0 or not _HAS_KEYS or _thread_keys().raw_repr() & _OTHER_BITS:
+    if _is_compiling() or forward_ad._current_level >= 0 or not _HAS_KEYS or _bits_of(_thread_keys()) & _OTHER_BITS:
         return None
     layouts: list[Any] = []
     for tensor in tensors:
         if tensor is None:
             layouts.append(None)
-        elif type(tensor) not in PLAIN_TYPES or _keys_of(tensor).raw_repr() & _OTHER_BITS:
+        elif type(tensor) not in PLAIN_TYPES or _bits_of(_keys_of(tensor)) & _OTHER_BITS:
             return None
         else:
             layouts += tensor.shape, tensor.stride(), tensor.dtype, tensor.is_cpu or tensor.device, tensor.requires_grad

@@ -35,7 +35,8 @@ def _dropout_add_norm(
     centred: bool, inputs: Sequence[Any], eps: float, prenorm: bool, out_dtype: Any, rng: Any, *draw: Any
 ) -> Any:
     x = inputs[0]
-    check_tensor("x", x)
+    if type(x) is not Tensor or x.is_nested:  # the operation checks the rest, once for each layout
+        check_tensor("x", x)
     if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype in FLOAT_DTYPES):
         raise TypeError(f"out_dtype must be torch's float32, float64, float16 or bfloat16, or None, got {out_dtype!r}")
     widens = autocast_widens("layer_norm" if centred else "rms_norm", x)

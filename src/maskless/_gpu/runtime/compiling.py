@@ -74,6 +74,16 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
 
 
 @functools.cache
-def loaded(variant: Variant, device: str) -> Any:
-    """`device` must be current, since a compiled kernel belongs to the first one that it runs on."""
-    return compile_variant(variant)
+def loaded(variant: Variant, device: int | None) -> Callable[[int, list[Any]], None]:
+    """Launches that many programs. `device` must be current: a compiled kernel belongs to the first that it runs on."""
+    compiled, driver, hooks = compile_variant(variant), triton.runtime.driver.active, triton.knobs.runtime
+    run, stream_of, index = compiled.run, driver.get_current_stream, driver.get_current_device()
+    function, metadata = compiled.function, compiled.packed_metadata
+
+    def launch(programs: int, arguments: list[Any]) -> None:
+        if getattr(hooks.launch_enter_hook, "calls", True) or getattr(hooks.launch_exit_hook, "calls", True):
+            compiled[programs, 1, 1](*arguments)
+        else:  # as Inductor does. Preparing for hooks that nobody has set takes an eighth of a small call
+            run(programs, 1, 1, stream_of(index), function, metadata, None, None, None, *arguments)
+
+    return launch

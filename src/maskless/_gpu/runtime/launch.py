@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-import operator
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +32,7 @@ class _Launcher:
     def __init__(self, stage: Stage, dtypes: dict[str, str], device: torch.device) -> None:
         if stage.programs > _MOST_PROGRAMS:
             raise ValueError(f"the input must fit in {_MOST_PROGRAMS} blocks, got {stage.programs}")
-        self._stage, self._dtypes, self._device = stage, dtypes, device
+        self._stage, self._programs, self._dtypes, self._device = stage, stage.programs, dtypes, device
         arguments = compiling.arguments_of(stage)
         self._template = [compiling.map_leaves(_plain, each) for each in arguments.values()]
         self._key_place = list(arguments).index("rng") if "rng" in arguments else None
@@ -49,14 +49,13 @@ class _Launcher:
             arguments[place] = addresses[source] if rest is None else (addresses[source], *rest)
         if self._key_place is not None:
             arguments[self._key_place] = key
-        (self._runners.get(misaligned) or self._load(addresses, misaligned))(*arguments)
+        (self._runners.get(misaligned) or self._load(addresses, misaligned))(self._programs, arguments)
 
     def _load(self, addresses: list[int], misaligned: Any) -> Any:
         pairs = zip(self._dtypes.items(), addresses, strict=True)
         pointers = {name: compiling.Pointer(dtype, address % 16 == 0) for (name, dtype), address in pairs}
-        compiled = compiling.loaded(compiling.variant_of(self._stage, pointers), str(self._device))
-        self._runners[misaligned] = runner = compiled[self._stage.programs, 1, 1]
-        return runner
+        self._runners[misaligned] = compiling.loaded(compiling.variant_of(self._stage, pointers), self._device.index)
+        return self._runners[misaligned]
 
 
 class _Interpreter(_Launcher):
@@ -67,7 +66,7 @@ class _Interpreter(_Launcher):
             arguments[place] = tensor if rest is None else type(arguments[place])(tensor, *rest)
         if self._key_place is not None:
             arguments[self._key_place] = Key(*map(signed, key))
-        self._stage.kernel[(self._stage.programs,)](*arguments)
+        self._stage.kernel[(self._programs,)](*arguments)
 
 
 def _plain(leaf: Any, path: compiling.Path) -> Any:
@@ -109,7 +108,7 @@ def _start_of(work: Work, problem: Problem, device: torch.device) -> Start:
         if scratch:
             buffers = [torch.empty(length, dtype=dtype, device=device) for length, dtype in scratch]
             arrays, addresses = [*arrays, *buffers], addresses + [each.data_ptr() for each in buffers]
-        misaligned = functools.reduce(operator.or_, addresses) % 16 and tuple(each % 16 > 0 for each in addresses)
+        misaligned = math.gcd(*addresses) % 16 and tuple(each % 16 > 0 for each in addresses)
         for launcher in launchers:
             launcher(arrays, addresses, words, misaligned)
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 import threading
 import warnings
 from collections.abc import Callable
@@ -21,10 +22,11 @@ Rng = int | Key | Tensor | torch.Generator | np.random.Generator | None
 class _PerThread(threading.local):
     @functools.cached_property
     def key(self) -> tuple[Callable[[int], Any], Any]:
-        """A way to fill two words with the numbers that `randint` would give, in half its time, and those words."""
+        """A way to fill two words with the numbers that `randint` would give, in half its time, and to read them."""
         with torch.inference_mode(False):
             tensor = torch.empty(2, dtype=torch.int64, device="cpu")
-        return tensor.random_, (ctypes.c_int64 * 2).from_address(tensor.data_ptr())
+        words = (ctypes.c_int64 * 2).from_address(tensor.data_ptr())
+        return tensor.random_, functools.partial(struct.Struct("2q").unpack, memoryview(words))
 
 
 _OWN = _PerThread()
@@ -38,9 +40,9 @@ def draw_key(rng: Any, like: Tensor, plain: bool) -> Any:
     """A plain call gets a CPU key as integers. A tensor is never the caller's, who may change it before backward."""
     if rng is None:
         if plain and like.is_cpu:
-            fill, words = _OWN.key
+            fill, read = _OWN.key
             fill(TORCH_WORD_LIMIT)
-            return words[0], words[1]
+            return read()
         return torch.randint(TORCH_WORD_LIMIT, (2,), device=like.device)
     if plain and type(rng) is int:
         return rng, 0

@@ -1,6 +1,7 @@
 """What an operation must define in order to get autograd, registration and transforms."""
 
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -31,6 +32,13 @@ def plus(tensor: Tensor, other: Tensor | None) -> Tensor:
     return tensor if other is None else tensor + other
 
 
+def picker(places: Sequence[int]) -> Callable[[Tensors], tuple[Any, ...]]:
+    """`operator.itemgetter`, but it always gives a tuple."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return (lambda tensors: (tensors[places[0]],)) if places else (lambda tensors: ())
+
+
 @dataclass
 class Operation:
     """A subclass's fields are its options, which become its operators' arguments."""
@@ -43,11 +51,13 @@ class Operation:
     reduces_rows: ClassVar[bool] = False  # whether the last axis must be whole on each device
 
     passed_place: ClassVar[int | None]
-    _saved_places: ClassVar[list[int]]  # among the inputs, followed by the outputs
+    to_save: ClassVar[
+        Any
+    ]  # picks the saved tensors from the inputs, followed by the outputs  # among the inputs, followed by the outputs
 
     def __init_subclass__(cls) -> None:
         cls.passed_place = cls.inputs.index(cls.passes_gradient_to) if cls.passes_gradient_to else None
-        cls._saved_places = [(cls.inputs + cls.outputs).index(name) for name in cls.saved]
+        cls.to_save = staticmethod(picker([(cls.inputs + cls.outputs).index(name) for name in cls.saved]))
 
     @classmethod
     def tensor_schema(cls, backward: bool) -> str:
@@ -86,6 +96,3 @@ class Operation:
     def follows(self, name: str, axis: int) -> bool:
         """Whether this input lines up with the first on this axis, as in broadcasting."""
         return True
-
-    def to_save(self, inputs: Tensors, outputs: Tensors) -> Iterable[Any]:
-        return map((*inputs, *outputs).__getitem__, self._saved_places)

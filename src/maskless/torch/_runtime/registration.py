@@ -65,7 +65,7 @@ class Registered(Function):
     def setup_context(ctx: Any, inputs: Tensors, output: Tensors) -> None:
         direction, *tensors, key = inputs
         ctx.direction, ctx.dtypes = direction, [None if tensor is None else tensor.dtype for tensor in tensors]
-        saved = tensors if direction.backward else direction.operation.to_save(tensors, output)
+        saved = tensors if direction.backward else direction.operation.to_save((*tensors, *output))
         # A checkpoint may run this route once and the plain one the other time, so both save the same tensors.
         ctx.own_key = (key,) if is_real((key,)) else ()
         ctx.save_for_backward(*saved, *(() if ctx.own_key else (key,)))

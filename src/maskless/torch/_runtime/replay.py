@@ -3,7 +3,6 @@
 Building a call and looking up its plan takes longer than a small kernel runs.
 """
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from maskless._ops import plan
 from maskless._ops.checks import refuse_freed
 from maskless._ops.signature import New
 from maskless.torch._runtime.launch import HOST, Run, allocator_of, launch
-from maskless.torch._runtime.operation import Tensors
+from maskless.torch._runtime.operation import Tensors, picker
 
 Perform = Callable[[Run, Draw, Tensors], Tensors]  # an operation's forward or backward
 Repeat = Callable[[Tensors, Any], Tensors]  # the same, as a function of the tensors and the key
@@ -51,8 +50,7 @@ def _recording(
         for each, extent, label in zip(operands[:count], known.extents, known.labels, strict=False)
     ]
     allocators = [allocator_of(each, operands[0]) for each in operands[count:]]
-    wanted = [places[id(each)] for each in results]
-    pick = operator.itemgetter(*wanted) if len(wanted) > 1 else lambda arrays: (arrays[wanted[0]],)
+    pick = picker([places[id(each)] for each in results])
 
     def repeat(tensors: Tensors, key: Any) -> Tensors:
         arrays, addresses = [], []

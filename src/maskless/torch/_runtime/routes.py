@@ -78,7 +78,7 @@ class Fused(Function):
         route, key = ctx.call = call
         outputs = route.forward(inputs, key)
         if route.saves:
-            ctx.save_for_backward(*route.operation.to_save(inputs, outputs))
+            ctx.save_for_backward(*route.operation.to_save((*inputs, *outputs)))
             if len(outputs) > 1:
                 ctx.set_materialize_grads(False)
         return outputs
