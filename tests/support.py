@@ -16,12 +16,15 @@ import maskless.torch
 
 DEVICE = os.environ.get("MASKLESS_TEST_DEVICE", "cpu")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+USES_TRITON = DEVICE != "cpu" or INTERPRETED
 VECTORS = json.loads((Path(__file__).parent / "vectors.json").read_text())
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 
 # The largest error, as a share of the expected value's magnitude plus that of a typical one.
 # For the 16-bit types it is two units in the last place, as the interpreter truncates where hardware rounds.
 TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 2**-9, "bfloat16": 2**-6}
+# Triton's attention also rounds the weights, and their gradients, before they go into a product.
+TOLERANCES |= {"float16 on the way": 2**-7, "bfloat16 on the way": 2**-4}
 
 
 def array(value):

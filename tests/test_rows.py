@@ -11,7 +11,7 @@ from maskless import Shard
 from maskless import _reference as reference
 from maskless.torch._operations import attention_tiles, linear
 from measuring import saved_bytes
-from support import DEVICE, INTERPRETED, array, assert_close, assert_equal, normal, tensor
+from support import DEVICE, INTERPRETED, USES_TRITON, array, assert_close, assert_equal, normal, tensor
 
 pytestmark = pytest.mark.kernels
 HEADS = 2 if INTERPRETED else 9
@@ -48,7 +48,8 @@ def check_attention(query, key, value, attn_mask=None, is_causal=False, enable_g
     dy = tensor(normal(out.shape, array(out).dtype, 9))
     expected = reference.attention_backward(array(dy), *arguments, **masking)
     for each, gradient, right in zip(inputs, torch.autograd.grad(out, inputs, dy), expected, strict=False):
-        assert_close(gradient, summed(right, each))
+        rounds_weights = USES_TRITON and query.itemsize == 2
+        assert_close(gradient, summed(right, each), f"{array(query).dtype} on the way" if rounds_weights else None)
     return out
 
 
@@ -116,7 +117,7 @@ def test_masks_that_hide_whole_blocks(kind, additive):
     check_attention(*leaves((2, 200, 8), (2, 330, 8), (2, 330, 8)), attn_mask)
 
 
-@pytest.mark.skipif(DEVICE == "cpu" and not INTERPRETED, reason="about the Triton kernels")
+@pytest.mark.skipif(not USES_TRITON, reason="about the Triton kernels")
 @pytest.mark.parametrize(
     "masking", [{"is_causal": True}, {"attn_mask": np.arange(1000) < 10}], ids=["causal", "padding"]
 )
@@ -265,8 +266,9 @@ def test_out_dtype(case, dtype, out_dtype):
     assert (array(out).dtype, array(same_h).dtype) == (out_dtype, dtype)
     assert_equal(same_h, h)
     assert_close(out, expected, "bfloat16")
-    for pair in zip(*(torch.autograd.grad(each.sin().sum(), inputs) for each in (out, expected)), strict=True):
-        assert_close(*pair, "bfloat16")
+    dy = tensor(normal((5, 40), "bfloat16", 9))
+    for pair in zip(*(torch.autograd.grad(each, inputs, dy.to(each.dtype)) for each in (out, expected)), strict=True):
+        assert_close(*pair)
     with pytest.raises(TypeError, match=r"out_dtype .* torch\.int32"):
         case.call(*inputs, 0.3, out_dtype=torch.int32)
 

@@ -10,7 +10,7 @@ import maskless.torch as ours
 from maskless import Key, Shard
 from maskless import _reference as reference
 from measuring import saved_bytes
-from support import DEVICE, DTYPES, INTERPRETED, array, assert_close, assert_equal, normal, tensor
+from support import DEVICE, DTYPES, INTERPRETED, USES_TRITON, array, assert_close, assert_equal, normal, tensor
 
 pytestmark = pytest.mark.kernels
 
@@ -208,7 +208,8 @@ def test_each_gradient_alone(case):
 def test_no_mask_is_saved(case):
     inputs = case.inputs((50, 40))
     norm_input = 50 * 40 * 4 if case in (cases.LAYER_NORM, cases.RMS_NORM) else 0
-    assert saved_bytes(lambda: case.call(*inputs, 0.3), excluding=inputs) == norm_input
+    statistics = 50 * 2 * 4 if case is cases.ATTENTION and USES_TRITON else 0
+    assert saved_bytes(lambda: case.call(*inputs, 0.3), excluding=inputs) == norm_input + statistics
 
 
 def test_in_place():

@@ -25,7 +25,7 @@ def store_partial(partials: tensor, group: tensor, width: tensor, tile: Tile, to
 @triton.jit
 def add_to_partial(partials: tensor, group: tensor, width: tensor, tile: Tile, values: tensor, turn: tensor) -> None:
     places = partials + group.to(tl.int64) * width + tile.columns
-    before = tl.load(places, tile.has_column & (turn > 0), 0.0)
+    before = tl.load(places, tile.columns < width * tl.minimum(turn, 1), 0.0)
     tl.store(places, before + tl.sum(values, 0, keep_dims=True), tile.has_column)
 
 
