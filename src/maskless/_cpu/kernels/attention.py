@@ -1,73 +1,45 @@
-"""Attention with dropout, forward and backward, one head at a time.
+"""Attention with dropout, forward and backward.
 
-A thread copies a head's keys and values into scratch memory in the working precision. It then takes a block of
-queries through all steps while the block's scores are in its cache. Backward computes the scores again.
+A thread copies a head's keys and values into scratch memory in the working precision: once, or if they are long, a
+chunk at a time. It takes a block of queries through all steps while the block's scores are in its cache. Backward
+computes the scores again.
 """
 
-import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-from maskless._core.layout import Layout, axes_of, merge_axes
-from maskless._cpu.codegen.memory import Access, Lanes, Row, store, vectors
-from maskless._cpu.codegen.simd import F32, F64, I64, Type, Value, constant, loop, minimum, subroutine
+from maskless._cpu.codegen.memory import Access, Lanes, Row, decode, store, vectors
+from maskless._cpu.codegen.simd import (
+    BIT,
+    F32,
+    F64,
+    I64,
+    Type,
+    Value,
+    Variable,
+    constant,
+    loop,
+    maximum,
+    minimum,
+    select,
+    subroutine,
+    when,
+    while_true,
+)
 from maskless._cpu.codegen.target import LANES
+from maskless._cpu.kernels.attention_cut import COUNTS, UNIT, Cut, Options, Scratch, cut_up
 from maskless._cpu.kernels.masks import Consecutive, Decisions, Drawn
 from maskless._cpu.kernels.matmul import Matrix, multiply, panels, transpose_into_panels
 from maskless._cpu.kernels.softmax import Rows, SoftmaxRow, visible_keys
-from maskless._cpu.runtime.launch import Arguments, Word, make_launch
+from maskless._cpu.runtime.launch import Arguments, in_turn, make_launch
 from maskless._cpu.runtime.tiling import accumulate, loop_table, move
 from maskless._ops.attention import AttentionBackward, AttentionForward
 from maskless._ops.problem import Launch, Problem
-from maskless._ops.signature import Form
 from maskless._ops.softmax import SoftmaxBackward, SoftmaxForward
 
-_BLOCK = 64  # queries; 32 and 128 were no faster at any length
-_ITEMS_WANTED = 64
-_ONE_THREAD = 1 << 17  # multiplications that take about as long as waking the other threads
 _ROWS_AHEAD = 8
-_Part = TypeVar("_Part")
-
-
-class _Options(NamedTuple):
-    operands: tuple[tuple[str, Access], ...]
-    form: Form
-    drawn: bool
-    is_double: bool
-
-
-class _Scratch(NamedTuple, Generic[_Part]):
-    """A thread's buffers: their sizes on the host, and matrices in the kernel."""
-
-    queries: _Part
-    upstream: _Part
-    results: _Part
-    scores: _Part
-    dscores: _Part
-    key_panels: _Part
-    value_panels: _Part
-    rows: _Part
-    dkey: _Part
-    dvalue: _Part
-    powers: _Part
-
-
-class _Cut(NamedTuple, Generic[Word]):
-    queries: Word
-    keys: Word
-    key_width: Word
-    value_width: Word
-    item_queries: Word
-    splits: Word
-    item_heads: Word
-    heads: Word
-    narrow_step: Word
-    wide_step: Word
-    loops: Word
-    offsets: _Scratch[Word]
-    row_steps: dict[str, Word]
-    column_steps: dict[str, Word]
 
 
 class _Operand(NamedTuple):
@@ -76,220 +48,338 @@ class _Operand(NamedTuple):
     access: Access
     matrix: Matrix
 
-    def from_row(self, first: Value) -> tuple[Access, Matrix]:
-        return self.access, Matrix(self.matrix.at(first), self.matrix.row_step, self.matrix.column_step)
+    def from_row(self, first: Value) -> "_Operand":
+        return self._replace(matrix=self.matrix.from_place(first, 0))
 
-    def row(self, number: Value) -> Row:
-        return Row(self.access, self.matrix.at(number), self.matrix.column_step, self.matrix.row_step)
+    def row(self, number: Value | int, column: Value | int = 0) -> Row:
+        return Row(self.access, self.matrix.at(number, column), self.matrix.column_step, self.matrix.row_step)
+
+
+class _Span(NamedTuple):
+    """A range of keys or of queries."""
+
+    start: Value
+    size: Value
+
+    @property
+    def stop(self) -> Value:
+        return self.start + self.size
 
 
 _Forward = AttentionForward[_Operand, Value]
 _Backward = AttentionBackward[_Operand, Value]
 
 
-def _access(problem: Problem, name: str) -> Access:
-    layout = problem.layouts[name]
-    is_single = layout.shape[-1:] == (1,) and not problem.roles[name].broadcasts
-    return Access(layout.dtype) if is_single else Access.of(layout.dtype, problem.strides(name)[-1])
-
-
-def _round_up(count: int, unit: int = 32) -> int:
-    return count + -count % unit
-
-
 def prepare(problem: Problem) -> Launch:
-    *leading, queries, keys = problem.shape
-    call: AttentionForward[Layout, None] | AttentionBackward[Layout, None] = problem.operands
-    layouts, backward, itemsize = problem.layouts, isinstance(call, AttentionBackward), 8 if problem.is_double else 4
-    key_width, value_width = call.key.shape[-1], call.value.shape[-1]
-    strides = {name: problem.strides(name) for name in layouts} | {"index": problem.index_steps}
-    loops = axes_of(tuple(leading), [steps[:-2] for steps in strides.values()])
-
-    # Heads that add to the same part of the mask's gradient go to one thread, in order.
-    summed = [place for place, role in enumerate(problem.roles.values()) if role.is_written and role.broadcasts]
-    sharing = [axis for axis in loops if any(not axis.steps[place] for place in summed)]
-    loops = merge_axes([axis for axis in loops if not any(axis is shared for shared in sharing)] + sharing)
-    heads, item_heads = math.prod(leading), max(1, math.prod(axis.size for axis in sharing))
-    if math.prod(problem.shape) * (key_width + value_width) <= _ONE_THREAD:
-        item_heads = max(1, heads)
-    item_queries = max(1, queries)
-    if not backward:
-        item_queries = max(4 * _BLOCK, _round_up(queries * heads // _ITEMS_WANTED, _BLOCK))
-    splits = max(1, -(-queries // item_queries))
-
-    # The 64 extra bytes keep a matrix's rows from competing for the same cache sets.
-    narrow_step = _round_up(max(key_width, value_width)) * itemsize + 64
-    wide_step = _round_up(keys) * itemsize + 64
-    block = min(_BLOCK, _round_up(queries, 8))
-    by_query, by_key, scores = block * narrow_step, _round_up(keys) * narrow_step, block * wide_step
-    sizes = _Scratch(by_query, by_query, by_query, scores, scores, by_key, by_key, by_key, by_key, by_key, wide_step)
-    if not backward:
-        sizes = sizes._replace(dscores=0, value_panels=0, dkey=0, dvalue=0)
-    cut = _Cut(
-        queries=queries,
-        keys=keys,
-        key_width=key_width,
-        value_width=value_width,
-        item_queries=item_queries,
-        splits=splits,
-        item_heads=item_heads,
-        heads=heads,
-        narrow_step=narrow_step,
-        wide_step=wide_step,
-        loops=len(loops),
-        offsets=_Scratch(*itertools.accumulate(sizes[:-1], initial=0)),
-        row_steps={name: steps[-2] for name, steps in strides.items()},
-        column_steps={name: steps[-1] for name, steps in strides.items()},
-    )
-
-    operands = tuple((name, _access(problem, name)) for name in layouts)
-    options = _Options(operands, problem.form, problem.drawn, problem.is_double)
+    options, cut, loops, shared_bytes, thread_bytes, most_threads = cut_up(problem)
+    items = math.prod(axis.size for axis in loops)
     return make_launch(
-        problem, attention, options, max(1, heads // item_heads * splits), cut, loop_table(loops), 0, sum(sizes)
+        problem, attention, options, items, cut, loop_table(loops), shared_bytes, thread_bytes, most_threads
     )
 
 
-def attention(options: _Options, block: Value) -> None:
+def attention(options: Options, block: Value) -> None:
     head = _Head(options, block)
-    for call, start, stop in head.each():
+    for call in head.each():
         if isinstance(call, AttentionBackward):
             head.backward(call)
         else:
-            head.forward(call, start, stop)
+            head.forward(call)
 
 
 @subroutine
-def _copy_in(
-    real: Type, working: Access, buffer: Matrix, access: Access, source: Matrix, rows: Value, width: Value
-) -> None:
+def _copy_in(real: Type, add: bool, buffer: _Operand, source: _Operand, rows: Value, width: Value) -> None:
     for number in loop(0, rows):
-        row = Row(access, source.at(number), source.column_step)
+        row, held = source.row(number), buffer.row(number)
         for at in vectors(constant(I64, 0), width):
-            row.prefetch(at, source.row_step * _ROWS_AHEAD)
-            Row(working, buffer.at(number)).store(Lanes(at.column, None), row.load(at, real))
+            row.prefetch(at, source.matrix.row_step * _ROWS_AHEAD)
+            whole = Lanes(at.column, None)
+            held.store(whole, row.load(at, real) + held.load(whole, real) if add else row.load(at, real))
 
 
 @subroutine
-def _copy_out(
-    working: Access, buffer: Matrix, access: Access, target: Matrix, rows: Value, width: Value, scale: Value
-) -> None:
+def _copy_out(buffer: _Operand, target: _Operand, rows: Value, width: Value, scale: Value) -> None:
     for number in loop(0, rows):
-        row = Row(access, target.at(number), target.column_step)
+        row = target.row(number)
         for at in vectors(constant(I64, 0), width):
-            row.prefetch(at, target.row_step * _ROWS_AHEAD)
-            row.store(at, Row(working, buffer.at(number)).load(Lanes(at.column, None), scale.element) * scale)
+            row.prefetch(at, target.matrix.row_step * _ROWS_AHEAD)
+            row.store(at, buffer.row(number).load(Lanes(at.column, None), scale.element) * scale)
+
+
+def _clear(matrix: Matrix, rows: Value | int) -> None:
+    for place in loop(matrix.address, matrix.at(rows), 64):
+        store(place, constant(I64, 0, 8))
 
 
 class _Head:
-    def __init__(self, options: _Options, block: Value) -> None:
-        self._access, self._form = dict(options.operands), options.form
+    def __init__(self, options: Options, block: Value) -> None:
+        self._options, self._access = options, dict(options.operands)
         self._real, self._working = (F64, Access("float64")) if options.is_double else (F32, Access("float32"))
         self._arguments = arguments = Arguments(block, [*self._access], len(options.form.signature.NUMBERS))
-        self._cut = cut = arguments.read(_Cut, [*self._access, "index"])
-        memory, itemsize = arguments.own_scratch(), 8 if options.is_double else 4
-        narrow = _Scratch(*(Matrix(memory + offset, cut.narrow_step, itemsize) for offset in cut.offsets))
-        self._scratch = narrow._replace(
-            scores=Matrix(narrow.scores.address, cut.wide_step, itemsize),
-            dscores=Matrix(narrow.dscores.address, cut.wide_step, itemsize),
-        )
+        self._cut = cut = arguments.read(Cut, [*self._access, "index"])
+        memory, self._itemsize = arguments.own_scratch(), 8 if options.is_double else 4
+        narrow = Scratch(*(Matrix(memory + offset, cut.narrow_step, self._itemsize) for offset in cut.offsets))
+        wide = {name: getattr(narrow, name)._replace(row_step=cut.wide_step) for name in ("scores", "dscores", "dmask")}
+        self._scratch = narrow._replace(**wide)
         decisions = Consecutive(Drawn(arguments)) if options.drawn else Decisions()
         self._softmax = SoftmaxRow(self._real, self._real, decisions, arguments.scale.to(self._real))
-        self._one = constant(self._real, 1.0)
+        self._one, self._all_keys = constant(self._real, 1.0), _Span(constant(I64, 0), cut.keys)
 
-    def each(self) -> Iterator[tuple[_Forward | _Backward, Value, Value]]:
-        """Move to each head of this thread's items, and give its operands and the range of its queries."""
-        arguments = self._arguments
+    def each(self) -> Iterator[_Forward | _Backward]:
+        """Move to each of this thread's items, and give its head's operands."""
+        arguments, cut = self._arguments, self._cut
+        counts = dict.fromkeys(COUNTS, constant(I64, 0)) | {"index": arguments.first_index}
         for item in arguments.items():
-            first, start = (
-                item // self._cut.splits * self._cut.item_heads,
-                item % self._cut.splits * self._cut.item_queries,
-            )
-            for head in loop(first, minimum(first + self._cut.item_heads, self._cut.heads)):
-                origins = move(
-                    arguments.addresses | {"index": arguments.first_index}, head, arguments.table, self._cut.loops
-                )
-                self._first_index = origins["index"]
-                operands = {
-                    name: _Operand(
-                        access, Matrix(origins[name], self._cut.row_steps[name], self._cut.column_steps[name])
-                    )
-                    for name, access in self._access.items()
-                }
-                stop = minimum(start + self._cut.item_queries, self._cut.queries)
-                yield self._form.fill(operands, arguments.numbers), start, stop
+            self._origins = origins = move(arguments.addresses | counts, item, arguments.table, cut.loops)
+            operands = {
+                name: _Operand(access, Matrix(origins[name], cut.row_steps[name], cut.column_steps[name]))
+                for name, access in self._access.items()
+            }
+            yield self._options.form.fill(operands, arguments.numbers)
 
-    def forward(self, call: _Forward, start: Value, stop: Value) -> None:
-        scratch = self._scratch
-        keys = self._read_panels(call.key, self._cut.key_width, scratch.key_panels)
-        values = self._read(call.value, scratch.rows, constant(I64, 0), self._cut.keys, self._cut.value_width)
-        for first in loop(start, stop, _BLOCK):
-            count, reach = self._score(call, first, stop, keys)
-            self._apply_softmax(call, first, count, reach)
-            multiply(self._real, scratch.results, scratch.scores, values, count, self._cut.value_width, reach)
-            self._write(call.out, scratch.results, first, count, self._cut.value_width, self._one)
+    def forward(self, call: _Forward) -> None:
+        real, scratch, cut, streams = self._real, self._scratch, self._cut, self._options.streams
+        if not streams:
+            self._read_panels(call.key, self._all_keys, cut.key_width, scratch.key_panels)
+            self._read(call.value, self._all_keys, cut.value_width, scratch.rows)
+        for block in self._blocks():
+            seen = self._seen_keys(call, block)
+            self._multiply_rows(
+                scratch.scores, call.query, block, scratch.queries, call.key, seen, cut.key_width, scratch.key_panels
+            )
+            self._apply_softmax(call, block, seen)
+            if streams:
+                _clear(scratch.results, block.size)
+            for keys in self._chunks(seen):
+                values = self._rows(call.value, keys, cut.value_width)
+                weights = scratch.scores.from_place(0, keys.start - seen.start)
+                multiply(real, scratch.results, weights, values, block.size, cut.value_width, keys.size, add=streams)
+            self._write(call.out, block, cut.value_width, scratch.results, self._one)
 
     def backward(self, call: _Backward) -> None:
-        real, scratch, zero, scale = self._real, self._scratch, constant(I64, 0), call.scale.to(self._real)
-        values = self._read_panels(call.value, self._cut.value_width, scratch.value_panels)
-        keys = self._read_panels(call.key, self._cut.key_width, scratch.key_panels)  # which leaves them in `rows` too
-        for sums in (scratch.dkey, scratch.dvalue):
-            for place in loop(sums.address, sums.at(self._cut.keys), 64):
-                store(place, constant(I64, 0, 8))
-        for first in loop(0, self._cut.queries, _BLOCK):
-            count, reach = self._score(call, first, self._cut.queries, keys)
-            upstream = self._read(call.dy, scratch.upstream, first, count, self._cut.value_width)
-            multiply(real, scratch.dscores, upstream, values, count, reach, self._cut.value_width)
-            self._apply_softmax(call, first, count, reach)
-            weights, dscores = scratch.scores, scratch.dscores
-            multiply(real, scratch.dvalue, weights.transposed, upstream, reach, self._cut.value_width, count, add=True)
-            multiply(
-                real, scratch.dkey, dscores.transposed, scratch.queries, reach, self._cut.key_width, count, add=True
-            )
-            multiply(real, scratch.results, dscores, scratch.rows, count, self._cut.key_width, reach)
-            self._write(call.dquery, scratch.results, first, count, self._cut.key_width, scale)
-        self._write(call.dkey, scratch.dkey, zero, self._cut.keys, self._cut.key_width, scale)
-        self._write(call.dvalue, scratch.dvalue, zero, self._cut.keys, self._cut.value_width, self._one)
+        scratch, cut, streams = self._scratch, self._cut, self._options.streams
+        if not streams:
+            self._read_panels(call.value, self._all_keys, cut.value_width, scratch.value_panels)
+            self._read_panels(call.key, self._all_keys, cut.key_width, scratch.key_panels)  # and into `rows`
+        if self._options.dmask == "one row":
+            _clear(scratch.dmask, 1)
+        with self._summing(call, self._all_keys, not streams):
+            for block in self._blocks():
+                seen = self._seen_keys(call, block)
+                self._multiply_rows(
+                    scratch.scores,
+                    call.query,
+                    block,
+                    scratch.queries,
+                    call.key,
+                    seen,
+                    cut.key_width,
+                    scratch.key_panels,
+                )
+                self._multiply_rows(
+                    scratch.dscores,
+                    call.dy,
+                    block,
+                    scratch.upstream,
+                    call.value,
+                    seen,
+                    cut.value_width,
+                    scratch.value_panels,
+                )
+                self._apply_softmax(call, block, seen)
+                self._add_to_dmask(call, block, seen)
+                self._multiply_gradients(call, block, seen)
+        if self._options.dmask == "one row":
+            assert call.dmask is not None
+            with self._dmask_turn(0):
+                self._add_row(call.dmask.row(0), scratch.dmask.address, cut.keys)
 
-    def _read(self, operand: _Operand, buffer: Matrix, first: Value, count: Value, width: Value) -> Matrix:
-        _copy_in(self._real, self._working, buffer, *operand.from_row(first), count, width)
+    def _multiply_gradients(self, call: _Backward, block: _Span, seen: _Span) -> None:
+        real, scratch, cut, streams = self._real, self._scratch, self._cut, self._options.streams
+        if streams:
+            _clear(scratch.results, block.size)
+        for chunk in self._chunks(self._all_keys):  # a hidden one still has its turn
+            start = minimum(maximum(seen.start, chunk.start), chunk.stop)
+            keys = _Span(start, maximum(minimum(seen.stop, chunk.stop) - start, 0))
+            weights, dscores = (each.from_place(0, start - seen.start) for each in (scratch.scores, scratch.dscores))
+            dkey, dvalue = (each.from_place(start - chunk.start, 0) for each in (scratch.dkey, scratch.dvalue))
+            with self._summing(call, chunk, streams):
+                multiply(
+                    real,
+                    dvalue,
+                    weights.transposed,
+                    scratch.upstream,
+                    keys.size,
+                    cut.value_width,
+                    block.size,
+                    add=True,
+                )
+                multiply(
+                    real, dkey, dscores.transposed, scratch.queries, keys.size, cut.key_width, block.size, add=True
+                )
+                rows = self._rows(call.key, keys, cut.key_width)
+                multiply(real, scratch.results, dscores, rows, block.size, cut.key_width, keys.size, add=streams)
+        self._write(call.dquery, block, cut.key_width, scratch.results, call.scale.to(real))
+
+    def _blocks(self) -> Iterator[_Span]:
+        """An item has one even without queries, since it must still write the gradients of the keys."""
+        cut, start = self._cut, self._origins["first_query"]
+        stop = minimum(start + cut.item_queries, cut.queries)
+        for first in loop(start, maximum(stop, 1), cut.block):
+            yield _Span(first, minimum(stop - first, cut.block))
+
+    def _chunks(self, keys: _Span) -> Iterator[_Span]:
+        if not self._options.streams:
+            yield keys
+            return
+        for start in loop(keys.start, keys.stop, self._cut.chunk):
+            yield _Span(start, minimum(keys.stop - start, self._cut.chunk))
+
+    def _read(self, operand: _Operand, rows: _Span, width: Value, buffer: Matrix, add: bool = False) -> Matrix:
+        _copy_in(self._real, add, _Operand(self._working, buffer), operand.from_row(rows.start), rows.size, width)
         return buffer
 
-    def _read_panels(self, operand: _Operand, width: Value, buffer: Matrix) -> Matrix:
-        transposed = panels(buffer.address, (width + 15) // 16 * 16, self._real)
-        source = self._read(operand, self._scratch.rows, constant(I64, 0), self._cut.keys, width)
-        transpose_into_panels(self._real, transposed, source, self._cut.keys, width)
-        return transposed
+    def _write(self, operand: _Operand, rows: _Span, width: Value, buffer: Matrix, scale: Value) -> None:
+        _copy_out(_Operand(self._working, buffer), operand.from_row(rows.start), rows.size, width, scale)
 
-    def _write(self, operand: _Operand, buffer: Matrix, first: Value, count: Value, width: Value, scale: Value) -> None:
-        _copy_out(self._working, buffer, *operand.from_row(first), count, width, scale)
+    def _rows(self, operand: _Operand, keys: _Span, width: Value) -> Matrix:
+        rows = self._scratch.rows
+        return self._read(operand, keys, width, rows) if self._options.streams else rows.from_place(keys.start, 0)
+
+    def _panels_in(self, buffer: Matrix, width: Value) -> Matrix:
+        return panels(buffer.address, (width + 15) // 16 * 16, self._real)
+
+    def _read_panels(self, operand: _Operand, keys: _Span, width: Value, buffer: Matrix) -> None:
+        source = self._read(operand, keys, width, self._scratch.rows)
+        transpose_into_panels(self._real, self._panels_in(buffer, width), source, keys.size, width)
+
+    def _multiply_rows(
+        self,
+        result: Matrix,
+        left: _Operand,
+        block: _Span,
+        held: Matrix,
+        right: _Operand,
+        seen: _Span,
+        width: Value,
+        buffer: Matrix,
+    ) -> None:
+        """`left @ right.T`. The block of `left` stays in `held`, and `buffer` is for the panels of `right`."""
+        self._read(left, block, width, held)
+        for keys in self._chunks(seen):
+            transposed = self._panels_in(buffer, width)
+            if self._options.streams:
+                self._read_panels(right, keys, width, buffer)
+            else:
+                transposed = transposed.from_place(0, keys.start)
+            multiply(
+                self._real,
+                result.from_place(0, keys.start - seen.start),
+                held,
+                transposed,
+                block.size,
+                keys.size,
+                width,
+            )
 
     def _visible(self, call: _Forward | _Backward, query: Value) -> Value:
         return visible_keys(query, call.diagonal, self._cut.keys) if call.causal else self._cut.keys
 
-    def _score(self, call: _Forward | _Backward, first: Value, stop: Value, keys: Matrix) -> tuple[Value, Value]:
-        """Return the number of queries in the block, and of keys that any of them can see."""
-        count = minimum(stop - first, _BLOCK)
-        reach = self._visible(call, first + count - 1)
-        queries = self._read(call.query, self._scratch.queries, first, count, self._cut.key_width)
-        multiply(self._real, self._scratch.scores, queries, keys, count, reach, self._cut.key_width)
-        return count, reach
+    def _seen_keys(self, call: _Forward | _Backward, block: _Span) -> _Span:
+        """Those that are hidden from the whole block are cut off both ends."""
+        start, stop, mask = Variable(0), Variable(self._visible(call, block.stop - 1)), call.attn_mask
+        if mask is not None:
+            rows = select(self._cut.row_steps["attn_mask"].equals(0), minimum(block.size, 1), block.size)
 
-    def _apply_softmax(self, call: _Forward | _Backward, first: Value, count: Value, reach: Value) -> None:
+            def is_hidden(first: Value) -> Value:
+                is_shown = Variable(constant(BIT, 0, LANES))
+                for query in loop(block.start, block.start + rows):
+                    for at in vectors(first, maximum(minimum(first + UNIT, stop.value), first)):
+                        values = decode(mask.row(query).load_stored(at), mask.access.dtype)
+                        is_shown.value |= at.only(~values.equals(-math.inf if values.is_float else 0), 0)
+                return (start.value < stop.value) & ~is_shown.value.fold(lambda left, right: left | right)
+
+            def last() -> Value:
+                return maximum(stop.value - 1, 0) & -UNIT
+
+            with while_true(lambda: is_hidden(last())):
+                stop.value = last()
+            with while_true(lambda: is_hidden(start.value)):
+                start.value += UNIT
+        return _Span(start.value, stop.value - start.value)
+
+    def _apply_softmax(self, call: _Forward | _Backward, block: _Span, seen: _Span) -> None:
         """In place: the scores become dropped weights, and in backward `dscores` becomes the scores' gradient."""
-        for number in loop(0, count):
-            query = first + number
+        for number in loop(0, block.size):
+            query = block.start + number
             scores = Row(self._working, self._scratch.scores.at(number))
             dscores = Row(self._working, self._scratch.dscores.at(number))
-            mask = call.attn_mask.row(query) if call.attn_mask else None
+            mask = call.attn_mask.row(query, seen.start) if call.attn_mask else None
             shared: dict[str, Any] = {"scale": call.scale, "diagonal": call.diagonal, "causal": call.causal}
             rows: Rows = SoftmaxForward(x=scores, attn_mask=mask, out=scores, **shared)
             if isinstance(call, AttentionBackward):
                 rows = SoftmaxBackward(
                     x=scores, dy=dscores, attn_mask=mask, dx=dscores, out=scores, gradient_scale=self._one, **shared
                 )
-            visible, index = self._visible(call, query), self._first_index + query * self._cut.row_steps["index"]
-            end = (reach + LANES - 1) // LANES * LANES if call.causal else visible
+            index = self._origins["index"] + query * self._cut.row_steps["index"] + seen.start
+            visible = end = seen.size
+            if call.causal:  # the products read whole vectors
+                visible = minimum(maximum(self._visible(call, query) - seen.start, 0), seen.size)
+                end = (seen.size + LANES - 1) // LANES * LANES
             self._softmax.run(rows, [Row(self._working, self._scratch.powers.address), dscores], index, visible, end)
-            if isinstance(call, AttentionBackward) and call.dmask:
-                for at in vectors(constant(I64, 0), visible):
-                    accumulate(call.dmask.row(query), at, dscores.load(at, self._real))
+
+    def _add_row(self, total: Row, address: Value, count: Value) -> None:
+        for at in vectors(constant(I64, 0), count):
+            accumulate(total, at, Row(self._working, address).load(at, self._real))
+
+    def _dmask_turn(self, number: Value | int) -> Any:
+        counter = self._origins["dmask_part"] * self._cut.dmask_counters + number
+        counters = self._arguments.shared_scratch + self._cut.dmask_counters_at
+        return in_turn(counters + 8 * counter, self._origins["dmask_turn"])
+
+    def _add_to_dmask(self, call: _Backward, block: _Span, seen: _Span) -> None:
+        scratch = self._scratch
+        if self._options.dmask == "one row":
+            for number in loop(0, block.size):
+                self._add_row(
+                    Row(self._working, scratch.dmask.at(0, seen.start)), scratch.dscores.at(number), seen.size
+                )
+        elif self._options.dmask and call.dmask is not None:
+            with self._dmask_turn((block.start - self._origins["first_query"]) // self._cut.block):
+                for number in loop(0, block.size):
+                    self._add_row(
+                        call.dmask.row(block.start + number, seen.start), scratch.dscores.at(number), seen.size
+                    )
+
+    @contextmanager
+    def _summing(self, call: _Backward, keys: _Span, applies: bool) -> Iterator[None]:
+        """Inside, products add to these keys' and values' gradients in scratch memory. Those are then written out."""
+        scratch, cut, origins = self._scratch, self._cut, self._origins
+        if not applies:
+            yield
+            return
+        _clear(scratch.dkey, keys.size)
+        _clear(scratch.dvalue, keys.size)
+        yield
+        parts = [(call.dkey, cut.key_width, scratch.dkey, call.scale.to(self._real))]
+        parts += [(call.dvalue, cut.value_width, scratch.dvalue, self._one)]
+        if not self._options.shares_dkey:
+            for operand, width, buffer, scale in parts:
+                self._write(operand, keys, width, buffer, scale)
+            return
+        shared, turn, step = (
+            self._arguments.shared_scratch,
+            origins["dkey_turn"],
+            (cut.key_width + cut.value_width) * self._itemsize,
+        )
+        sums = Matrix(shared + cut.sums_at + origins["dkey_part"] * cut.keys * step, step, self._itemsize)
+        with in_turn(shared + 8 * (origins["dkey_part"] * cut.dkey_counters + keys.start // cut.chunk), turn):
+            for (operand, width, buffer, scale), column in zip(parts, (0, cut.key_width), strict=True):
+                is_wide = operand.access.dtype == self._working.dtype
+                so_far = operand if is_wide else _Operand(self._working, sums.from_place(0, column))
+                with when(turn > 0):
+                    self._read(so_far, keys, width, buffer, add=True)
+                with when(turn < cut.dkey_turns - 1):
+                    self._write(so_far, keys, width, buffer, self._one)
+                with when(turn.equals(cut.dkey_turns - 1)):
+                    self._write(operand, keys, width, buffer, scale)

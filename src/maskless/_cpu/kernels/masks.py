@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from maskless._cpu.codegen import target
 from maskless._cpu.codegen.memory import Lanes, Row, load, stack_buffer, store, vectors
 from maskless._cpu.codegen.simd import (
     BIT,
@@ -19,7 +20,7 @@ from maskless._cpu.codegen.simd import (
     while_true,
 )
 from maskless._cpu.codegen.target import LANES, PHILOX_LANES
-from maskless._cpu.kernels.philox import bits_of_bytes, keep_bytes
+from maskless._cpu.kernels.philox import bits_of_bytes, keep_bytes, keep_bytes_in_narrow_lanes
 from maskless._cpu.runtime.launch import Arguments
 from maskless._cpu.runtime.tiling import Strip, Walk
 from maskless._ops.elementwise import ApplyBits
@@ -37,6 +38,9 @@ class Drawn(NamedTuple):
 
     def block(self, first_counter: Value) -> Value:
         """A byte per decision, for consecutive counters."""
+        if target.VECTOR_NAME == "AVX2":  # its sixteen registers do not hold enough counters in 64-bit lanes
+            draw = self.arguments.seed, self.arguments.stream, self.arguments.threshold
+            return keep_bytes_in_narrow_lanes(first_counter, PHILOX_LANES, *draw)
         return self._bytes(first_counter | lane_numbers(PHILOX_LANES), first_counter >> 32)
 
     def bits(self, counters: Value) -> Value:

@@ -38,6 +38,9 @@ class Matrix(NamedTuple):
     def at(self, row: Value | int, column: Value | int = 0) -> Value:
         return self.address + row * self.row_step + column * self.column_step
 
+    def from_place(self, row: Value | int, column: Value | int) -> "Matrix":
+        return self._replace(address=self.at(row, column))
+
 
 def panel_width(real: Type) -> int:
     return 2 * target.VECTOR_BITS // bits_of(real)

@@ -1,7 +1,7 @@
 """Philox4x32 on vectors, and the keep decisions that it yields."""
 
 from maskless._core.mask import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS
-from maskless._cpu.codegen.simd import I8, I16, I32, I64, Value, constant, select
+from maskless._cpu.codegen.simd import I8, I16, I32, I64, Value, constant, lane_numbers, select
 
 _LOW = 0xFFFFFFFF
 
@@ -26,17 +26,48 @@ def _paired(first: Value, second: Value) -> Value:
     return first.view(I32).shuffle([lane - 1 + lanes if lane % 2 else lane for lane in range(lanes)], second.view(I32))
 
 
-def keep_bytes(low: Value, high: Value, seed: Value, stream: Value, threshold: Value) -> Value:
-    """For each counter, given as two words, eight bytes: 1 where the element is kept and 0 where it is dropped."""
-    words = philox([low, high, stream, stream >> 32], seed)
+def _four_bytes(words: list[Value], threshold: Value) -> Value:
+    """The decisions of two words, in each 32-bit lane."""
     kept = (threshold >> 32).equals(0).to(I32)  # p = 1 is the one threshold that needs a 33rd bit
     decisions = constant(I32, 0)
-    for pair in (0, 1):
-        odd = _paired(words[pair], words[pair + 2])
+    for pair, odd in enumerate(words):
         even = odd.view(I16).shuffle([half ^ 1 for half in range(2 * odd.lanes)]).view(I32)
         for byte, draws in enumerate((even, odd), 2 * pair):
             decisions = decisions | select(draws.unsigned_at_least(threshold.to(I32)), kept << 8 * byte, 0)
-    return decisions.view(I8)
+    return decisions
+
+
+def keep_bytes(low: Value, high: Value, seed: Value, stream: Value, threshold: Value) -> Value:
+    """For each counter, given as two words, eight bytes: 1 where the element is kept and 0 where it is dropped."""
+    words = philox([low, high, stream, stream >> 32], seed)
+    return _four_bytes([_paired(words[pair], words[pair + 2]) for pair in (0, 1)], threshold).view(I8)
+
+
+def _halves_of_products(word: Value, factor: int) -> tuple[Value, Value]:
+    """The high and the low halves, of 32-bit lanes. Each four come out with the middle two swapped, in one shuffle."""
+    if not word.lanes:
+        product = word.to(I64) * factor
+        return (product >> 32).to(I32), product.to(I32)
+    even, odd = ((half * factor).view(I32) for half in (word.view(I64) & _LOW, word.view(I64) >> 32))
+    low = [four + lane for four in range(0, word.lanes, 4) for lane in (0, 2, word.lanes, word.lanes + 2)]
+    return even.shuffle([lane + 1 for lane in low], odd), even.shuffle(low, odd)
+
+
+def keep_bytes_in_narrow_lanes(first: Value, lanes: int, seed: Value, stream: Value, threshold: Value) -> Value:
+    """`keep_bytes` for consecutive counters from a multiple of `lanes`, in half the registers.
+
+    A product changes the order of the lanes, and a second one changes it back. So words 0 and 1 always have the
+    counters' own order, and words 2 and 3 the other.
+    """
+    words = [first.to(I32) | lane_numbers(lanes, I32), *(each.to(I32) for each in (first >> 32, stream, stream >> 32))]
+    keys = [seed.to(I32), (seed >> 32).to(I32)]
+    for _ in range(10):
+        (high_0, low_0), (high_2, low_2) = map(_halves_of_products, words[::2], PHILOX_MULTIPLIERS)
+        words = [high_2 ^ (words[1] ^ keys[0]), low_2, high_0 ^ (words[3] ^ keys[1]), low_0]
+        keys = [key + step for key, step in zip(keys, PHILOX_KEY_STEPS, strict=True)]
+    swapped = [lane & ~3 | (0, 2, 1, 3)[lane % 4] for lane in range(lanes)]
+    order = [place for lane in range(lanes) for place in (lane, lanes + swapped[lane])]
+    return _four_bytes(words[:2], threshold).shuffle(order, _four_bytes(words[2:], threshold)).view(I8)
 
 
 def bits_of_bytes(decisions: Value) -> Value:

@@ -1,9 +1,11 @@
 """A kernel's one argument is a block of 64-bit words. The host's side and the kernel's side of it are both here."""
 
 import math
+import os
 import struct
 from array import array
 from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar, get_origin
 
 import numpy as np
@@ -11,7 +13,7 @@ import numpy as np
 from maskless._core.mask import Draw, host_key, threshold_of
 from maskless._cpu.codegen.compile import Program, kernel
 from maskless._cpu.codegen.memory import fetch_and_add, load
-from maskless._cpu.codegen.simd import F64, I64, Value, Variable, constant, select, while_true
+from maskless._cpu.codegen.simd import F64, I32, I64, Value, Variable, call, constant, select, when, while_true
 from maskless._cpu.codegen.subnormals import caller_flushes
 from maskless._cpu.runtime.threads import run_parallel, thread_count
 from maskless._ops.problem import Launch, Problem, Start
@@ -42,7 +44,8 @@ class Arguments:
         self.addresses = dict(zip(names, self._words(len(names)), strict=True))
         self.threshold, self.first_index = self._words(2)
         self.scale, *self.numbers = (word.view(F64) for word in self._words(1 + number_count))
-        self.item_count, self._shared_bytes, self._thread_bytes, block_bytes = self._words(4)
+        self.item_count, self._shared_bytes, self._thread_bytes, self._shares, block_bytes = self._words(5)
+        self._thread = constant(I64, 0)
         start = select(scratch.equals(0), block - 8 + block_bytes, scratch)
         self.shared_scratch = (start + (_LINE - 1)) & -_LINE
 
@@ -62,13 +65,15 @@ class Arguments:
         return record(*fields)
 
     def own_scratch(self) -> Value:
-        """Call once: each call claims a thread's share."""
-        thread = fetch_and_add(self._next_thread, constant(I64, 1))
-        return self.shared_scratch + self._shared_bytes + thread * self._thread_bytes
+        """Call once: each call claims a thread's share. A thread that comes too late for one gets no items."""
+        self._thread = fetch_and_add(self._next_thread, constant(I64, 1))
+        return self.shared_scratch + self._shared_bytes + self._thread * self._thread_bytes
 
     def items(self) -> Iterator[Value]:
         """Threads take items as they become free, so the work gets done however few of them turn up."""
-        item = Variable(fetch_and_add(self._next_item, constant(I64, 1)))
+        item = Variable(self.item_count)
+        with when(self._thread < self._shares):
+            item.value = fetch_and_add(self._next_item, constant(I64, 1))
         with while_true(lambda: item.value < self.item_count):
             yield item.value
             item.value = fetch_and_add(self._next_item, constant(I64, 1))
@@ -76,6 +81,15 @@ class Arguments:
     def finish_item(self) -> Value:
         """Whether this was the last item to finish. If so, all the others' writes are visible."""
         return (fetch_and_add(self._finished, constant(I64, 1)) + 1).equals(self.item_count)
+
+
+@contextmanager
+def in_turn(counter: Value, turn: Value) -> Iterator[None]:
+    """Wait until `turn` items have passed this counter. They come earlier, so other threads are already at them."""
+    with while_true(lambda: fetch_and_add(counter, constant(I64, 0)) < turn):
+        call("SwitchToThread" if os.name == "nt" else "sched_yield", I32)
+    yield
+    fetch_and_add(counter, constant(I64, 1))
 
 
 def make_launch(
@@ -87,6 +101,7 @@ def make_launch(
     table: Sequence[int] = (),
     shared_bytes: int = 0,
     thread_bytes: int = 0,
+    most_threads: int = 2**31,
 ) -> Launch:
     """`table` holds words whose count is not known at compile time.
 
@@ -95,30 +110,31 @@ def make_launch(
     compiled, host, size = kernel(program, options), problem.host, math.prod(problem.shape)
     shared_bytes, thread_bytes = (count + -count % _LINE for count in (shared_bytes, thread_bytes))
     own = array("Q", _words_of((record, table))).tobytes()
-    settings = struct.Struct(f"2Q{1 + len(problem.form.signature.NUMBERS)}d4Q")
+    settings = struct.Struct(f"2Q{1 + len(problem.form.signature.NUMBERS)}d5Q")
     block = struct.Struct(f"Q24x{3 + len(problem.layouts)}Q{settings.size + len(own)}s")
-    is_small = items == 1 and shared_bytes + thread_bytes <= _SMALL_SCRATCH
+    shares = max(1, min(items, most_threads))
+    is_small = shares == 1 and shared_bytes + thread_bytes <= _SMALL_SCRATCH
     pack = struct.Struct(f"{block.format}{shared_bytes + thread_bytes + _LINE}x").pack if is_small else block.pack
-    call = compiled.call
+    run = compiled.call
 
     def launch(draw: Draw, index: int, numbers: Sequence[float]) -> Start:
-        sizes = items, shared_bytes, thread_bytes, block.size
+        sizes = items, shared_bytes, thread_bytes, shares, block.size
         fixed = settings.pack(threshold_of(draw.p), index, draw.scale, *numbers, *sizes) + own
 
         def start(arrays: Sequence[Any], addresses: list[int], key: Any) -> None:
             # The kernel counts its items in the packed bytes, which nothing else has seen.
             seed, stream = key if type(key) is tuple else host_key(key)
             if is_small:
-                call(pack(caller_flushes(), seed, stream, 0, *addresses, fixed))
+                run(pack(caller_flushes(), seed, stream, 0, *addresses, fixed))
                 return
-            threads = 1 if items == 1 else thread_count(host, size)
+            threads = 1 if shares == 1 else thread_count(host, size)
             scratch, address = None, 0
             if shared_bytes or thread_bytes:
-                scratch = np.zeros(shared_bytes + threads * thread_bytes + _LINE, np.uint8)
+                scratch = np.zeros(shared_bytes + min(threads, shares) * thread_bytes + _LINE, np.uint8)
                 address = scratch.ctypes.data
             arguments = pack(caller_flushes(), seed, stream, address, *addresses, fixed)
             if threads == 1:
-                call(arguments)
+                run(arguments)
             else:
                 run_parallel(compiled, arguments, threads, host, (arrays, scratch))
 

@@ -17,8 +17,6 @@ from maskless.torch._operations.softmax import composed_softmax
 from maskless.torch._runtime.launch import Run, only_allocate, uses_cpu_kernels
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, working_dtype
 
-# Heads that add to one slice of the mask's gradient run on one thread, so it is given at least this many slices.
-_MASK_SLICES = 16
 _STATISTICS = New(torch.float32, "contiguous")
 _WIDEST, _LONGEST = 256, 2**29  # a head's size and length on a GPU, where positions have 32 bits
 
@@ -65,7 +63,7 @@ def _as_kernels_take(inputs: Tensors) -> Tensors:
     """The key and the value. A kernel reads them in place if they share their heads in the same way."""
     query, key, value, _ = inputs
     is_alike = key.shape[:-2] == value.shape[:-2] and key.dim() == query.dim() and 0 not in query.shape[:-2]
-    if is_alike and runs_flash_kernel(inputs):
+    if is_alike and _has_kernel(inputs):
         return key, value
     return _repeat_heads(query, key), _repeat_heads(query, value)
 
@@ -128,19 +126,13 @@ class Attention(Operation):
 
     def _backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, dy: Tensor, statistics: Any) -> Tensors:
         query, key, value, attn_mask = saved
-        leading, wide = query.shape[:-2], working_dtype(query.dtype)
+        wide = working_dtype(query.dtype)
         taken = _as_kernels_take(saved)
         dquery, dkey, dvalue = (
             _new_ordered_like(each, query.dim(), each.dtype if each is used else wide)
             for each, used in zip((query, key, value), (query, *taken), strict=True)
         )
-        dmask = None
-        if wanted[3]:
-            shape = [1] * (query.dim() - attn_mask.dim()) + list(attn_mask.shape)
-            for axis in reversed(range(len(leading))):
-                if uses_cpu_kernels(query) and math.prod(shape[:-2]) < _MASK_SLICES:
-                    shape[axis] = leading[axis]
-            dmask = query.new_zeros(shape, dtype=wide)
+        dmask = query.new_zeros(attn_mask.shape, dtype=wide) if wanted[3] else None
         call: AttentionBackward[Any, float] = AttentionBackward(
             query=query,
             key=taken[0],
@@ -158,7 +150,7 @@ class Attention(Operation):
         )
         _attend(run, call, draw)
         if dmask is not None:
-            dmask = dmask.sum_to_size(attn_mask.shape).to(wanted[3])
+            dmask = dmask.to(wanted[3])
         return call.dquery, _sum_heads(call.dkey, key), _sum_heads(call.dvalue, value), dmask
 
     def composed(self, drop: Drop, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
