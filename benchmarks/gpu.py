@@ -166,6 +166,7 @@ def main() -> None:
     groups = gpu_cases.groups(options.device)
     if options.sweep:
         groups = [group for group in groups if getattr(group, "func", None) is not gpu_cases.model]
+        groups = groups[:1] if options.device == "cpu" else groups
     rows, failures = run_groups(groups, options.device, options.sweep)
 
     name = "Triton's interpreter" if options.device == "cpu" else torch.cuda.get_device_name(options.device)

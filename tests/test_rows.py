@@ -206,6 +206,13 @@ def test_scratch_memory_is_in_proportion_to_the_inputs(heads, queries, keys, siz
         torch.set_num_threads(before)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
+def test_an_empty_mask(queries, keys):
+    *inputs, additive = leaves((2, queries, 8), (2, keys, 8), (2, keys, 8), (queries, keys))
+    check_attention(*inputs, additive)
+    check_attention(*inputs, additive > 0)
+
+
 def test_heads_inside_tokens_stay_so():
     query, key, value = leaves((2, 30, 3, 4, 16))[0].permute(2, 0, 3, 1, 4)
     assert check_attention(query, key, value).transpose(1, 2).is_contiguous()

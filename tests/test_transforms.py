@@ -1,5 +1,6 @@
 """Every operation under PyTorch's transforms."""
 
+import contextlib
 import io
 
 import onnx
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import cases
 import maskless.torch as ours
 from maskless import Key, Shard
+from maskless._ops import plan
 from support import DEVICE, assert_close, assert_equal, assert_independent, normal, tensor
 
 SHAPE = (2, 3, 5)
@@ -308,3 +310,20 @@ def test_meta_fake_inference_and_autocast(case):
     assert (lowered[0].dtype == torch.bfloat16) == (case.name in ("linear", "attention", "masked_attention"))
     for found, right in zip(lowered, expected, strict=True):
         torch.testing.assert_close(found.float(), right, rtol=0.1, atol=0.1)
+
+
+def test_forward_mode_on_another_thread_does_not_confuse_layouts(monkeypatch):
+    """Its level is the process's, so it can begin between the start of a launch and its end."""
+    x, run = torch.ones(4, 8, requires_grad=True), plan.run
+    out, dy = ours.dropout(x, 0.37, rng=1), torch.arange(32.0).view(8, 4).T
+    with contextlib.ExitStack() as meanwhile:
+
+        def run_and_enter(*arguments):
+            monkeypatch.undo()
+            meanwhile.enter_context(torch.autograd.forward_ad.dual_level())
+            return run(*arguments)
+
+        monkeypatch.setattr(plan, "run", run_and_enter)
+        torch.autograd.grad(out, x, dy.contiguous(), retain_graph=True)
+        found = torch.autograd.grad(out, x, dy)[0]
+    assert_close(found, ours.dropout(dy, 0.37, rng=1))

@@ -69,8 +69,9 @@ def test_layouts_keep_the_mask(case, layout):
 
 
 @cases.each(cases.ALL)
-def test_expanded_gradient(case):
-    case.check((5, 40), case.inputs((5, 40)), upstream=lambda dy: dy[:1, :1].expand(dy.shape))
+@pytest.mark.parametrize("shape", [(5, 40), (5, 1), (1, 5)])
+def test_expanded_gradient(case, shape):
+    case.check(shape, case.inputs(shape), upstream=lambda dy: dy[:1, :1].expand(dy.shape))
 
 
 @cases.each(cases.ALL)

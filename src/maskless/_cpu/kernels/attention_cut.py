@@ -127,7 +127,7 @@ def cut_up(problem: Problem) -> Work:
     loops = [Axis(axis.size, (*axis.steps, 0)) for axis in head_loops(problem, strides)[0]]
     loops.append(Axis(max(1, -(-queries // item_queries)), (0,) * len(strides) + (item_queries,)))
     counts, dmask = [], ""
-    if "dmask" in layouts and strides["dmask"][-1]:  # a row's score gradients sum to 0
+    if "dmask" in layouts and queries and strides["dmask"][-1]:  # a row's score gradients sum to 0
         dmask = "rows" if strides["dmask"][-2] else "one row"
     for name in ("dkey", "dmask"):
         shares = [name in layouts and 0 not in leading and not axis.steps[list(strides).index(name)] for axis in loops]

@@ -26,7 +26,7 @@ def lay_out(problem: Problem, settings: Settings) -> Work:
         return Work([_stage(attention_forward, problem, settings)], {})
     stages = [_stage(attention_queries, problem, settings), _stage(attention_keys, problem, settings, "dkey")]
     # A row's score gradients sum to 0, so a mask that is the same for all its keys gets nothing.
-    if "dmask" in problem.layouts and problem.strides("dmask")[-1]:
+    if "dmask" in problem.layouts and problem.strides("dmask")[-1] and problem.shape[-2]:
         stages.append(_stage(attention_mask, problem, settings, "dmask"))
     return Work(stages, {"means": (math.prod(problem.shape[:-1]), "float32")})
 
@@ -99,7 +99,7 @@ def _stage(kernel: Any, problem: Problem, settings: Settings, summed: str = "") 
         drops=settings.threshold > 0,
         is_aligned=is_aligned or not settings.threshold,
         folds_scale=call.key.itemsize == 2 and not is_additive and settings.numbers["scale"] > 1e-30,
-        mask_is_a_row=call.attn_mask is not None and not strides["attn_mask"][-2],
+        mask_is_a_row=call.attn_mask is not None and queries > 0 and not strides["attn_mask"][-2],
         backend=settings.backend,
     )
     return Stage(kernel, blocks * math.prod(axis.size for axis in own), block, arguments)

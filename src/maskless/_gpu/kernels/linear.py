@@ -9,7 +9,7 @@ from maskless._gpu.kernels.functions import product
 from maskless._gpu.kernels.memory import Operand, Tile, divide, load, narrow, real_number, row_bases, store
 from maskless._gpu.kernels.philox import keep_tile, read_draw
 from maskless._gpu.kernels.sums import with_sums
-from maskless._gpu.kernels.walk import Loops, Walk, blocks_of, element_strides, operand_of, tile_at
+from maskless._gpu.kernels.walk import Loops, Walk, blocks_of, element_strides, operand_of, step_of, tile_at
 from maskless._gpu.runtime.work import Key, Settings, Stage, Work
 from maskless._ops.linear import LinearBackward
 from maskless._ops.problem import Problem
@@ -26,6 +26,8 @@ def lay_out(problem: Problem, settings: Settings) -> Work:
     cut = loops.cut(block, whole_rows=not is_backward, is_summed=bool(sums))
     row_step, column_step = (stride // weight.itemsize for stride in weight.strides)
     arguments = cut.arguments | {"weight": operand_of("weight", column_step, row_step, [0])}
+    result = "dy" if is_backward else "out"  # its columns are not the input's
+    arguments[result] = arguments[result]._replace(column_step=step_of(element_strides(problem, result)[-1]))
     if "bias" in layouts:
         arguments["bias"] = operand_of("bias", element_strides(problem, "bias")[-1], 0, [0])
     arguments |= {"RANK": weight.shape[0], "RANKS": ranks}

@@ -85,11 +85,14 @@ def count_of(size: int) -> int:
     return size if size % 8 else Eights(size)
 
 
+def step_of(column_step: int) -> Constant | int:
+    return Constant(1) if column_step == 1 else column_step
+
+
 def operand_of(name: str, column_step: int, row_step: int, plane_steps: Sequence[int], is_even: bool = True) -> Operand:
     """Steps are marked as `Eights` all together or not at all, so that chance multiples make no new kernels."""
     kind = Eights if is_even and not any(step % 8 for step in (row_step, *plane_steps)) else int
-    column = Constant(1) if column_step == 1 else column_step
-    return Operand(Buffer(name), column, kind(row_step), tuple(map(kind, plane_steps)))
+    return Operand(Buffer(name), step_of(column_step), kind(row_step), tuple(map(kind, plane_steps)))
 
 
 def counter_of(first: int, column_step: int, row_step: int, plane_steps: Sequence[int]) -> Operand:

@@ -36,21 +36,22 @@ class Route:
 
     def gradients(self, tensors: Tensors, key: Any) -> Tensors:
         """One for each input. `tensors` are the saved ones, and then the outputs' gradients."""
-        repeat = self.backwards.get(plain_layouts(tensors))
+        layouts = plain_layouts(tensors)
+        repeat = self.backwards.get(layouts)
         if repeat is None or torch.is_grad_enabled() or is_profiling():
-            found = self._unusual_gradients(tensors, key)
+            found = self._unusual_gradients(tensors, key, layouts)
         else:
             found = repeat(tensors, key)
         if self.passed is None:
             return found
         return *found[: self.passed], tensors[len(self.operation.saved)], *found[self.passed + 1 :]
 
-    def _unusual_gradients(self, tensors: Tensors, key: Any) -> Tensors:
+    def _unusual_gradients(self, tensors: Tensors, key: Any, layouts: Any) -> Tensors:
         operation, draw, count = self.operation, self.draw._replace(key=key), len(self.operation.saved)
         wanted = [None if place == self.passed else dtype for place, dtype in enumerate(self.needed)]
         if not any(wanted) or all(grad is None for grad in tensors[count:]):
             return [None] * len(wanted)
-        if torch.is_grad_enabled() or not is_plain(tensors, key):
+        if torch.is_grad_enabled() or layouts is None or not is_plain((), key):
             return traced_gradients(operation, draw, wanted, tensors)
 
         def perform(run: Run, draw: Draw, tensors: Tensors) -> Tensors:
@@ -58,7 +59,7 @@ class Route:
             return [gradient if dtype else None for gradient, dtype in zip(found, wanted, strict=True)]
 
         found, repeat = profiled(f"{operation.name}_backward", perform_and_record, perform, draw, tensors)
-        remember(self.backwards, plain_layouts(tensors), repeat)
+        remember(self.backwards, layouts, repeat)
         return found
 
 
