@@ -129,6 +129,19 @@ def decode(stored: Value, dtype: str) -> Value:
     return (bits | (stored.to(I32) >> 15 << 31)).view(F32)
 
 
+def _rounded_to_upper_half(bits: Value) -> Value:
+    """AVX-512's own conversion to bfloat16 flushes subnormals, so it cannot be used."""
+    return bits + 0x7FFF + (bits >> 16 & 1)
+
+
+def scaled_bfloat16(stored: Value, scale: Value) -> Value:
+    """`encode(decode(stored) * scale)`. Taking the even and the odd elements apart needs no shuffles between lanes."""
+    pairs = stored.view(I32)
+    even, odd = (_rounded_to_upper_half((half.view(F32) * scale).view(I32)) for half in (pairs << 16, pairs & -0x10000))
+    order = [lane + stored.lanes if lane % 2 else lane for lane in range(stored.lanes)]
+    return (even >> 16).view(I16).shuffle(order, odd.view(I16))
+
+
 def encode(value: Value, dtype: str, from_bfloat16: bool = False) -> Value:
     """Round to nearest even. A NaN made `from_bfloat16` inputs has no low bits that could round it into a number."""
     if dtype in ("float32", "float64"):
@@ -136,8 +149,7 @@ def encode(value: Value, dtype: str, from_bfloat16: bool = False) -> Value:
     value = value.to(F32)
     bits = value.view(I32)
     if dtype == "bfloat16":
-        # AVX-512's own conversion flushes subnormals, so it cannot be used.
-        rounded = bits + 0x7FFF + (bits >> 16 & 1)
+        rounded = _rounded_to_upper_half(bits)
         if not from_bfloat16:
             rounded = select(value.equals(value), rounded, -1)
         return rounded.view(I16).shuffle(range(1, 2 * value.lanes, 2))

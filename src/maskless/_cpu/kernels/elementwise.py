@@ -1,7 +1,7 @@
 """The elementwise kernel: dropout with its optional bias, activation, residual, explicit mask and bias gradient."""
 
 from maskless._core.layout import FLOATS, Axis, merge_axes
-from maskless._cpu.codegen.memory import Lanes, Row, decode, encode
+from maskless._cpu.codegen.memory import Lanes, Row, decode, encode, scaled_bfloat16
 from maskless._cpu.codegen.simd import I8, Type, Value, constant, loop
 from maskless._cpu.codegen.target import LANES
 from maskless._cpu.kernels.functions import activate, activation_gradient
@@ -48,6 +48,8 @@ def _step(walk: Walk, rows: Signature[Row, Value], at: Lanes, keep: Value | None
         out.store_encoded(at, encode(result, out.dtype, from_bfloat16=all(row.dtype == "bfloat16" for row in inputs)))
 
     match rows:
+        case DropoutForward(activation=None) if rows.x and [row.dtype for _, row in present] == ["bfloat16"] * 2:
+            rows.out.store_encoded(at, dropped(keep, scaled_bfloat16(rows.x.load_stored(at), scale), 0))
         case DropoutForward():
             keep = _decisions(rows.mask, at, keep)
             x = _biased(rows.x, rows.bias, at, real)

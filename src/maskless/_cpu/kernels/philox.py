@@ -1,7 +1,10 @@
 """Philox4x32 on vectors, and the keep decisions that it yields."""
 
+import functools
+import operator
+
 from maskless._core.mask import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS
-from maskless._cpu.codegen.simd import I8, I16, I32, I64, Value, constant, lane_numbers, select
+from maskless._cpu.codegen.simd import I8, I16, I32, I64, Value, Variable, constant, lane_numbers, minimum, select, when
 
 _LOW = 0xFFFFFFFF
 
@@ -54,7 +57,7 @@ def _halves_of_products(word: Value, factor: int) -> tuple[Value, Value]:
 
 
 def keep_bytes_in_narrow_lanes(first: Value, lanes: int, seed: Value, stream: Value, threshold: Value) -> Value:
-    """`keep_bytes` for consecutive counters from a multiple of `lanes`, in half the registers.
+    """`keep_bytes` for consecutive counters from a multiple of `lanes`, in half the registers. Any byte but 0 keeps.
 
     A product changes the order of the lanes, and a second one changes it back. So words 0 and 1 always have the
     counters' own order, and words 2 and 3 the other.
@@ -67,7 +70,16 @@ def keep_bytes_in_narrow_lanes(first: Value, lanes: int, seed: Value, stream: Va
         keys = [key + step for key, step in zip(keys, PHILOX_KEY_STEPS, strict=True)]
     swapped = [lane & ~3 | (0, 2, 1, 3)[lane % 4] for lane in range(lanes)]
     order = [place for lane in range(lanes) for place in (lane, lanes + swapped[lane])]
-    return _four_bytes(words[:2], threshold).shuffle(order, _four_bytes(words[2:], threshold)).view(I8)
+    # An element's own half of its word decides, unless that equals the threshold's upper half: once in 65,536.
+    halves, upper = [word.view(I16) for word in words], minimum(threshold >> 16, 0xFFFF).to(I16)
+    above = [select(half ^ -0x8000 > upper ^ -0x8000, constant(I16, -1), 0) for half in halves]
+    quick = [(above[pair] & 0xFF | above[pair + 1] & -0x100).view(I8) for pair in (0, 2)]
+    by_word = [lane & ~3 | (0, 2, 1, 3)[lane % 4] for lane in range(4 * lanes)]
+    first_four, last_four = (Variable(each.shuffle(by_word).view(I32)) for each in quick)
+    ties = functools.reduce(operator.or_, (half.equals(upper) for half in halves))
+    with when(ties.fold(operator.or_)):
+        first_four.value, last_four.value = _four_bytes(words[:2], threshold), _four_bytes(words[2:], threshold)
+    return first_four.value.shuffle(order, last_four.value).view(I8)
 
 
 def bits_of_bytes(decisions: Value) -> Value:

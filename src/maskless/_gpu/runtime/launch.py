@@ -43,7 +43,7 @@ class _Launcher:
                 self._slots.append((place, list(dtypes).index(first.name), rest))
         self._runners: dict[Any, Any] = {}
 
-    def __call__(self, arrays: Sequence[Any], addresses: list[int], key: tuple[int, ...], misaligned: Any) -> None:
+    def run(self, arrays: Sequence[Any], addresses: list[int], key: tuple[int, ...], misaligned: Any) -> None:
         arguments = self._template.copy()
         for place, source, rest in self._slots:
             arguments[place] = addresses[source] if rest is None else (addresses[source], *rest)
@@ -59,7 +59,7 @@ class _Launcher:
 
 
 class _Interpreter(_Launcher):
-    def __call__(self, arrays: Sequence[Any], addresses: list[int], key: tuple[int, ...], misaligned: Any) -> None:
+    def run(self, arrays: Sequence[Any], addresses: list[int], key: tuple[int, ...], misaligned: Any) -> None:
         arguments, dtypes = self._template.copy(), list(self._dtypes.values())
         for place, source, rest in self._slots:
             tensor = _as_tensor(arrays[source], addresses[source], dtypes[source])
@@ -96,7 +96,7 @@ def _start_of(work: Work, problem: Problem, device: torch.device) -> Start:
     dtypes = {name: layout.dtype for name, layout in problem.layouts.items()}
     dtypes |= {name: dtype for name, (_, dtype) in work.scratch.items()}
     kind = _Interpreter if _INTERPRETED else _Launcher
-    launchers = [kind(stage, dtypes, device) for stage in work.stages if stage.programs]
+    launchers = [kind(stage, dtypes, device).run for stage in work.stages if stage.programs]
     scratch = [(max(1, length), getattr(torch, dtype)) for length, dtype in work.scratch.values()]
     index = device.index
 
