@@ -20,6 +20,14 @@ def test_cpu_and_gpu_give_the_same_bits(dtype):
         assert_equal(ours.dropout(view, 0.3, rng=7), ours.dropout(view.cpu(), 0.3, rng=7))
 
 
+@cases.each(cases.ALL)
+def test_gradients_are_the_same_from_run_to_run(case):
+    inputs = case.inputs((6, 700, 264), "bfloat16")
+    out = case.call(*inputs, 0.3, rng=1)
+    first, *others = (torch.autograd.grad(out, inputs, out.detach(), retain_graph=True) for _ in range(5))
+    assert all(torch.equal(*pair) for other in others for pair in zip(first, other, strict=True))
+
+
 def test_a_captured_graph_draws_afresh():
     x = torch.ones(100, 200, device=DEVICE, requires_grad=True)
 

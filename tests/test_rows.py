@@ -151,6 +151,18 @@ def test_unusual_scales(scale):
     assert_close(out, reference.attention(*map(array, inputs), mask, 0.3, scale, attn_mask=None, is_causal=True))
 
 
+def test_attention_exports_for_any_length():
+    class Attend(torch.nn.Module):
+        def forward(self, x):
+            return ours.scaled_dot_product_attention(x, x[:1], x[:1], None, 0.3, True, rng=2)
+
+    (x,), (longer,) = leaves((2, 5, 8)), leaves((2, 9, 8))
+    program = torch.export.export(Attend(), (x,), dynamic_shapes=[{1: torch.export.Dim("length")}]).module()
+    found, expected = ((out, *torch.autograd.grad(out.sin().sum(), longer)) for out in (program(longer), Attend()(longer)))
+    for pair in zip(found, expected, strict=True):
+        assert_close(*pair)
+
+
 def test_attention_operators_of_either_kind_give_the_same():
     """An exported program keeps its operator when it moves to another device."""
     inputs, key = leaves(*[(2, 20, 8)] * 3), tensor([5, 0])

@@ -11,6 +11,7 @@ from maskless._core.mask import Ints
 from maskless._ops.problem import Problem
 from maskless._ops.signature import A, BroadcastInput, BroadcastSum, N, Role, Signature
 
+WIDEST_HEAD, LONGEST = 256, 2**29  # that Triton's kernels take. Their positions have 32 bits
 _SHARED = ("key", "value", "dkey", "dvalue")
 
 

@@ -73,7 +73,7 @@ class _Calls(TorchFunctionMode):
 def _our_draw(name: str, arguments: dict[str, Any]) -> tuple[str, float | None] | None:
     if not arguments["p"] or name.endswith("_backward"):
         return None
-    kind = "alpha dropout" if name == "alpha_dropout" else name
+    kind = {"alpha_dropout": "alpha dropout", "flash_attention": "attention"}.get(name, name)
     if name == "dropout" and arguments["shared_axes"]:
         kind = "channel dropout" if 1 not in arguments["shared_axes"] else "drop path"
     return kind, arguments["p"]

@@ -11,7 +11,7 @@ from maskless._core.mask import Draw, Mode, Shard, check_p
 from maskless._front.docstrings import explained
 from maskless._front.rng import check_rng
 from maskless.torch._internals import materialise_causal_bias
-from maskless.torch._operations.attention import Attention, FlashAttention, runs_flash_kernel
+from maskless.torch._operations.attention import Attention, FlashAttention
 from maskless.torch._operations.linear import DROPOUT_LINEAR, DropoutLinear
 from maskless.torch._operations.softmax import SoftmaxDropout
 from maskless.torch._runtime.checks import (
@@ -26,6 +26,7 @@ from maskless.torch._runtime.checks import (
 )
 from maskless.torch._runtime.dispatch import dispatch
 from maskless.torch._runtime.keys import Rng
+from maskless.torch._runtime.launch import uses_cpu_kernels
 from maskless.torch._runtime.operation import Tensors
 from maskless.torch._runtime.registration import register
 
@@ -204,5 +205,5 @@ def check_attention(
     if is_expanded:
         query = query.expand(*shape[:-1], query.shape[-1])
     inputs = query, key, value, attn_mask
-    kind = FlashAttention if runs_flash_kernel(inputs) else Attention
+    kind = Attention if uses_cpu_kernels(query) else FlashAttention
     return kind(None if scale is None else check_number("scale", scale), bool(is_causal)), inputs, draw

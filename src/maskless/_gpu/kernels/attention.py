@@ -1,12 +1,13 @@
 """Lays out the work of the attention kernels."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import triton
 
 from maskless._core.layout import Axis
-from maskless._core.mask import Where, index_map
+from maskless._core.mask import Ints, Where, index_map, signed
 from maskless._gpu.blocks import Block, block_for
 from maskless._gpu.kernels.attention_backward import attention_keys, attention_mask, attention_queries
 from maskless._gpu.kernels.attention_forward import attention_forward
@@ -14,10 +15,9 @@ from maskless._gpu.kernels.memory import Divisor, Operand
 from maskless._gpu.kernels.scores import Form, Heads
 from maskless._gpu.kernels.walk import count_of, counter_of, element_strides, operand_of
 from maskless._gpu.runtime.work import Buffer, Constant, Settings, Short, Stage, Work
-from maskless._ops.attention import AttentionForward, head_loops
+from maskless._ops.attention import WIDEST_HEAD, AttentionForward, head_loops
 from maskless._ops.problem import Problem
 
-_WIDEST_HEAD = 256
 _LEAST_AXES = 3  # of heads: the batch, the key's heads and their groups. A batch of one then needs no new kernel
 
 
@@ -31,25 +31,39 @@ def lay_out(problem: Problem, settings: Settings) -> Work:
     return Work(stages, {"means": (math.prod(problem.shape[:-1]), "float32")})
 
 
+def _interpreted_block(problem: Problem) -> Block:
+    """The interpreter's cost is per block. So few heads get a few blocks along each side, and many heads get one."""
+    parts = 1 if math.prod(problem.shape[:-2]) > 4 else 2
+    queries, keys = (triton.next_power_of_2(size + 1) // parts for size in problem.shape[-2:])
+    return Block(min(max(16, queries), 256), min(max(32, keys), 4096))
+
+
 def _block(kernel: Any, problem: Problem, settings: Settings) -> Block:
+    if settings.is_interpreted:
+        return _interpreted_block(problem)
     key, value = problem.layouts["key"], problem.layouts["value"]
     table = "attention float32" if key.dtype == "float32" else kernel.fn.__name__.replace("_", " ")
     block = block_for(table, max(key.shape[-1], value.shape[-1]) * key.itemsize)
-    if (
-        settings.is_interpreted
-    ):  # its cost is per block, so few heads get two to four along each side, and many heads one
-        queries, keys = (min(triton.next_power_of_2(size + 1) // 2, 1 << 14) for size in problem.shape[-2:])
-        queries, keys = max(16, min(queries, 256)), max(32, keys // 2 if kernel is attention_keys else keys)
-        if math.prod(problem.shape[:-2]) > 4:
-            queries, keys = 2 * queries, 4 * keys
-        return Block(queries, min(keys, (1 << 20) // max(queries, 256)))
     if settings.backend == "hip":  # it has 64 KiB of shared memory
         return block._replace(stages=1)
     if "attn_mask" in problem.layouts and problem.strides("attn_mask")[-2]:  # its tiles take shared memory too
-        return block._replace(
-            rows=min(block.rows, 64), warps=block.warps if block.rows <= 64 else 4, stages=min(block.stages, 2)
-        )
+        block = block._replace(stages=min(block.stages, 2))
+        return block._replace(rows=64, warps=4) if block.rows > 64 else block
     return block
+
+
+def _operands(problem: Problem, strides: dict[str, Ints], planes: list[Axis], block: Block) -> Iterator[tuple[str, Operand]]:
+    for place, (name, (*_, row_step, column_step)) in enumerate(strides.items()):
+        plane_steps = tuple(axis.steps[place] for axis in planes)
+        if name == "index":
+            yield name, counter_of(0, 1, row_step, plane_steps)
+        elif name in ("statistics", "means"):  # a single query has no step, and gets the usual one
+            yield name, Operand(Buffer(name), Constant(column_step), Constant(row_step or 2), plane_steps)
+        else:
+            is_even = problem.shape[-1] % 8 == 0 or not problem.roles[name].broadcasts
+            operand = operand_of(name, column_step, row_step, plane_steps, is_even)
+            is_short = (row_step + column_step) * max(block.rows, block.columns, WIDEST_HEAD) < 2**31
+            yield name, operand._replace(row_step=Short(operand.row_step)) if is_short else operand
 
 
 def _stage(kernel: Any, problem: Problem, settings: Settings, summed: str = "") -> Stage:
@@ -64,19 +78,9 @@ def _stage(kernel: Any, problem: Problem, settings: Settings, summed: str = "") 
     planes += [Axis(1, (0,) * len(strides))] * (_LEAST_AXES - len(planes))
 
     arguments: dict[str, Any] = settings._replace(numbers={"scale": settings.numbers["scale"]}).arguments()
-    for place, (name, steps) in enumerate(strides.items()):
-        plane_steps = [axis.steps[place] for axis in planes]
-        if name == "index":
-            arguments[name] = counter_of(settings.first_index, 1, steps[-2], plane_steps)
-            is_aligned = not any(step % 8 for step in (settings.first_index, steps[-2], *plane_steps))
-        elif name in ("statistics", "means"):
-            row_step = Constant(steps[-2] if queries > 1 else 2)
-            arguments[name] = Operand(Buffer(name), Constant(steps[-1]), row_step, tuple(plane_steps))
-        else:
-            is_even = keys % 8 == 0 or not problem.roles[name].broadcasts
-            arguments[name] = operand = operand_of(name, steps[-1], steps[-2], plane_steps, is_even)
-            if (steps[-2] + steps[-1]) * max(*block[:2], _WIDEST_HEAD) < 2**31:
-                arguments[name] = operand._replace(row_step=Short(operand.row_step))
+    arguments.update(_operands(problem, strides, planes, block))
+    arguments["index"] = index = arguments["index"]._replace(base=signed(settings.first_index))
+    is_aligned = not any(step % 8 for step in (index.base, index.row_step, *index.plane_steps))
 
     down, across = triton.cdiv(queries, block.rows), triton.cdiv(keys, block.columns)
     blocks = across if kernel is attention_keys else down

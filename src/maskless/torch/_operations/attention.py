@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from maskless._core.mask import Draw
-from maskless._ops.attention import AttentionBackward, AttentionForward
+from maskless._ops.attention import LONGEST, WIDEST_HEAD, AttentionBackward, AttentionForward
 from maskless._ops.signature import New
 from maskless._ops.softmax import diagonal_of
 from maskless.torch._operations.attention_tiles import attend_in_tiles
@@ -18,7 +18,6 @@ from maskless.torch._runtime.launch import Run, only_allocate, uses_cpu_kernels
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, working_dtype
 
 _STATISTICS = New(torch.float32, "contiguous")
-_WIDEST, _LONGEST = 256, 2**29  # a head's size and length on a GPU, where positions have 32 bits
 
 
 def _repeat_heads(query: Tensor, shared: Tensor) -> Tensor:
@@ -45,18 +44,19 @@ def _new_ordered_like(like: Tensor, rank: int, dtype: torch.dtype) -> New:
     return New(dtype, "contiguous")
 
 
-def runs_flash_kernel(inputs: Tensors) -> bool:
+def _runs_flash_kernel(inputs: Tensors) -> bool:
     """Whether Triton is the back end, and its attention kernels take these."""
     query, key, value, attn_mask = inputs
     if uses_cpu_kernels(query):
         return False
     is_double = query.dtype is torch.float64 or (attn_mask is not None and attn_mask.dtype is torch.float64)
-    is_short = query.shape[-2] < _LONGEST and key.shape[-2] < _LONGEST
-    return not is_double and is_short and 0 < query.shape[-1] <= _WIDEST and 0 < value.shape[-1] <= _WIDEST
+    # Comparing a symbolic length would put a bound on it, which an export refuses.
+    is_long = any(type(length) is int and length >= LONGEST for length in (query.shape[-2], key.shape[-2]))
+    return not (is_double or is_long) and 0 < query.shape[-1] <= WIDEST_HEAD and 0 < value.shape[-1] <= WIDEST_HEAD
 
 
 def _has_kernel(inputs: Tensors) -> bool:
-    return uses_cpu_kernels(inputs[0]) or runs_flash_kernel(inputs)
+    return uses_cpu_kernels(inputs[0]) or _runs_flash_kernel(inputs)
 
 
 def _as_kernels_take(inputs: Tensors) -> Tensors:
@@ -121,7 +121,7 @@ class Attention(Operation):
         return call.out, call.statistics
 
     def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
-        statistics = self._forward(run, draw, saved, _STATISTICS)[1] if runs_flash_kernel(saved) else None
+        statistics = self._forward(run, draw, saved, _STATISTICS)[1] if _runs_flash_kernel(saved) else None
         return self._backward(run, draw, wanted, saved, grads[0], statistics)
 
     def _backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, dy: Tensor, statistics: Any) -> Tensors:
@@ -169,15 +169,15 @@ class FlashAttention(Attention):
     saved = (*Attention.inputs, "statistics")
 
     def forward(self, run: Run, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
-        if runs_flash_kernel(inputs):
+        if _runs_flash_kernel(inputs):
             return self._forward(run, draw, inputs, _STATISTICS)
-        return *super().forward(run, draw, inputs), _no_statistics(inputs[0])  # an exported program has been moved
+        return *super().forward(run, draw, inputs), _no_statistics(inputs[0])
 
     def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
         *inputs, statistics = saved
         query, value = inputs[0], inputs[2]
         dy = query.new_zeros(()).expand(*query.shape[:-1], value.shape[-1]) if grads[0] is None else grads[0]
-        return self._backward(run, draw, wanted, inputs, dy, statistics if runs_flash_kernel(inputs) else None)
+        return self._backward(run, draw, wanted, inputs, dy, statistics if _runs_flash_kernel(inputs) else None)
 
     def composed(self, drop: Drop, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         return *super().composed(drop, draw, inputs), _no_statistics(inputs[0])
