@@ -45,6 +45,10 @@ def normal(shape, dtype="float32", seed=0):
     return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
 
 
+def leaves(*shapes, dtype="float32"):
+    return [tensor(normal(shape, dtype, seed), grad=True) for seed, shape in enumerate(shapes)]
+
+
 def assert_close(actual, expected, dtype=None):
     actual, expected = array(actual), array(expected).astype(np.float64)
     assert actual.shape == expected.shape

@@ -16,6 +16,8 @@ IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 HAS_MASKED_ACCESS = {"avx512bw", "avx512vl"} <= _enabled
 HAS_FLOAT16_CONVERSION = IS_ARM or "f16c" in _enabled
+# Intel's processors have the instruction too, but nobody has measured that it wins there.
+HAS_QUICK_BFLOAT16_DOT = "avx512bf16" in _enabled and CPU_NAME.startswith("znver")
 VECTOR_BITS = 512 if HAS_MASKED_ACCESS else 256 if "avx2" in _enabled else 128
 VECTOR_NAME = {512: "AVX-512", 256: "AVX2", 128: "NEON" if IS_ARM else "generic"}[VECTOR_BITS]
 

@@ -10,13 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from maskless._cpu.codegen.memory import Access, Lanes, Row, decode, store, vectors
+from maskless._cpu.codegen.memory import Access, Row, decode, vectors
 from maskless._cpu.codegen.simd import (
     BIT,
     F32,
     F64,
     I64,
-    Type,
     Value,
     Variable,
     constant,
@@ -24,12 +23,12 @@ from maskless._cpu.codegen.simd import (
     maximum,
     minimum,
     select,
-    subroutine,
     when,
     while_true,
 )
-from maskless._cpu.codegen.target import LANES
+from maskless._cpu.codegen.target import HAS_QUICK_BFLOAT16_DOT, LANES
 from maskless._cpu.kernels.attention_cut import COUNTS, UNIT, Cut, Options, Scratch, cut_up
+from maskless._cpu.kernels.copies import Operand, clear, copy_in, copy_out, copy_pairs
 from maskless._cpu.kernels.masks import Consecutive, Decisions, Drawn
 from maskless._cpu.kernels.matmul import Matrix, multiply, panels, transpose_into_panels
 from maskless._cpu.kernels.softmax import Rows, SoftmaxRow, visible_keys
@@ -38,21 +37,6 @@ from maskless._cpu.runtime.tiling import accumulate, loop_table, move
 from maskless._ops.attention import AttentionBackward, AttentionForward
 from maskless._ops.problem import Launch, Problem
 from maskless._ops.softmax import SoftmaxBackward, SoftmaxForward
-
-_ROWS_AHEAD = 8
-
-
-class _Operand(NamedTuple):
-    """One head of an operand."""
-
-    access: Access
-    matrix: Matrix
-
-    def from_row(self, first: Value) -> "_Operand":
-        return self._replace(matrix=self.matrix.from_place(first, 0))
-
-    def row(self, number: Value | int, column: Value | int = 0) -> Row:
-        return Row(self.access, self.matrix.at(number, column), self.matrix.column_step, self.matrix.row_step)
 
 
 class _Span(NamedTuple):
@@ -66,8 +50,8 @@ class _Span(NamedTuple):
         return self.start + self.size
 
 
-_Forward = AttentionForward[_Operand, Value]
-_Backward = AttentionBackward[_Operand, Value]
+_Forward = AttentionForward[Operand, Value]
+_Backward = AttentionBackward[Operand, Value]
 
 
 def prepare(problem: Problem) -> Launch:
@@ -87,30 +71,6 @@ def attention(options: Options, block: Value) -> None:
             head.forward(call)
 
 
-@subroutine
-def _copy_in(real: Type, add: bool, buffer: _Operand, source: _Operand, rows: Value, width: Value) -> None:
-    for number in loop(0, rows):
-        row, held = source.row(number), buffer.row(number)
-        for at in vectors(constant(I64, 0), width):
-            row.prefetch(at, source.matrix.row_step * _ROWS_AHEAD)
-            whole = Lanes(at.column, None)
-            held.store(whole, row.load(at, real) + held.load(whole, real) if add else row.load(at, real))
-
-
-@subroutine
-def _copy_out(buffer: _Operand, target: _Operand, rows: Value, width: Value, scale: Value) -> None:
-    for number in loop(0, rows):
-        row = target.row(number)
-        for at in vectors(constant(I64, 0), width):
-            row.prefetch(at, target.matrix.row_step * _ROWS_AHEAD)
-            row.store(at, buffer.row(number).load(Lanes(at.column, None), scale.element) * scale)
-
-
-def _clear(matrix: Matrix, rows: Value | int) -> None:
-    for place in loop(matrix.address, matrix.at(rows), 64):
-        store(place, constant(I64, 0, 8))
-
-
 class _Head:
     def __init__(self, options: Options, block: Value) -> None:
         self._options, self._access = options, dict(options.operands)
@@ -121,6 +81,10 @@ class _Head:
         narrow = Scratch(*(Matrix(memory + offset, cut.narrow_step, self._itemsize) for offset in cut.offsets))
         wide = {name: getattr(narrow, name)._replace(row_step=cut.wide_step) for name in ("scores", "dscores", "dmask")}
         self._scratch = narrow._replace(**wide)
+        factors = [access for name, access in options.operands if name in ("query", "key", "value", "dy")]
+        self._in_pairs = (
+            HAS_QUICK_BFLOAT16_DOT and not options.is_double and all(each.dtype == "bfloat16" for each in factors)
+        )
         decisions = Consecutive(Drawn(arguments)) if options.drawn else Decisions()
         self._softmax = SoftmaxRow(self._real, self._real, decisions, arguments.scale.to(self._real))
         self._one, self._all_keys = constant(self._real, 1.0), _Span(constant(I64, 0), cut.keys)
@@ -132,7 +96,7 @@ class _Head:
         for item in arguments.items():
             self._origins = origins = move(arguments.addresses | counts, item, arguments.table, cut.loops)
             operands = {
-                name: _Operand(access, Matrix(origins[name], cut.row_steps[name], cut.column_steps[name]))
+                name: Operand(access, Matrix(origins[name], cut.row_steps[name], cut.column_steps[name]))
                 for name, access in self._access.items()
             }
             yield self._options.form.fill(operands, arguments.numbers)
@@ -149,7 +113,7 @@ class _Head:
             )
             self._apply_softmax(call, block, seen)
             if streams:
-                _clear(scratch.results, block.size)
+                clear(scratch.results, block.size)
             for keys in self._chunks(seen):
                 values = self._rows(call.value, keys, cut.value_width)
                 weights = scratch.scores.from_place(0, keys.start - seen.start)
@@ -160,9 +124,11 @@ class _Head:
         scratch, cut, streams = self._scratch, self._cut, self._options.streams
         if not streams:
             self._read_panels(call.value, self._all_keys, cut.value_width, scratch.value_panels)
-            self._read_panels(call.key, self._all_keys, cut.key_width, scratch.key_panels)  # and into `rows`
+            self._read_panels(call.key, self._all_keys, cut.key_width, scratch.key_panels)
+            if self._in_pairs:  # otherwise that has left them there
+                self._read(call.key, self._all_keys, cut.key_width, scratch.rows)
         if self._options.dmask == "one row":
-            _clear(scratch.dmask, 1)
+            clear(scratch.dmask, 1)
         with self._summing(call, self._all_keys, not streams):
             for block in self._blocks():
                 seen = self._seen_keys(call, block)
@@ -197,7 +163,7 @@ class _Head:
     def _multiply_gradients(self, call: _Backward, block: _Span, seen: _Span) -> None:
         real, scratch, cut, streams = self._real, self._scratch, self._cut, self._options.streams
         if streams:
-            _clear(scratch.results, block.size)
+            clear(scratch.results, block.size)
         for chunk in self._chunks(self._all_keys):  # a hidden one still has its turn
             start = minimum(maximum(seen.start, chunk.start), chunk.stop)
             keys = _Span(start, maximum(minimum(seen.stop, chunk.stop) - start, 0))
@@ -235,37 +201,48 @@ class _Head:
         for start in loop(keys.start, keys.stop, self._cut.chunk):
             yield _Span(start, minimum(keys.stop - start, self._cut.chunk))
 
-    def _read(self, operand: _Operand, rows: _Span, width: Value, buffer: Matrix, add: bool = False) -> Matrix:
-        _copy_in(self._real, add, _Operand(self._working, buffer), operand.from_row(rows.start), rows.size, width)
+    def _read(self, operand: Operand, rows: _Span, width: Value, buffer: Matrix, add: bool = False) -> Matrix:
+        copy_in(self._real, add, Operand(self._working, buffer), operand.from_row(rows.start), rows.size, width)
         return buffer
 
-    def _write(self, operand: _Operand, rows: _Span, width: Value, buffer: Matrix, scale: Value) -> None:
-        _copy_out(_Operand(self._working, buffer), operand.from_row(rows.start), rows.size, width, scale)
+    def _write(self, operand: Operand, rows: _Span, width: Value, buffer: Matrix, scale: Value) -> None:
+        copy_out(Operand(self._working, buffer), operand.from_row(rows.start), rows.size, width, scale)
 
-    def _rows(self, operand: _Operand, keys: _Span, width: Value) -> Matrix:
+    def _rows(self, operand: Operand, keys: _Span, width: Value) -> Matrix:
         rows = self._scratch.rows
         return self._read(operand, keys, width, rows) if self._options.streams else rows.from_place(keys.start, 0)
 
     def _panels_in(self, buffer: Matrix, width: Value) -> Matrix:
         return panels(buffer.address, (width + 15) // 16 * 16, self._real)
 
-    def _read_panels(self, operand: _Operand, keys: _Span, width: Value, buffer: Matrix) -> None:
-        source = self._read(operand, keys, width, self._scratch.rows)
-        transpose_into_panels(self._real, self._panels_in(buffer, width), source, keys.size, width)
+    def _read_factor(self, operand: Operand, rows: _Span, width: Value, buffer: Matrix) -> Value:
+        """For a product of two inputs. Return the width in the buffer's elements, which may be pairs."""
+        if not self._in_pairs:
+            self._read(operand, rows, width, buffer)
+            return width
+        copy_pairs(buffer, operand.from_row(rows.start), rows.size, width)
+        return (width + 1) // 2
+
+    def _read_panels(self, operand: Operand, keys: _Span, width: Value, buffer: Matrix) -> None:
+        depth = self._read_factor(operand, keys, width, self._scratch.rows)
+        transpose_into_panels(self._real, self._panels_in(buffer, width), self._scratch.rows, keys.size, depth)
 
     def _multiply_rows(
         self,
         result: Matrix,
-        left: _Operand,
+        left: Operand,
         block: _Span,
         held: Matrix,
-        right: _Operand,
+        right: Operand,
         seen: _Span,
         width: Value,
         buffer: Matrix,
     ) -> None:
         """`left @ right.T`. The block of `left` stays in `held`, and `buffer` is for the panels of `right`."""
-        self._read(left, block, width, held)
+        factor = self._scratch.results if self._in_pairs else held
+        depth = self._read_factor(left, block, width, factor)
+        if self._in_pairs and self._options.form.signature is AttentionBackward:
+            self._read(left, block, width, held)
         for keys in self._chunks(seen):
             transposed = self._panels_in(buffer, width)
             if self._options.streams:
@@ -275,11 +252,12 @@ class _Head:
             multiply(
                 self._real,
                 result.from_place(0, keys.start - seen.start),
-                held,
+                factor,
                 transposed,
                 block.size,
                 keys.size,
-                width,
+                depth,
+                in_pairs=self._in_pairs,
             )
 
     def _visible(self, call: _Forward | _Backward, query: Value) -> Value:
@@ -358,8 +336,8 @@ class _Head:
         if not applies:
             yield
             return
-        _clear(scratch.dkey, keys.size)
-        _clear(scratch.dvalue, keys.size)
+        clear(scratch.dkey, keys.size)
+        clear(scratch.dvalue, keys.size)
         yield
         parts = [(call.dkey, cut.key_width, scratch.dkey, call.scale.to(self._real))]
         parts += [(call.dvalue, cut.value_width, scratch.dvalue, self._one)]
@@ -376,7 +354,7 @@ class _Head:
         with in_turn(shared + 8 * (origins["dkey_part"] * cut.dkey_counters + keys.start // cut.chunk), turn):
             for (operand, width, buffer, scale), column in zip(parts, (0, cut.key_width), strict=True):
                 is_wide = operand.access.dtype == self._working.dtype
-                so_far = operand if is_wide else _Operand(self._working, sums.from_place(0, column))
+                so_far = operand if is_wide else Operand(self._working, sums.from_place(0, column))
                 with when(turn > 0):
                     self._read(so_far, keys, width, buffer, add=True)
                 with when(turn < cut.dkey_turns - 1):

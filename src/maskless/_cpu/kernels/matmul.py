@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from llvmlite import ir
+
 from maskless._cpu.codegen import target
 from maskless._cpu.codegen.memory import load, prefetch, store
 from maskless._cpu.codegen.simd import (
@@ -10,6 +12,8 @@ from maskless._cpu.codegen.simd import (
     Value,
     Variable,
     bits_of,
+    builder,
+    call,
     constant,
     loop,
     maximum,
@@ -52,17 +56,45 @@ def panels(address: Value, depth: Value, real: Type) -> Matrix:
     return Matrix(address, constant(I64, panel_width(real) * itemsize), depth * itemsize)
 
 
-def multiply(real: Type, result: Matrix, left: Matrix, right: Matrix, *sizes: Value, add: bool = False) -> None:
+class _Bfloat16(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT16S = ir.VectorType(_Bfloat16(), 32)
+
+
+def _add_pair_products(left: Value, right: Value, total: Value) -> Value:
+    """`multiply_add` where each float32 of the factors is really two bfloat16 numbers. The products are exact."""
+    halves = []
+    for lanes in (range(16), range(16, 32)):
+        pairs = [builder().bitcast(each.ir, _BFLOAT16S) for each in (left.broadcast(16), right.shuffle(lanes))]
+        sums = total.shuffle(lanes).ir
+        halves.append(Value(call("llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *pairs)))
+    return halves[0].shuffle(range(32), halves[1])
+
+
+def multiply(
+    real: Type, result: Matrix, left: Matrix, right: Matrix, *sizes: Value, add: bool = False, in_pairs: bool = False
+) -> None:
     """`result = left @ right`, or `+=`. The sizes: rows and columns, rounded up into the padding, and the depth."""
     step = right.column_step if isinstance(right.column_step, Value) else constant(I64, right.column_step)
-    _multiply(real, add, result, left, right._replace(column_step=step), *sizes)
+    _multiply(real, add, in_pairs, result, left, right._replace(column_step=step), *sizes)
 
 
 @subroutine
 def _multiply(
-    real: Type, add: bool, result: Matrix, left: Matrix, right: Matrix, rows: Value, columns: Value, depth: Value
+    real: Type,
+    add: bool,
+    in_pairs: bool,
+    result: Matrix,
+    left: Matrix,
+    right: Matrix,
+    rows: Value,
+    columns: Value,
+    depth: Value,
 ) -> None:
-    width = panel_width(real)
+    width, step_of_sum = panel_width(real), _add_pair_products if in_pairs else multiply_add
 
     def tile(row: Value, column: Value, start: Value, stop: Value) -> None:
         places = [result.at(row + i, column) for i in range(ROWS)]
@@ -79,7 +111,7 @@ def _multiply(
                     if is_transposed:  # each step is on another page, where the processor's prefetcher does not follow
                         prefetch(starts[0] + along + 64)
                     for address, total in zip(starts, sums, strict=True):
-                        total.value = multiply_add(load(address + along, real), factors, total.value)
+                        total.value = step_of_sum(load(address + along, real), factors, total.value)
         for place, total in zip(places, sums, strict=True):
             added = load(place, real, width) + total.value
             store(place, added if add else select(start > 0, added, total.value))

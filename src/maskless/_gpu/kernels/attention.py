@@ -52,7 +52,9 @@ def _block(kernel: Any, problem: Problem, settings: Settings) -> Block:
     return block
 
 
-def _operands(problem: Problem, strides: dict[str, Ints], planes: list[Axis], block: Block) -> Iterator[tuple[str, Operand]]:
+def _operands(
+    problem: Problem, strides: dict[str, Ints], planes: list[Axis], block: Block
+) -> Iterator[tuple[str, Operand]]:
     for place, (name, (*_, row_step, column_step)) in enumerate(strides.items()):
         plane_steps = tuple(axis.steps[place] for axis in planes)
         if name == "index":
