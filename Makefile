@@ -3,11 +3,12 @@ TEST := .venv-test/bin
 VISION := .venv-vision/bin
 LATEST := .venv-latest/bin
 BENCH := .venv-bench/bin
-WORKERS := -n auto --maxprocesses 12
+WORKERS := -n auto --maxprocesses 12 --dist worksteal
 KERNEL_TESTS := -m kernels $(shell grep -l mark.kernels tests/test_*.py)
-# What leans on torch's and Triton's own workings, and so is repeated on a second release of each.
+# What leans on torch's own workings, and so is repeated on a second release.
 TORCH_TESTS := $(wildcard tests/test_patch*.py) $(addprefix tests/test_,$(addsuffix .py,\
 	audit gpu_launch install internals readme stored tools transforms))
+LAUNCH_TEST := tests/test_gpu_launch.py::test_every_call_reaches_the_driver
 AVX2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c
 GPU_DEVICE ?= cuda
 GPU_OUTPUT ?= build
@@ -17,9 +18,11 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-latest lint demo bench soak gpu gpu-tests gpu-bench gpu-sweep gpu-rehearsal
 
-test: lint .venv-vision/ready
+test:
+	$(MAKE) --jobs 2 lint .venv-vision/ready build/oldest-triton/ready
 	$(TEST)/pytest -q $(WORKERS) -m "not vision"
-	$(VISION)/pytest -q $(WORKERS) $(TORCH_TESTS)
+	PYTHONPATH=build/oldest-triton $(TEST)/pytest -q $(LAUNCH_TEST) & oldest=$$!; \
+		$(VISION)/pytest -q $(WORKERS) $(TORCH_TESTS) --deselect $(LAUNCH_TEST) && wait $$oldest
 	NUMBA_CPU_NAME=generic $(TEST)/pytest -q $(WORKERS) $(KERNEL_TESTS)
 ifeq ($(shell uname -m),x86_64)
 	$(AVX2) $(TEST)/pytest -q $(WORKERS) $(KERNEL_TESTS)
@@ -65,6 +68,10 @@ gpu-sweep:
 # The same under Triton's interpreter, whose timings mean nothing.
 gpu-rehearsal: .venv-test/ready
 	MASKLESS_BACKEND=triton TRITON_INTERPRET=1 $(MAKE) gpu gpu-sweep PYTHON=$(TEST)/python GPU_DEVICE=cpu GPU_OUTPUT=build/rehearsal
+
+build/oldest-triton/ready: requirements/oldest-triton.txt .venv-test/ready
+	$(TEST)/pip install -q --no-compile --no-deps --upgrade --target $(@D) -r $<
+	touch $@
 
 .PRECIOUS: .venv-%/ready
 .venv-%/ready: $(wildcard requirements/*.txt) pyproject.toml

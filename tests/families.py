@@ -11,6 +11,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.module_tracker import ModuleTracker
 
+import maskless.torch as ours
+
 TOKENS = torch.arange(48).view(4, 12) % 40 + 3
 PADDING = (torch.arange(12) < torch.tensor([[12], [9], [5], [12]])).long()
 RATE = 0.2
@@ -113,6 +115,11 @@ def vision(make):
 
 FAMILIES = [bert, eager_bert, gpt2, lora, bart, eager_bart, t5, whisper, llama, swin, transformer, attention]
 FAMILIES += [vision(vit), vision(convnext)]
+
+
+def patched(model):
+    ours.patch(model)
+    return model
 
 
 def output(model, padded=True):

@@ -23,7 +23,7 @@ from torch.nn.utils import parametrize
 from torch.optim.swa_utils import AveragedModel
 
 import maskless.torch as ours
-from families import TOKENS, bart, lora, output, who_draws
+from families import TOKENS, bart, lora, output, patched, who_draws
 from support import assert_close, assert_equal, run_python
 
 X = torch.linspace(1, 2, 64).view(8, 8)
@@ -37,11 +37,6 @@ class Block(nn.Module):
     def forward(self, x: torch.Tensor, gain: float = 1.0) -> torch.Tensor:
         """Its own docstring."""
         return F.dropout(self.dropout(self.linear(x)), 0.2, self.training) * gain
-
-
-def patched(model):
-    ours.patch(model)
-    return model
 
 
 @pytest.fixture

@@ -11,8 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointError, CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
-import maskless.torch as ours
-from families import lora, who_draws
+from families import lora, patched, who_draws
 from support import assert_close
 
 
@@ -103,11 +102,6 @@ def results(model, run=plainly, around_forward=contextlib.nullcontext):
     out.sin().sum().backward()
     found = out, x.grad, *(each.grad for each in model.parameters() if each.grad is not None), torch.rand(1)
     return torch.cat([each.flatten() for each in found])
-
-
-def patched(model):
-    ours.patch(model)
-    return model
 
 
 @pytest.mark.parametrize("outer", CHECKPOINTS)

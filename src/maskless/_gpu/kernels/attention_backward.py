@@ -77,9 +77,9 @@ def attention_queries(
     upstream = upstream.to(q.dtype)
 
     peak, log_total = _softmax_of(head_of(statistics, head, heads), first, heads, FORM)
-    mean = tl.zeros((FORM.queries,), tl.float32)
-    weighted_keys = tl.zeros((FORM.queries, FORM.key_lanes), tl.float32)
-    mean_keys = tl.zeros((FORM.queries, FORM.key_lanes), tl.float32)
+    mean = tl.full((FORM.queries,), 0, tl.float32)
+    weighted_keys = tl.full((FORM.queries, FORM.key_lanes), 0, tl.float32)
+    mean_keys = tl.full((FORM.queries, FORM.key_lanes), 0, tl.float32)
     ranges = key_ranges(mask, first, heads, FORM)
     for at_edge in tl.static_range(2):
         for number in range(ranges[at_edge], ranges[at_edge + 1]):
@@ -87,12 +87,12 @@ def attention_queries(
             k = load_rows(ks, start, order, keys if at_edge else None, FORM.key_width, FORM.key_lanes)
             v = load_rows(vs, start, order, keys if at_edge else None, FORM.value_width, FORM.value_lanes)
             scores = scores_of(q, k, mask, first, start, heads, factor, at_edge, FORM)
-            products = product(upstream, tl.trans(v), None, FORM.backend)
+            products = product(upstream, tl.trans(v), None, FORM)
             weights = powers_of(scores, peak, log_total, factor, FORM)
             weighted = tl.where(keep_block(scores, indices, first, start, draw, FORM), weights * products, 0.0)
             mean += tl.sum(weighted, 1)
-            weighted_keys = product(weighted.to(k.dtype), k, weighted_keys, FORM.backend)
-            mean_keys = product(weights.to(k.dtype), k, mean_keys, FORM.backend)
+            weighted_keys = product(weighted.to(k.dtype), k, weighted_keys, FORM)
+            mean_keys = product(weights.to(k.dtype), k, mean_keys, FORM)
     gradient = (weighted_keys - mean[:, None] * mean_keys) * (factor * real_number(kept_scale, tl.float32))
     store_rows(head_of(dquery, head, heads), first, rows, queries, gradient, FORM.key_width)
     tl.store(head_of(means, head, heads).base + first + rows, mean, rows < queries - first)
@@ -145,7 +145,7 @@ def attention_keys(
     k = load_rows(head_of(key, leader, heads), start, order, keys, FORM.key_width, FORM.key_lanes)
     v = load_rows(head_of(value, leader, heads), start, order, keys, FORM.value_width, FORM.value_lanes)
 
-    dk, dv = tl.zeros((FORM.key_lanes, FORM.keys), tl.float32), tl.zeros((FORM.value_lanes, FORM.keys), tl.float32)
+    dk, dv = tl.full((FORM.key_lanes, FORM.keys), 0, tl.float32), tl.full((FORM.value_lanes, FORM.keys), 0, tl.float32)
     for member in tl.range(heads.sharing.to(tl.int32) if IS_SHARED else 1, disable_licm=True):  # hoisted values spill
         head = leader + member
         qs, dys, indices = head_of(query, head, heads), head_of(dy, head, heads), head_of(index, head, heads)
@@ -159,7 +159,7 @@ def attention_keys(
             scores = scores_of(
                 q, k, mask, first, start, heads, factor, number < ranges[1] if IS_CAUSAL else False, FORM
             )
-            products = product(upstream, tl.trans(v), None, FORM.backend)  # this early, it needs fewer registers
+            products = product(upstream, tl.trans(v), None, FORM)  # this early, it needs fewer registers
             peak, log_total = _softmax_of(own_statistics, first, heads, FORM)
             weights, mean = (
                 powers_of(scores, peak, log_total, factor, FORM),
@@ -167,8 +167,8 @@ def attention_keys(
             )
             kept = dropped(weights, keep_block(scores, indices, first, start, draw, FORM), FORM)
             dscores = kept * products - weights * mean
-            dv = product(tl.trans(upstream), kept.to(q.dtype), dv, FORM.backend)
-            dk = product(tl.trans(q), dscores.to(q.dtype), dk, FORM.backend)
+            dv = product(tl.trans(upstream), kept.to(q.dtype), dv, FORM)
+            dk = product(tl.trans(q), dscores.to(q.dtype), dk, FORM)
     boost = real_number(kept_scale, tl.float32)
     store_rows(head_of(dkey, leader, heads), start, order, keys, tl.trans(dk) * (factor * boost), FORM.key_width)
     store_rows(head_of(dvalue, leader, heads), start, order, keys, tl.trans(dv) * boost, FORM.value_width)
@@ -202,7 +202,7 @@ def attention_mask(
     top, start = block.to(tl.int32) // across * FORM.queries, block.to(tl.int32) % across * FORM.keys
     unseen = tl.maximum(start - heads.diagonal.to(tl.int32), 0) // FORM.queries * FORM.queries
 
-    total = tl.zeros((FORM.queries, FORM.keys), tl.float32)
+    total = tl.full((FORM.queries, FORM.keys), 0, tl.float32)
     for member in range(heads.sharing.to(tl.int32)):
         head = group * heads.sharing + member
         k = load_rows(head_of(key, head, heads), start, order, keys, FORM.key_width, FORM.key_lanes)
@@ -215,9 +215,7 @@ def attention_mask(
             weights = powers_of(scores, peak, log_total, factor, FORM)
             mean = _by_query(head_of(means, head, heads), 0, first, heads, 0.0, FORM)
             keep = keep_block(scores, head_of(index, head, heads), first, start, draw, FORM)
-            total += weights * (
-                tl.where(keep, product(upstream.to(q.dtype), tl.trans(v), None, FORM.backend), 0.0) - mean
-            )
+            total += weights * (tl.where(keep, product(upstream.to(q.dtype), tl.trans(v), None, FORM), 0.0) - mean)
     gradient = unshuffle(total) * real_number(kept_scale, tl.float32)
     if IS_ROW:
         gradient = tl.sum(gradient, 0, keep_dims=True)

@@ -53,8 +53,8 @@ def attention_forward(
     mask = None if attn_mask is None else head_of(attn_mask, head, heads)
     q = load_rows(head_of(query, head, heads), first, rows, queries, FORM.key_width, FORM.key_lanes)
 
-    peak, total = tl.full((FORM.queries,), float("-inf"), tl.float32), tl.zeros((FORM.queries,), tl.float32)
-    result = tl.zeros((FORM.queries, FORM.value_lanes), tl.float32)
+    peak, total = tl.full((FORM.queries,), float("-inf"), tl.float32), tl.full((FORM.queries,), 0, tl.float32)
+    result = tl.full((FORM.queries, FORM.value_lanes), 0, tl.float32)
     ranges = key_ranges(mask, first, heads, FORM)
     for at_edge in tl.static_range(2):
         for number in range(ranges[at_edge], ranges[at_edge + 1]):
@@ -67,7 +67,7 @@ def attention_forward(
             peak, total = higher, total * fade + tl.sum(powers, 1)
             weights = dropped(powers, keep_block(scores, indices, first, start, draw, FORM), FORM)
             v = load_rows(vs, start, order, keys if at_edge else None, FORM.value_width, FORM.value_lanes)
-            result = product(weights.to(v.dtype), v, result * fade[:, None], FORM.backend)
+            result = product(weights.to(v.dtype), v, result * fade[:, None], FORM)
     result *= (reciprocal_or_zero(total) * real_number(kept_scale, tl.float32))[:, None]
     store_rows(head_of(out, head, heads), first, rows, queries, result, FORM.value_width)
     if statistics is not None:

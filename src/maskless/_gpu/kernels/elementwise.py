@@ -83,7 +83,7 @@ def elementwise(
     group, across = divide(tl.program_id(0), walk.across)
     if dx is not None:
         first, stop = blocks_of(walk, group)
-        totals = tl.zeros((FORM.rows, FORM.columns), FORM.real)
+        totals = tl.full((FORM.rows, FORM.columns), 0, FORM.real)
         for turn in range(stop - first if dbias is not None else 1):
             tile = tile_at(walk, first + turn, across * FORM.columns, FORM)
             gradient = load_any(dy, tile).to(FORM.real) * scale

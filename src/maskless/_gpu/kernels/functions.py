@@ -61,12 +61,12 @@ def exp(x: tensor) -> tensor:
 
 
 @triton.jit
-def product(left: tensor, right: tensor, total: tensor, BACKEND: tl.constexpr) -> tensor:
+def product(left: tensor, right: tensor, total: tensor, FORM: tl.constexpr) -> tensor:
     """`total + left @ right` in float32; `total` may be None. Three TF32 products are as exact as one in float32."""
-    if BACKEND == "interpreter":  # it would multiply the bit patterns of bfloat16 numbers
+    if FORM.backend == "interpreter":  # it would multiply the bit patterns of bfloat16 numbers
         result = tl.dot(left.to(tl.float32), right.to(tl.float32), total)
     elif left.dtype.is_fp32():
-        result = tl.dot(left, right, total, input_precision="tf32x3" if BACKEND == "cuda" else "ieee")
+        result = tl.dot(left, right, total, input_precision="tf32x3" if FORM.backend == "cuda" else "ieee")
     else:
         result = tl.dot(left, right, total)
     return result

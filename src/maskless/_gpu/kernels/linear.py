@@ -72,12 +72,12 @@ def linear_forward(
     FORM: tl.constexpr,
 ) -> None:
     draw, block = read_draw(rng, threshold), tl.program_id(0)
-    total = tl.zeros((FORM.rows, RANKS), tl.float32)
+    total = tl.full((FORM.rows, RANKS), 0, tl.float32)
     for number in range(tl.cdiv(walk.columns, FORM.columns).to(tl.int32)):
         tile = tile_at(walk, block, tl.cast(number, tl.int64) * FORM.columns, FORM)
         factor = _load_weight(weight, tile, RANK, RANKS)
         dropped = _dropped(x, tile, keep_tile(index, tile, draw, FORM), factor.dtype)
-        total = product(dropped, tl.trans(factor), total, FORM.backend)
+        total = product(dropped, tl.trans(factor), total, FORM)
     total *= real_number(kept_scale, tl.float32)
     if bias is not None:
         ranks = tl.arange(0, RANKS)[None, :]
@@ -106,15 +106,15 @@ def linear_backward(
     group, across = divide(tl.program_id(0), walk.across)
     first, stop = blocks_of(walk, group)
     columns = tile_at(walk, first, across * FORM.columns, FORM)
-    factor, total = _load_weight(weight, columns, RANK, RANKS), tl.zeros((RANKS, FORM.columns), tl.float32)
+    factor, total = _load_weight(weight, columns, RANK, RANKS), tl.full((RANKS, FORM.columns), 0, tl.float32)
     for block in range(first, stop):
         tile = tile_at(walk, block, across * FORM.columns, FORM)
         places, exists = _narrow_rows(dy, tile, walk, RANK, RANKS)
         upstream, keep = narrow(tl.load(places, exists, 0.0), factor.dtype), keep_tile(index, tile, draw, FORM)
         if dweight is not None:
-            total = product(tl.trans(upstream), _dropped(x, tile, keep, factor.dtype), total, FORM.backend)
+            total = product(tl.trans(upstream), _dropped(x, tile, keep, factor.dtype), total, FORM)
         if dx is not None:
-            gradient = (product(upstream, factor, None, FORM.backend) * scale).to(dx.base.dtype.element_ty)
+            gradient = (product(upstream, factor, None, FORM) * scale).to(dx.base.dtype.element_ty)
             store(dx, tile, tl.where(keep, gradient, tl.zeros_like(gradient)))
     if dweight is not None:
         ranks = tl.arange(0, RANKS)[:, None]

@@ -60,9 +60,9 @@ def _statistics(
     h: Operand, walk: Walk, block: tensor, eps: tensor, CENTRED: tl.constexpr, FORM: tl.constexpr
 ) -> _Statistics:
     """For long rows. Sums are in float64, since they have thousands of terms."""
-    total = tl.zeros((FORM.rows, 1), tl.float64)
-    errors = tl.zeros((FORM.rows, 1), tl.float64)
-    squares = tl.zeros((FORM.rows, 1), tl.float64)
+    total = tl.full((FORM.rows, 1), 0, tl.float64)
+    errors = tl.full((FORM.rows, 1), 0, tl.float64)
+    squares = tl.full((FORM.rows, 1), 0, tl.float64)
     if CENTRED:
         for start in range(0, walk.columns, FORM.columns):
             total += _sums(load(h, tile_at(walk, block, start, FORM)).to(FORM.real))
@@ -204,9 +204,9 @@ def norm_backward(
     first, stop = blocks_of(walk, group)
     if HELD:
         width = walk.columns.to(tl.int32)
-        dx_sums = tl.zeros((FORM.rows, FORM.columns), FORM.real)
-        dweight_sums = tl.zeros((FORM.rows, FORM.columns), FORM.real)
-        dy_sums = tl.zeros((FORM.rows, FORM.columns), FORM.real)
+        dx_sums = tl.full((FORM.rows, FORM.columns), 0, FORM.real)
+        dweight_sums = tl.full((FORM.rows, FORM.columns), 0, FORM.real)
+        dy_sums = tl.full((FORM.rows, FORM.columns), 0, FORM.real)
         for block in range(first, stop):
             tile = tile_at(walk, block, 0, FORM)
             upstream = load(dy, tile).to(FORM.real)
@@ -228,8 +228,8 @@ def norm_backward(
     else:
         for block in range(first, stop):
             statistics = _statistics(h, walk, block, real_number(eps, FORM.real), CENTRED, FORM)
-            total = tl.zeros((FORM.rows, 1), tl.float64)
-            along = tl.zeros((FORM.rows, 1), tl.float64)
+            total = tl.full((FORM.rows, 1), 0, tl.float64)
+            along = tl.full((FORM.rows, 1), 0, tl.float64)
             for start in range(0, walk.columns, FORM.columns):
                 tile = tile_at(walk, block, start, FORM)
                 gradient = _weighted(load(dy, tile).to(FORM.real), weight, tile)

@@ -145,7 +145,7 @@ def scores_of(
     FORM: tl.constexpr,
 ) -> tensor:
     """Hidden ones are minus infinity. They are not yet scaled if `FORM.folds_scale`."""
-    scores = product(q, tl.trans(k), None, FORM.backend)
+    scores = product(q, tl.trans(k), None, FORM)
     if not FORM.folds_scale:
         scores *= scale
     if mask is not None:

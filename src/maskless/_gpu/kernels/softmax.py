@@ -100,8 +100,8 @@ def softmax(
     else:
         # One pass finds the peak, and the sums relative to it, which are scaled down whenever the peak rises.
         peak = tl.full((FORM.rows, 1), float("-inf"), FORM.real)
-        total = tl.zeros((FORM.rows, 1), tl.float64)
-        product = tl.zeros((FORM.rows, 1), tl.float64)
+        total = tl.full((FORM.rows, 1), 0, tl.float64)
+        product = tl.full((FORM.rows, 1), 0, tl.float64)
         for start in range(0, walk.columns, FORM.columns):
             tile = tile_at(walk, block, start, FORM)
             seen = _seen(positions, diagonal, tile)
