@@ -50,7 +50,9 @@ def write_section(root: Path, name: str, text: str) -> None:
 
 
 def table_of(rows: list[Row]) -> str:
-    return tabulate([_cells(row) for row in rows], "keys", "github")
+    cells = [_cells(row) for row in rows]
+    columns = list(dict.fromkeys(name for row in sorted(cells, key=len, reverse=True) for name in row))
+    return tabulate([[row.get(name, "") for name in columns] for row in cells], columns, "github")
 
 
 def write_tables(root: Path, suite: str) -> list[Row]:

@@ -56,6 +56,10 @@ def _halves_of_products(word: Value, factor: int) -> tuple[Value, Value]:
     return even.shuffle([lane + 1 for lane in low], odd), even.shuffle(low, odd)
 
 
+def _middles_swapped(lanes: int) -> list[int]:
+    return [four + lane for four in range(0, lanes, 4) for lane in (0, 2, 1, 3)]
+
+
 def keep_bytes_in_narrow_lanes(first: Value, lanes: int, seed: Value, stream: Value, threshold: Value) -> Value:
     """`keep_bytes` for consecutive counters from a multiple of `lanes`, in half the registers. Any byte but 0 keeps.
 
@@ -68,14 +72,13 @@ def keep_bytes_in_narrow_lanes(first: Value, lanes: int, seed: Value, stream: Va
         (high_0, low_0), (high_2, low_2) = map(_halves_of_products, words[::2], PHILOX_MULTIPLIERS)
         words = [high_2 ^ (words[1] ^ keys[0]), low_2, high_0 ^ (words[3] ^ keys[1]), low_0]
         keys = [key + step for key, step in zip(keys, PHILOX_KEY_STEPS, strict=True)]
-    swapped = [lane & ~3 | (0, 2, 1, 3)[lane % 4] for lane in range(lanes)]
+    swapped = _middles_swapped(lanes)
     order = [place for lane in range(lanes) for place in (lane, lanes + swapped[lane])]
     # An element's own half of its word decides, unless that equals the threshold's upper half: once in 65,536.
     halves, upper = [word.view(I16) for word in words], minimum(threshold >> 16, 0xFFFF).to(I16)
-    above = [select(half ^ -0x8000 > upper ^ -0x8000, constant(I16, -1), 0) for half in halves]
-    quick = [(above[pair] & 0xFF | above[pair + 1] & -0x100).view(I8) for pair in (0, 2)]
-    by_word = [lane & ~3 | (0, 2, 1, 3)[lane % 4] for lane in range(4 * lanes)]
-    first_four, last_four = (Variable(each.shuffle(by_word).view(I32)) for each in quick)
+    above = [select((half ^ -0x8000) > (upper ^ -0x8000), constant(I16, -1), 0) for half in halves]
+    quick = [((above[pair] & 0xFF) | (above[pair + 1] & -0x100)).view(I8) for pair in (0, 2)]
+    first_four, last_four = (Variable(each.shuffle(_middles_swapped(4 * lanes)).view(I32)) for each in quick)
     ties = functools.reduce(operator.or_, (half.equals(upper) for half in halves))
     with when(ties.fold(operator.or_)):
         first_four.value, last_four.value = _four_bytes(words[:2], threshold), _four_bytes(words[2:], threshold)

@@ -139,7 +139,7 @@ _USUAL_DRAWS: dict[float, Draw] = {}
 
 
 def usual_draw(p: float) -> Draw:
-    """Kept, because making one and comparing it with a route's take a twentieth of a small call."""
+    """Kept, because making one takes half a microsecond."""
     if is_dynamo_compiling():
         return Draw(None, p, scale_of(p))
     return _USUAL_DRAWS.get(p) or remember(_USUAL_DRAWS, p, Draw(None, p, scale_of(p)))
