@@ -17,18 +17,18 @@ TOKENS = torch.arange(48).view(4, 12) % 40 + 3
 PADDING = (torch.arange(12) < torch.tensor([[12], [9], [5], [12]])).long()
 RATE = 0.2
 LAYER_SIZES = ("layers", 1), ("attention_heads", 2), ("ffn_dim", 32)
+ENCODER_SIZES = {
+    "vocab_size": 50,
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+}
 
 
 def bert(**options):
-    sizes = {
-        "vocab_size": 50,
-        "hidden_size": 16,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "intermediate_size": 32,
-    }
-    config = transformers.BertConfig(**sizes, hidden_dropout_prob=RATE, attention_probs_dropout_prob=RATE, **options)
-    return transformers.BertForMaskedLM(config)
+    rates = dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"), RATE)
+    return transformers.BertForMaskedLM(transformers.BertConfig(**ENCODER_SIZES, **rates, **options))
 
 
 def gpt2():
@@ -55,6 +55,17 @@ def t5():
     return transformers.T5ForConditionalGeneration(
         transformers.T5Config(**sizes, dropout_rate=RATE, decoder_start_token_id=0)
     )
+
+
+def mpnet():
+    rates = dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"), RATE)
+    return transformers.MPNetForMaskedLM(transformers.MPNetConfig(**ENCODER_SIZES, **rates))
+
+
+def deberta():
+    rates = dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"), RATE)
+    options = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "max_position_embeddings": 16}
+    return transformers.DebertaV2ForMaskedLM(transformers.DebertaV2Config(**ENCODER_SIZES, **rates, **options))
 
 
 def vit():
@@ -114,7 +125,7 @@ def vision(make):
 
 
 FAMILIES = [bert, eager_bert, gpt2, lora, bart, eager_bart, t5, whisper, llama, swin, transformer, attention]
-FAMILIES += [vision(vit), vision(convnext)]
+FAMILIES += [mpnet, deberta, vision(vit), vision(convnext)]
 
 
 def patched(model):
@@ -169,7 +180,7 @@ class Draws(TorchDispatchMode):
         elif func is torch.ops.aten.rand.default and len(args[0]) > 1:  # Hugging Face's drop path
             self.torchs[RATE, math.prod(args[0])] += 1
         elif func.namespace == "maskless":
-            named = dict(zip((each.name for each in func._schema.arguments), args, strict=True))
+            named = dict(zip((each.name for each in func._schema.arguments), args, strict=False))
             shape = [*args[0].shape[:-1], args[1].shape[-2]] if "query" in named else args[0].shape
             sizes = [size for axis, size in enumerate(shape) if axis not in named["shared_axes"]]
             self.ours[round(named["p"], 6), math.prod(sizes)] += 1

@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import maskless.torch as ours
 from families import FAMILIES, gradients, who_draws
+from support import assert_close
 
 X = torch.linspace(1, 2, 96).view(3, 4, 8).requires_grad_()
 
@@ -61,7 +62,7 @@ def test_the_report_and_the_audit_agree(make):
     assert {site.drawn_by for site in masks} == {"maskless"}
     assert {site.module for site in masks} <= report.taken.keys()
     assert sum(site.calls for site in masks) == who_draws(gradients, model)[0]
-    torch.testing.assert_close(audited, [gradients(model)])
+    assert_close(audited[0], gradients(model))  # the audit's hooks keep it from fusing
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -136,7 +136,12 @@ def test_checkpointed_layers(make, reentrant):
     expected = gradients(model)
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     model.enable_input_require_grads()
+    runs = Counter()
+    for name, module in model.named_modules():
+        if name.endswith(("0.output.dense", "0.fc2")):
+            module.register_forward_pre_hook(lambda module, inputs: runs.update([module]))
     assert_close(gradients(model), expected)
+    assert set(runs.values()) == {2}
 
 
 @pytest.mark.parametrize("make", [lora, bart, vision(vit), transformer])

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function, forward_ad
+from torch.nn.modules import module as _modules
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -30,6 +31,8 @@ def _require(name: str) -> Any:
 _require("torch.autograd.forward_ad:_current_level")
 _require("torch:Tensor._version")
 _require("torch:Tensor._base")
+_require("torch.nn.modules.module:_global_backward_pre_hooks")
+_saved_tensor_hooks = _require("torch:_C._autograd._top_saved_tensors_default_hooks")
 below_autograd = _require("torch:_C._AutoDispatchBelowAutograd")
 DispatchMode: Any = _require("torch.utils._python_dispatch:TorchDispatchMode")
 _dispatch_modes = _require("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
@@ -134,10 +137,31 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module does more than call its `forward`."""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(
+        own
+        or module._compiled_call_impl is not None
+        or _modules._global_forward_hooks
+        or _modules._global_forward_pre_hooks
+        or _modules._global_backward_hooks
+        or _modules._global_backward_pre_hooks
+    )
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _saved_tensor_hooks(True) is not None
+
+
 def is_saved_by_its_producer(tensor: Tensor) -> bool:
     """Whether autograd holds this memory already, and so forbids editing it, as it does after a ReLU."""
-    base = tensor._base
-    return _saves_its_result(type((tensor if base is None else base).grad_fn))  # type: ignore[arg-type]
+    return _saves_its_result(type(base_of(tensor).grad_fn))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)

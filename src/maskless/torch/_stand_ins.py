@@ -1,7 +1,9 @@
 """Stand-ins for torch's dropout functions. Each takes the function that it replaces, which gets any unusual call."""
 
+import functools
 import numbers
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -25,11 +27,13 @@ def has_own_functions(x: Any) -> bool:
     return getattr(type(x), "__torch_function__", None) not in (None, nn.Parameter.__torch_function__)
 
 
+def is_dropping(p: Any, training: Any) -> bool:
+    return training is True and (type(p) is float or isinstance(p, numbers.Real)) and 0 < float(p) <= 1
+
+
 def drops(x: Any, p: Any, training: Any = True) -> bool:
     """Whether the call drops anything, and is one that our kernels take."""
-    if training is not True or not (type(p) is float or isinstance(p, numbers.Real)) or not 0 < float(p) <= 1:
-        return False
-    if type(x) is not Tensor and not isinstance(x, Tensor):
+    if not is_dropping(p, training) or (type(x) is not Tensor and not isinstance(x, Tensor)):
         return False
     is_foreign = type(x) is not Tensor and has_own_functions(x)
     reason = "a tensor subclass with its own __torch_function__" if is_foreign else obstacle(x)
@@ -38,9 +42,8 @@ def drops(x: Any, p: Any, training: Any = True) -> bool:
     return not reason
 
 
-def functional(own: Function, ours: Function) -> Function:
-    """For `F.dropout` and its family."""
-    default = own.__defaults__[1]  # type: ignore[index]
+def functional(own: Function, ours: Function, default: bool) -> Function:
+    """For `F.dropout` and its family. `default` is that of `training`."""
 
     def stand_in(input: Any, p: Any = 0.5, training: Any = default, inplace: Any = False) -> Tensor:
         if drops(input, p, training):
@@ -97,6 +100,21 @@ def _attend(inputs: Any, p: Any, is_causal: Any, options: dict[str, Any]) -> Ten
         inputs = *inputs[:3], *autocast(query, attn_mask)
     # Torch's result is contiguous, so models are free to view it.
     return dispatch(operation, inputs, draw, None)[0].contiguous()
+
+
+def attend_with_biases(inputs: Sequence[Tensor], biases: list[Tensor], p: float, scale: float) -> Tensor | None:
+    """For attention that a model writes out by hand. None if the tensors do not go together."""
+    try:
+        for bias in biases or [None]:  # type: ignore[list-item]
+            operation, checked, draw = check_attention((*inputs, bias), p, False, scale, False, None, None)
+    except (TypeError, ValueError):
+        return None
+    mask = functools.reduce(operator.add, biases) if biases else None
+    if torch.is_grad_enabled() and any(each.requires_grad for each in (*inputs, *biases)):
+        checked = *own_copies(checked[:3]), snapshot(biases[0], biases[0].dtype) if len(biases) == 1 else mask
+    else:
+        checked = *checked[:3], mask
+    return dispatch(operation, checked, draw, None)[0].contiguous()
 
 
 NATIVE: dict[str, Function] = {

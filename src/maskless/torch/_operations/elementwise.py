@@ -63,6 +63,7 @@ class BiasDropoutAdd(Operation):
     name = "bias_dropout_add"
     inputs = ("x", "bias", "residual")
     passes_gradient_to = "residual"
+    contiguous: bool | None = None  # otherwise the result has the layout of x
 
     def check(self, inputs: Tensors) -> None:
         x, bias, residual = inputs
@@ -70,7 +71,8 @@ class BiasDropoutAdd(Operation):
 
     def forward(self, run: Run, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         x, bias, residual = inputs
-        run(call := DropoutForward(x=x, bias=bias, residual=residual, out=new(promoted(*inputs))), draw)
+        out = (new_contiguous if self.contiguous else new)(promoted(*inputs))
+        run(call := DropoutForward(x=x, bias=bias, residual=residual, out=out), draw)
         return (call.out,)
 
     def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:

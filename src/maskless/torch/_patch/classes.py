@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 from torch import fx, jit, nn
 
 from maskless.torch._patch import bytecode
-from maskless.torch._patch.disguise import ATTRIBUTE, metaclass_for, original_of
+from maskless.torch._patch.disguise import metaclass_for, original_of
+from maskless.torch._patch.fusion import OPENED
 from maskless.torch._patch.live import live_function, live_method
 from maskless.torch._patch.methods import Find, Method, Variant, functions_in, replaced_methods
+from maskless.torch._patch.parts import ATTRIBUTE
 
 # Torch itself gives modules classes with these prefixes, and counts on finding the module's own as the last base.
 _WRAPPER_PREFIXES = ("FSDP", "Parametrized", "Replicate", "DDP")
@@ -95,6 +97,10 @@ def _patched_class(cls: type, variant: Variant, methods: list[Method]) -> type:
     bases: list[type] = [Patched]
     for owner in cls.__mro__:
         replacements = {each.name: _replacement(each, variant) for each in methods if each.owner is owner}
+        for each in methods:
+            if each.owner is owner and each.opened is not None:
+                twin = _replacement(each._replace(replace=each.opened), variant)
+                replacements[OPENED + each.name] = replacements[each.name], twin
         if replacements:
             bases.append(type(f"Patched{owner.__name__}", (), {"__slots__": (), **replacements}))
         bases.append(owner)

@@ -6,8 +6,7 @@ import operator
 from typing import Any
 
 from maskless.torch._patch.methods import functions_in, names_in
-
-ATTRIBUTE = "_maskless_patch"  # on each patched class, and not on its subclasses
+from maskless.torch._patch.parts import ATTRIBUTE
 
 
 def original_of(cls: type) -> type:

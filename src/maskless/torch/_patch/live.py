@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from maskless.torch._internals import runs_while_tracing
+from maskless.torch._patch.source import encloses, enclosing
 
 
 class Replacements:
@@ -61,7 +62,12 @@ def live_method(
     resolve: Callable[[], Any], replace: Callable[[Any], Any], applies_to: Callable[[Any], bool]
 ) -> Callable[..., Any]:
     """The same for a method. Whoever still holds it after `unpatch` gets the original."""
-    replacements = Replacements(lambda: [resolve()], replace)
+
+    def replace_method(function: Any) -> Any:
+        """Hugging Face's layers checkpoint only if `type(self).forward` is the function that is running."""
+        return enclosing(replace(function), function, method) if encloses(function, function) else replace(function)
+
+    replacements = Replacements(lambda: [resolve()], replace_method)
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return (replacements.of(resolve()) if applies_to(self) else resolve())(self, *args, **kwargs)

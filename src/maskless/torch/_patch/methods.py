@@ -3,14 +3,17 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from maskless.torch._patch import bytecode, drop_paths, lora
-from maskless.torch._patch.reach import reach
+from maskless.torch._patch import bytecode, chains, drop_paths, fusion, lora
+from maskless.torch._patch.parts import DROPOUT, ENDS_IN_DROPOUT, SEQUENCE_TO_FUSE, Parts
+from maskless.torch._patch.reach import is_stock_forward, reach
 from maskless.torch._patch.rebinding import rebind
+from maskless.torch._patch.source import edited
 
 # Pickles hold these strings.
 DROP_PATH, LORA_DROPOUT, LORA_LINEAR = "drop path", "LoRA dropout", "LoRA linear"
@@ -28,6 +31,33 @@ class Variant(NamedTuple):
 
     role: str = ""
     format_1: bool = False  # replace only what a forward pass in training reaches, so that seeds give the same masks
+    parts: Parts | None = None  # None if nothing is fused
+
+
+@dataclass(frozen=True)
+class _Fusing:
+    """Makes a method's replacement."""
+
+    parts: Parts
+    is_opened: bool = False
+
+    def __call__(self, function: Any) -> Any:
+        if is_stock_forward(function, "Sequential"):
+            return functools.wraps(function)(lambda self, input: fusion.run_sequence(self, input))
+        return rebind(self.edit(function)[0], fuses=True)
+
+    def edit(self, function: Any) -> tuple[Any, frozenset[str]]:
+        """Also say what was fused."""
+        found: set[str] = set()
+
+        def edit(definition: Any, inner: FunctionType) -> set[str]:
+            found.update(chains.fuse(definition, inner, self.parts, self.is_opened))
+            return found
+
+        dropouts = {"dropout", *(name for name, kind in self.parts if kind in (DROPOUT, ENDS_IN_DROPOUT))}
+        is_worth_reading = names_in(function) & dropouts and not is_stock_forward(function, "Dropout")
+        changed = edited(function, edit) if is_worth_reading else function
+        return changed, frozenset(() if changed is function else found)
 
 
 class Method(NamedTuple):
@@ -35,6 +65,8 @@ class Method(NamedTuple):
     name: str
     kinds: frozenset[str]
     replace: Callable[[Any], Any]
+    fused: frozenset[str] = frozenset()
+    opened: Callable[[Any], Any] | None = None  # makes the twin that `fusion.opened` looks for
 
 
 Find = Callable[[type, Variant], list[Method]]  # `replaced_methods`, perhaps behind a cache
@@ -89,7 +121,34 @@ def replaced_methods(cls: type, variant: Variant) -> list[Method]:
             found.append(Method(owner, name, frozenset([variant.role]), _FORWARD_OF_ROLE[variant.role]))
         elif (allowed is None or name in allowed) and (kinds := reach(function)):
             found.append(Method(owner, name, kinds, rebind))
+    return found if variant.parts is None or variant.role else _with_fusions(cls, variant.parts, found)
+
+
+def _with_fusions(cls: type, parts: Parts, unfused: list[Method]) -> list[Method]:
+    methods, kinds = list(methods_of(cls)), {(each.owner, each.name): each.kinds for each in unfused}
+    if not kinds and all(kind != DROPOUT for _, kind in parts):
+        return []
+    dropouts = {"dropout", *(name for name, kind in parts if kind == DROPOUT)}
+    ends = {
+        name
+        for _, name, function in methods
+        if name != "forward" and function is inspect.getattr_static(cls, name) and names_in(function) & dropouts
+        if chains.ends_in_dropout(function, parts)
+    }
+    fusing = _Fusing((*parts, *((name, ENDS_IN_DROPOUT) for name in sorted(ends))))
+    fused = {function: fusing.edit(function)[1] or _fused_in_sequence(function, parts) for *_, function in methods}
+    opened = ends & {name for function, found in fused.items() if found for name in names_in(function)}
+    found = []
+    for owner, name, function in methods:
+        twin = _Fusing(fusing.parts, is_opened=True) if name in opened and function is getattr(cls, name) else None
+        if twin or fused[function] or (owner, name) in kinds:
+            found.append(Method(owner, name, kinds.get((owner, name), frozenset()), fusing, fused[function], twin))
     return found
+
+
+def _fused_in_sequence(function: FunctionType, parts: Parts) -> frozenset[str]:
+    is_fused = is_stock_forward(function, "Sequential") and parts == SEQUENCE_TO_FUSE
+    return frozenset([chains.ACTIVATION_NOTE] if is_fused else ())
 
 
 def has_drop_path(cls: type) -> bool:

@@ -5,7 +5,7 @@ import itertools
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 
 from maskless.torch._patch import lora
 from maskless.torch._patch.classes import own_class, patch_of, set_patch
@@ -18,6 +18,7 @@ from maskless.torch._patch.methods import (
     has_drop_path,
     replaced_methods,
 )
+from maskless.torch._patch.parts import parts_of
 from maskless.torch._patch.report import PatchReport, describe
 from maskless.torch._runtime.checks import check_model
 
@@ -51,14 +52,22 @@ def patch_module(module: nn.Module, variant: Variant | None, find: Find = replac
                 vars(module)[name] = MethodType(function, module)
 
 
-def patch(model: nn.Module) -> PatchReport:
-    """Send the dropout of `model` to our kernels, in place, and report what was replaced. See docs/patch.md."""
+def patch(model: nn.Module, *, fuse: bool = True) -> PatchReport:
+    """Send the dropout of `model` to our kernels, in place, and report what was replaced. See docs/patch.md.
+
+    With `fuse`, dropout also shares a kernel with the operations around it. The masks are the same either way.
+    """
     check_model(model)
+    if not isinstance(fuse, bool):
+        raise TypeError(f"fuse must be True or False, got {fuse!r}")
     roles = {id(module): role for layer in model.modules() for module, role in adapter_roles(layer)}
     find, is_drop_path = functools.cache(replaced_methods), functools.cache(has_drop_path)
     for module in model.modules():
-        role = DROP_PATH if is_drop_path(own_class(module)) else roles.get(id(module), "")
-        patch_module(module, Variant(role), find)
+        cls = own_class(module)
+        role = DROP_PATH if is_drop_path(cls) else roles.get(id(module), "")
+        adapters = [each for each, its_role in adapter_roles(module) if its_role == LORA_LINEAR]
+        is_fused = fuse and not role and not isinstance(module, jit.ScriptModule)
+        patch_module(module, Variant(role, parts=parts_of(module, cls, adapters) if is_fused else None), find)
     return describe(model, find)
 
 

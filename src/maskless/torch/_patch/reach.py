@@ -32,6 +32,12 @@ def torch_name(function: Any) -> str:
     return ""
 
 
+def is_stock_forward(function: Any, owner: str) -> bool:
+    """Whether this is torch's own `forward` of the module class with this name."""
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_qualname == f"{owner}.forward" and function.__module__.startswith("torch.nn.")
+
+
 class _Place(NamedTuple):
     """A name such as `F.dropout`, which counts as torch's function even while someone has put a wrapper there."""
 
@@ -65,13 +71,13 @@ def _root(function: FunctionType, reference: Reference) -> Any:
         return None
 
 
-def _resolve(function: FunctionType, reference: Reference) -> Any:
+def resolve(function: FunctionType, reference: Reference, sees_places: bool = True) -> Any:
     """Follows modules and classes only, and runs no code of theirs."""
     found = _root(function, reference)
     for step in reference.path[1:]:
         if huggingface.is_registry(found):
             return found if step == "get_interface" else None
-        if (found is F or found is torch) and kind_by_name(step) and step in vars(found):
+        if sees_places and (found is F or found is torch) and kind_by_name(step) and step in vars(found):
             found = _Place(kind_by_name(step))
         elif isinstance(found, ModuleType):
             found = vars(found).get(step)
@@ -87,7 +93,7 @@ def used_by(function: FunctionType) -> Iterator[tuple[Reference, Any]]:
     """The functions that this one names, and the attention registry if it passes on a rate."""
     is_library = package_of(function) in _LIBRARIES
     for reference in bytecode.references(function.__code__):
-        found = _resolve(function, reference)
+        found = resolve(function, reference)
         if huggingface.is_registry(found):
             is_used = reference.is_global and "dropout" in bytecode.keywords(function.__code__)
         else:

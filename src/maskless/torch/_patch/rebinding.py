@@ -17,30 +17,30 @@ import torch.nn.functional as F
 from maskless.torch import _stand_ins
 from maskless.torch._functional import dropout_of_checked
 from maskless.torch._internals import UNTRACEABLE_CHECK
-from maskless.torch._patch import bytecode, huggingface
+from maskless.torch._patch import bytecode, chains, huggingface
 from maskless.torch._patch.bytecode import Reference
 from maskless.torch._patch.live import live_function
-from maskless.torch._patch.reach import MULTI_HEAD, kind_of, reach, torch_name, used_by
+from maskless.torch._patch.reach import MULTI_HEAD, is_stock_forward, kind_of, reach, torch_name, used_by
+from maskless.torch._patch.source import copy_of, edited
 
 _PREFIX = "_maskless_"
 _USUAL_TYPES = (torch.Tensor, torch.nn.Parameter, type(None), bool, int, float)
 
 
-def rebind(function: Any) -> Any:
-    """What to call in place of `function`: itself, if it reaches no dropout."""
+def rebind(function: Any, fuses: bool = False) -> Any:
+    """What to call in place of `function`: itself, if it reaches no dropout. `fuses` applies to its helpers."""
     if kind_of(function):
         return _stand_in(function)
     if not isinstance(function, FunctionType | functools.partial) or not reach(function):
         return function
     if isinstance(function, functools.partial):
-        return functools.partial(rebind(function.func), *function.args, **function.keywords)
-    return _dropout_forward(function) if is_stock_forward(function, "Dropout") else _copy(function, {})
+        return functools.partial(rebind(function.func, fuses), *function.args, **function.keywords)
+    return _dropout_forward(function) if is_stock_forward(function, "Dropout") else _copy(function, {}, fuses)
 
 
-def is_stock_forward(function: Any, owner: str) -> bool:
-    """Whether this is torch's own `forward` of the module class with this name."""
-    code = getattr(function, "__code__", None)
-    return code is not None and code.co_qualname == f"{owner}.forward" and function.__module__.startswith("torch.nn.")
+def _fuse_and_rebind(helper: Any) -> Any:
+    is_models = isinstance(helper, FunctionType) and not kind_of(helper) and reach(helper)
+    return rebind(edited(helper, functools.partial(chains.fuse, parts=())) if is_models else helper, fuses=True)
 
 
 def _dropout_forward(stock: FunctionType) -> Callable[..., Any]:
@@ -65,7 +65,7 @@ def _stand_in(own: Any) -> Callable[..., Any]:
         return _stand_ins.attention(own)
     if isinstance(own, BuiltinFunctionType):
         return _stand_ins.native(own, _stand_ins.NATIVE[name.removesuffix("_")], name.endswith("_"))
-    return _stand_ins.functional(own, _stand_ins.FUNCTIONAL[name])
+    return _stand_ins.functional(own, _stand_ins.FUNCTIONAL[name], own.__defaults__[1])
 
 
 def _multi_head_attention(own: FunctionType) -> Callable[..., Any]:
@@ -87,43 +87,43 @@ def _multi_head_attention(own: FunctionType) -> Callable[..., Any]:
     return stand_in
 
 
-def _copy(function: FunctionType, new_names: dict[Reference, str]) -> FunctionType:
+def _copy(function: FunctionType, new_names: dict[Reference, str], fuses: bool = False) -> FunctionType:
     enclosed = defaultdict(list)
     for reference, found in used_by(function):
         if not reach(found):
             continue
         if reference.is_global:
-            new_names[reference] = _define_global(function.__globals__, reference, found)
+            new_names[reference] = _define_global(function.__globals__, reference, found, fuses)
         else:
             enclosed[reference.path[0]].append(reference.path[1:])
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    closure = tuple(_rebind_cell(function, name, cell, enclosed[name]) for name, cell in cells)
-    code = bytecode.redirect(function.__code__, new_names)
-    copy = FunctionType(code, function.__globals__, function.__name__, None, closure)
+    closure = tuple(_rebind_cell(function, name, cell, enclosed[name], fuses) for name, cell in cells)
+    copy = copy_of(function, bytecode.redirect(function.__code__, new_names), closure)
     copy.__defaults__ = function.__defaults__ and tuple(map(rebind, function.__defaults__))
     copy.__kwdefaults__ = {name: rebind(value) for name, value in (function.__kwdefaults__ or {}).items()} or None
-    for name in functools.WRAPPER_ASSIGNMENTS:
-        setattr(copy, name, getattr(function, name))
-    copy.__dict__ = function.__dict__
     return copy
 
 
-def _define_global(scope: dict[str, Any], reference: Reference, found: Any) -> str:
+def _define_global(scope: dict[str, Any], reference: Reference, found: Any, fuses: bool) -> str:
     """Put an object in `scope` from which the reference's other parts lead to a stand-in, and give its name."""
     path, is_registry = reference.path, huggingface.is_registry(found)
-    name = _PREFIX + "__".join(path)
+    name, replace = _PREFIX + "__".join(path), rebind
+    if fuses and not kind_of(found):
+        name, replace = f"{name}__fused", _fuse_and_rebind  # type: ignore[assignment]
     if name not in scope:
         if is_registry and path[-1] == "get_interface":
             path = path[:-1]
         resolve = eval(f"lambda: {'.'.join(path)}", scope)  # real code, so that Dynamo guards on the real name
-        value: Any = huggingface.RegistryStandIn(resolve, rebind) if is_registry else live_function(resolve, rebind)
+        value: Any = huggingface.RegistryStandIn(resolve, replace) if is_registry else live_function(resolve, replace)
         for step in reversed(path[1:]):
             value = SimpleNamespace(**{step: value})
         scope[name] = value
     return name
 
 
-def _rebind_cell(function: FunctionType, name: str, cell: CellType, paths: list[tuple[str, ...]]) -> CellType:
+def _rebind_cell(
+    function: FunctionType, name: str, cell: CellType, paths: list[tuple[str, ...]], fuses: bool
+) -> CellType:
     if not paths:
         return cell
     content: Any = None
@@ -133,7 +133,8 @@ def _rebind_cell(function: FunctionType, name: str, cell: CellType, paths: list[
     # Decorators read their function's `__code__` and attributes, which only a copy has.
     uses = [reference for reference in bytecode.references(function.__code__) if reference.path[0] == name]
     is_inspected = any(len(reference.path) > 1 for reference in uses) and resolve() is not function
-    return CellType(rebind(resolve()) if is_inspected else live_function(resolve, rebind))
+    replace = functools.partial(rebind, fuses=fuses)
+    return CellType(replace(resolve()) if is_inspected else live_function(resolve, replace))
 
 
 class _ModuleStandIn:

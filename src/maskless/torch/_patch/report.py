@@ -30,14 +30,17 @@ _OWN_DRAWS = {"bernoulli", "bernoulli_", "rand", "rand_like", "uniform_"}
 
 @dataclass
 class PatchReport:
-    """By module name: `taken` gives the kind of dropout taken over there, and `left` the reason why it was not."""
+    """By module name: the kind of dropout `taken` over there, why it was `left`, and what is `fused` with it."""
 
     taken: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
+    fused: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         lines = []
-        for title, entries in (("Taken over", self.taken), ("Left to torch", self.left)):
+        for title, entries in (("Taken over", self.taken), ("Fused", self.fused), ("Left to torch", self.left)):
+            if not entries and entries is self.fused:
+                continue
             names = defaultdict(list)
             for name, description in entries.items():
                 names[description].append(name or "the model itself")
@@ -76,7 +79,7 @@ def _taken(module: nn.Module, patch: Patch) -> Iterator[tuple[bool, str]]:
     for method in patch.methods:
         if _runs_replacement(module, method.name):
             kinds |= method.kinds
-        else:
+        elif method.kinds:
             yield False, f"{name}: its {method.name} was replaced on the module itself"
     if REGISTERED_ATTENTION in kinds and not huggingface.chooses_known_attention(module):
         yield False, f"{name}: its attention function drops in code of its own"
@@ -136,11 +139,14 @@ def describe(model: nn.Module, find: Find) -> PatchReport:
     report, left_in_class = PatchReport(), functools.cache(_left_in_class)
     for name, module in model.named_modules():
         cls, patch = own_class(module), patch_of(module)
+        methods = [] if patch is None else patch.methods
+        if fused := {each for method in methods if _runs_replacement(module, method.name) for each in method.fused}:
+            report.fused[name] = "; ".join(sorted(fused))
         findings = [] if patch is None else list(_taken(module, patch))
         if isinstance(module, jit.ScriptModule) or (patch is None and find(cls, Variant())):
             findings.append((False, f"{cls.__name__}: {refusal(cls)}"))
         elif not is_compiled_wrapper(module):
-            reasons = [*left_in_class(cls, patch is not None), *_left_in_module(module)]
+            reasons = [*left_in_class(cls, any(method.kinds for method in methods)), *_left_in_module(module)]
             findings += [(False, reason) for reason in reasons]
         for entries, wanted in ((report.taken, True), (report.left, False)):
             if texts := [text for is_taken, text in findings if is_taken == wanted]:

@@ -51,9 +51,7 @@ class Operation:
     reduces_rows: ClassVar[bool] = False  # whether the last axis must be whole on each device
 
     passed_place: ClassVar[int | None]
-    to_save: ClassVar[
-        Any
-    ]  # picks the saved tensors from the inputs, followed by the outputs  # among the inputs, followed by the outputs
+    to_save: ClassVar[Any]  # picks the saved tensors from the inputs, followed by the outputs
 
     def __init_subclass__(cls) -> None:
         cls.passed_place = cls.inputs.index(cls.passes_gradient_to) if cls.passes_gradient_to else None

@@ -22,6 +22,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     float: "float",
     float | None: "float?",
     bool: "bool",
+    bool | None: "bool?",
     Activation: "str",
     torch.dtype | None: "ScalarType?",
 }

@@ -1,0 +1,98 @@
+"""Where a function's values go, read from its syntax tree. Every answer errs on the safe side."""
+
+import ast
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+_ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp)
+
+
+class Place(NamedTuple):
+    """A statement, and what may run after its block."""
+
+    block: list[ast.stmt]
+    number: int
+    after_block: tuple[ast.AST, ...]
+
+    @property
+    def statement(self) -> ast.stmt:
+        return self.block[self.number]
+
+
+def places(block: list[ast.stmt], after: tuple[ast.AST, ...] = ()) -> Iterator[Place]:
+    """From the last to the first. A `try` is left out, since its handlers could see a variable halfway."""
+    for number, statement in reversed(list(enumerate(block))):
+        rest = (*block[number + 1 :], *after)
+        if isinstance(statement, ast.If | ast.With | ast.For | ast.While):
+            following = (statement, *rest) if isinstance(statement, ast.For | ast.While) else rest
+            yield from places(statement.body, following)
+            yield from places(getattr(statement, "orelse", []), following)
+        else:
+            yield Place(block, number, after)
+
+
+def dotted(node: ast.AST) -> tuple[str, ...]:
+    """The parts of a name such as `self.norm`; empty for any other expression."""
+    if isinstance(node, ast.Attribute):
+        return (*start, node.attr) if (start := dotted(node.value)) else ()
+    return (node.id,) if isinstance(node, ast.Name) else ()
+
+
+def only_reads(node: ast.AST) -> bool:
+    """Whether the expression can be evaluated earlier than it is written."""
+    if isinstance(node, ast.Call):
+        return dotted(node.func) == ("math", "sqrt") and all(map(only_reads, node.args))
+    if isinstance(node, _ARITHMETIC):
+        return all(only_reads(each) for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr))
+    return isinstance(node, ast.Constant) or bool(dotted(node))
+
+
+def evaluated_first(node: ast.AST | None) -> list[ast.AST | None]:
+    """The expression, and those inside it before which nothing else of it runs."""
+    is_plain_call = isinstance(node, ast.Call) and dotted(node.func) and node.args
+    return [node, *evaluated_first(node.args[0])] if is_plain_call else [node]  # type: ignore[union-attr]
+
+
+def assigned_by(statement: ast.AST) -> str:
+    """The one variable that the statement sets; empty if it does anything else."""
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    return targets[0].id if len(targets) == 1 and isinstance(targets[0], ast.Name) else ""
+
+
+def set_by(statement: ast.AST) -> str:
+    """The same, also for `name += ...`."""
+    is_update = isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name)
+    return statement.target.id if is_update else assigned_by(statement)  # type: ignore[attr-defined]
+
+
+def reads_of(name: str, node: ast.AST) -> list[ast.AST]:
+    """`name += ...` counts."""
+    updated = [each.target for each in ast.walk(node) if isinstance(each, ast.AugAssign)]
+    mentions = [each for each in ast.walk(node) if isinstance(each, ast.Name) and each.id == name]
+    return [each for each in mentions if not isinstance(each.ctx, ast.Store) or each in updated]
+
+
+def later_readers(name: str, place: Place) -> list[ast.AST]:
+    """The statements after this one that may read the value which the variable had before it."""
+    if set_by(place.statement) == name or isinstance(place.statement, ast.Return):
+        return []
+    readers, may_jump = [], False
+    for statement in (*place.block[place.number + 1 :], *place.after_block):
+        if reads_of(name, statement):
+            readers.append(statement)
+        may_jump |= any(isinstance(each, ast.Break | ast.Continue) for each in ast.walk(statement))
+        if assigned_by(statement) == name and not may_jump:
+            break
+    return readers
+
+
+def guarding_flag(name: str, readers: Sequence[ast.AST], flags: set[str]) -> str:
+    """One of the flags without which no reader looks at the variable, as `output_attentions` is; empty if none."""
+    branches = [each for reader in readers for each in ast.walk(reader) if isinstance(each, ast.If | ast.IfExp)]
+    for flag in sorted(flags):
+        bodies = [each.body for each in branches if dotted(each.test) == (flag,)]
+        parts = [part for body in bodies for part in (body if isinstance(body, list) else [body])]
+        guarded = {read for part in parts for read in reads_of(name, part)}
+        if all(read in guarded for reader in readers for read in reads_of(name, reader)):
+            return flag
+    return ""

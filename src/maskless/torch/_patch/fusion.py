@@ -1,0 +1,247 @@
+"""What fused code calls. It puts off a chain of calls as `Step`s, and hands the last one to a function here.
+
+That runs one kernel if every step turns out to be as expected, and otherwise makes the calls as they were written.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from maskless.torch import _stand_ins
+from maskless.torch._internals import PLAIN_TYPES, is_saved_by_its_producer
+from maskless.torch._operations.elementwise import DROPOUT, BiasActDropout, BiasDropoutAdd
+from maskless.torch._operations.linear import DROPOUT_LINEAR
+from maskless.torch._operations.norm import DropoutAddNorm
+from maskless.torch._patch import products
+from maskless.torch._patch.parts import activation_of, as_in_first_run, call_of, name_of
+from maskless.torch._patch.reach import torch_name
+from maskless.torch._runtime.checks import autocast_widens, obstacle, usual_draw
+from maskless.torch._runtime.dispatch import dispatch
+from maskless.torch._snapshots import snapshot
+from maskless.torch._transformer import autocast
+
+OPENED = "_maskless_opened_"  # before a method's name: that method, and its twin which puts off its last dropout
+TORCHS = (F.dropout if torch_name(F.dropout) == "dropout" else None,)  # in a tuple, where `rebind` does not look
+# Below this many elements, making a dropped tensor again costs more Python time than its memory is worth.
+_LEAST_REMEMBERED = 1 << 15
+
+add, iadd, mul, truediv, matmul = operator.add, operator.iadd, operator.mul, operator.truediv, operator.matmul
+
+
+class Step(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def later(function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    return Step(function, args, kwargs)
+
+
+def dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
+    """Takes the place of `F.dropout` in a step."""
+    return _FUNCTIONAL_DROPOUT(input, p, training, inplace)
+
+
+_FUNCTIONAL_DROPOUT = _stand_ins.functional(F.dropout, _stand_ins.FUNCTIONAL["dropout"], True)
+
+
+def functional(is_torchs: bool, as_written: Callable[..., Any]) -> Callable[..., Any]:
+    """For a call of `F.dropout`, which someone may have wrapped."""
+    return dropout if as_in_first_run(as_written.__code__, is_torchs) else as_written
+
+
+def softmax(x: Any, *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of the tensor's method."""
+    return x.softmax(*args, **kwargs)
+
+
+def opened(module: nn.Module, name: str) -> Callable[..., Any]:
+    """A method that returns a dropout's result, in a form that returns the step, unless it has been replaced."""
+    pair = getattr(type(module), OPENED + name, None)
+    if pair is None or name in module.__dict__ or getattr(type(module), name) is not pair[0]:
+        return getattr(module, name)
+    return functools.partial(pair[1], module)
+
+
+def _run(value: Any) -> Any:
+    if type(value) is not Step:
+        return value
+    return value.function(*[_run(each) for each in value.args], **value.kwargs)
+
+
+def _options_of_dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> tuple[Any, ...]:
+    return p, training, inplace
+
+
+def _rate(step: Any) -> float:
+    """0 unless this is a step of dropout that drops, and that does nothing else."""
+    if type(step) is not Step:
+        return 0.0
+    if step.function is dropout:
+        p, training, inplace = _options_of_dropout(*step.args, **step.kwargs)
+    elif getattr(step.function, "training", False) and call_of(step.function) == "dropout":
+        p, training, inplace = step.function.p, True, step.function.inplace
+    else:
+        return 0.0
+    return float(p) if not inplace and _stand_ins.is_dropping(p, training) and not torch.jit.is_tracing() else 0.0
+
+
+def _suit_kernels(first: Any, *others: Any) -> bool:
+    """The others may be None."""
+    if type(first) not in PLAIN_TYPES or obstacle(first):
+        return False
+    for each in others:
+        if each is not None and (type(each) not in PLAIN_TYPES or obstacle(each) or each.device != first.device):
+            return False
+    return True
+
+
+def _is_sum(step: Any) -> bool:
+    return type(step) is Step and (step.function is add or step.function is iadd)
+
+
+def _dropped_sum(step: Any) -> tuple[Any, Any, float]:
+    """The input of dropout, the residual and the rate. That is 0 if the kernels cannot take the sum."""
+    if not _is_sum(step):
+        return None, None, 0.0
+    dropped, residual = step.args if type(step.args[0]) is Step else step.args[::-1]
+    p = _rate(dropped)
+    x = dropped.args[0] if p else None
+    suits = residual is not None and _suit_kernels(x, residual) and x.shape == residual.shape  # type: ignore[union-attr]
+    return x, residual, p if suits and (step.function is add or x.dtype is residual.dtype) else 0.0  # type: ignore[union-attr]
+
+
+def finish_add(step: Step) -> Any:
+    x, residual, p = _dropped_sum(step)
+    if p:  # torch's sum has the layout of its first term, and models count on that
+        first = x if type(step.args[0]) is Step else residual
+        if first.is_contiguous() or x.stride() == residual.stride():
+            return dispatch(BiasDropoutAdd(first.is_contiguous()), (x, None, residual), usual_draw(p), None)[0]
+    return _run(step)
+
+
+def finish_norm(step: Step) -> Any:
+    norm, (total,) = step.function, step.args
+    x, residual, p = _dropped_sum(total)
+    name = call_of(norm) if p else ""
+    if name in ("layer_norm", "rms_norm") and type(norm.eps) is float and norm.eps >= 0:
+        weight, bias = norm.weight, norm.bias if name == "layer_norm" else None
+        if _suit_kernels(x, weight, bias) and x.dim() and tuple(norm.normalized_shape) == tuple(x.shape[-1:]):
+            operation = DropoutAddNorm(norm.eps, name == "layer_norm", autocast_widens(name, x))
+            return dispatch(operation, (x, None, residual, weight, bias), usual_draw(p), None)[0]
+    return norm(finish_add(total) if _is_sum(total) else _run(total))
+
+
+def _is_worth_remembering(x: Tensor) -> bool:
+    return products.can_remember((x,)) and x.requires_grad and x.numel() >= _LEAST_REMEMBERED
+
+
+def finish_dropout(step: Any, is_wanted: Any = True) -> Any:
+    """Alone, or after an activation. Unless the result `is_wanted`, the step goes on."""
+    if not is_wanted:
+        return step
+    p = _rate(step)
+    if not p:
+        return _run(step)
+    x = step.args[0]
+    activation = activation_of(x.function, x.kwargs) if type(x) is Step and len(x.args) == 1 else None
+    if activation is not None:
+        inner = x.args[0]
+        # We save the activation's input. Torch's ReLU does not, so that must be one which nobody else can edit.
+        is_private = type(inner) is Step and call_of(inner.function) == "linear"
+        before = finish_product(inner) if type(inner) is Step else inner
+        if (is_private or activation != "relu") and _suit_kernels(before):
+            if _is_worth_remembering(before):
+                return products.drop_and_remember(BiasActDropout(activation), before, usual_draw(p), is_held=True)
+            return dispatch(BiasActDropout(activation), (before, None), usual_draw(p), None)[0]
+        x = Step(x.function, (before,), x.kwargs)
+    x = _run(x)
+    if _suit_kernels(x) and _is_worth_remembering(x) and is_saved_by_its_producer(x):
+        return products.drop_and_remember(DROPOUT, x, usual_draw(p), is_held=True)
+    return step.function(x, *step.args[1:], **step.kwargs)
+
+
+def _is_product(step: Any) -> bool:
+    if type(step) is not Step or len(step.args) != 2 or step.kwargs:
+        return False
+    if step.function is matmul or name_of(step.function) == "matmul":
+        return True
+    return name_of(step.function) == "bmm" and getattr(step.args[1], "ndim", 0) == 3
+
+
+def finish_product(step: Step) -> Any:
+    """A linear layer or a matrix product, whose first factor may have been dropped."""
+    first, out = _run(step.args[0]), None
+    if type(first) is Tensor and _is_worth_remembering(first):
+        if len(step.args) == 1 and call_of(step.function) == "linear":
+            out = products.linear(first, step.function.weight, step.function.bias)
+        elif _is_product(step):
+            out = products.matmul(first, step.args[1])
+    return step.function(first, *step.args[1:], **step.kwargs) if out is None else out
+
+
+def finish_adapter(step: Step) -> Any:
+    layer, (dropped,) = step.function, step.args
+    p = _rate(dropped)
+    if p and call_of(layer) == "linear":
+        x, weight, bias = dropped.args[0], layer.weight, layer.bias
+        if _suit_kernels(x, weight, bias) and products.can_remember((x, weight, bias)) and x.numel():
+            sample, weight, bias = autocast(x, x.new_empty(0), weight, bias)
+            if sample.dtype is weight.dtype and x.shape[-1:] == weight.shape[1:]:
+                return dispatch(DROPOUT_LINEAR, (snapshot(x, weight.dtype), weight, bias), usual_draw(p), None)[0]
+    return _run(step)
+
+
+def _is_softmax_of_rows(step: Any) -> bool:
+    if type(step) is not Step or not (step.function is softmax or name_of(step.function) == "softmax"):
+        return False
+    options = [*step.args[1:], *step.kwargs.values()]
+    return len(options) == 1 and type(options[0]) is int and options[0] == -1 and "_stacklevel" not in step.kwargs
+
+
+def _attend(step: Step, p: float) -> Tensor | None:
+    """For `dropout(softmax(query @ transposed_key * scale + biases)) @ value`."""
+    scores, value, biases, scale = step.args[0].args[0].args[0], step.args[1], [], 1.0
+    while _is_sum(scores) and type(scores.args[0]) is Step:
+        scores, bias = scores.args
+        biases.append(bias)
+    while type(scores) is Step and (scores.function is mul or scores.function is truediv):
+        factor = scores.args[1]
+        if type(factor) not in (int, float) or not factor:
+            return None
+        scores, scale = scores.args[0], scale * factor if scores.function is mul else scale / factor
+    if not _is_product(scores) or not all(_suit_kernels(each) for each in (*scores.args, value, *biases)):
+        return None
+    query, transposed_key = scores.args
+    if query.dim() < 3 or not query.shape[:-2] == transposed_key.shape[:-2] == value.shape[:-2]:
+        return None
+    return _stand_ins.attend_with_biases((query, transposed_key.mT, value), biases, p, scale)
+
+
+def finish_attention(step: Step) -> Any:
+    dropped = step.args[0]
+    p = _rate(dropped)
+    out = _attend(step, p) if p and _is_product(step) and _is_softmax_of_rows(dropped.args[0]) else None
+    if out is not None:
+        return out
+    return finish_product(Step(step.function, (finish_dropout(dropped), *step.args[1:]), step.kwargs))
+
+
+def run_sequence(self: nn.Sequential, input: Any) -> Any:
+    """The `forward` of `nn.Sequential`."""
+    modules = list(self)
+    drops = [isinstance(module, nn.Dropout) for module in modules] + [False, False]
+    for place, module in enumerate(modules):
+        if drops[place]:
+            input = finish_dropout(Step(module, (input,), {}))
+        elif drops[place + 1] or (drops[place + 2] and isinstance(module, nn.Linear)):
+            input = Step(module, (input,), {})
+        else:
+            input = finish_product(Step(module, (input,), {})) if drops[place - 1] else module(input)
+    return input

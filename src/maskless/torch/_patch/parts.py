@@ -1,0 +1,140 @@
+"""Recognises the modules and functions that a fused kernel can stand for, by their code."""
+
+import ast
+import functools
+import itertools
+from collections.abc import Collection
+from types import FunctionType
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from maskless._core.mask import Activation
+from maskless.torch._internals import has_hooks, has_saved_tensor_hooks, runs_while_tracing
+from maskless.torch._modules import Dropout
+from maskless.torch._patch.reach import is_stock_forward, torch_name
+from maskless.torch._patch.source import definition_of
+from maskless.torch._runtime.keys import in_backward
+
+ATTRIBUTE = "_maskless_patch"  # in the dictionary of each patched class
+# Pickles hold these strings.
+DROPOUT, NORM, LINEAR, ACTIVATION, ENDS_IN_DROPOUT = "dropout", "norm", "linear", "activation", "ends in dropout"
+ADAPTER = "adapter"  # the first linear layer of one
+Parts = tuple[tuple[str, str], ...]  # some of a module's attributes, each with its kind
+SEQUENCE_TO_FUSE: Parts = (("", DROPOUT),)  # an `nn.Sequential` needs no names, so all can share one class
+
+# The function in `F` that each of torch's modules calls.
+_CALLS = {
+    nn.Dropout: "dropout",
+    nn.LayerNorm: "layer_norm",
+    nn.RMSNorm: "rms_norm",
+    nn.Linear: "linear",
+    nn.ReLU: "relu",
+    nn.GELU: "gelu",
+    nn.SiLU: "silu",
+}
+_KINDS = {"dropout": DROPOUT, "layer_norm": NORM, "rms_norm": NORM, "linear": LINEAR}
+_ACTIVATIONS: dict[str, Activation] = {"relu": "relu", "gelu": "gelu", "silu": "silu"}
+_GELUS: dict[str, Activation] = {"none": "gelu", "tanh": "gelu_tanh"}
+_OWN_ACTIVATION = "act"
+_FORMS = {"return self.act(input)": _OWN_ACTIVATION, "return nn.functional.silu(input)": "silu"}  # Hugging Face's
+_FINDINGS = WeakIdKeyDictionary()
+_Finding = TypeVar("_Finding")
+
+
+@runs_while_tracing
+def name_of(function: Any) -> str:
+    return torch_name(function)
+
+
+@runs_while_tracing
+def _called_by(forward: Any) -> str:
+    return _read_call(forward) if isinstance(forward, FunctionType) else ""
+
+
+@functools.lru_cache(maxsize=256)
+def _read_call(forward: FunctionType) -> str:
+    """What this `forward` of a module hands its input to; empty if it is not a known one."""
+    if forward is Dropout.forward:
+        return "dropout"
+    if name := next((name for cls, name in _CALLS.items() if is_stock_forward(forward, cls.__name__)), ""):
+        return name
+    is_short = {*forward.__code__.co_names} <= {"act", "nn", "functional", "silu"}
+    definition = definition_of(forward) if is_short and forward.__globals__.get("nn", nn) is nn else None
+    return "" if definition is None else _FORMS.get("\n".join(map(ast.unparse, definition.body)), "")
+
+
+def as_in_first_run(place: Any, finding: _Finding) -> _Finding:
+    """A checkpoint's two runs must save the same tensors, even if hooks or wrappers come or go in between."""
+    if torch.compiler.is_dynamo_compiling() or not has_saved_tensor_hooks():
+        return finding
+    if in_backward():
+        return _FINDINGS.get(place, finding)
+    _FINDINGS[place] = finding
+    return finding
+
+
+def _call_of_class(cls: Any) -> str:
+    patch = getattr(cls, ATTRIBUTE, None)
+    return _called_by((cls if patch is None or "forward" in cls.__dict__ else patch.original).forward)
+
+
+def call_of(module: Any) -> str:
+    """The name of torch's function, if calling this module does nothing but call that."""
+    return as_in_first_run(module, _call_of(module)) if isinstance(module, nn.Module) else ""
+
+
+def _call_of(module: nn.Module) -> str:
+    cls = type(module)
+    name = _call_of_class(cls)
+    if not name or "forward" in module.__dict__ or cls.__call__ is not nn.Module.__call__ or has_hooks(module):
+        return ""
+    if name == "dropout" and not hasattr(cls, ATTRIBUTE) and cls is not Dropout:
+        return ""
+    if isinstance(getattr(cls, "weight", None), property):  # a parametrisation, which may draw a mask of its own
+        return ""
+    return name if name == _OWN_ACTIVATION or name_of(getattr(F, name)) == name else ""
+
+
+def activation_of(function: Any, options: dict[str, Any]) -> Activation | None:
+    """Our name for what this module or function computes, when it is called with these keywords."""
+    if isinstance(function, functools.partial):
+        return None if function.args else activation_of(function.func, {**function.keywords, **options})
+    if isinstance(function, nn.Module):
+        name = call_of(function)
+        if name == _OWN_ACTIVATION:
+            return activation_of(function.act, {})
+        options = {"approximate": function.approximate} if name == "gelu" else {}
+        if name == "silu" and getattr(function, "inplace", False):
+            return None
+    else:
+        name = name_of(function) if callable(function) else ""
+    if name == "gelu" and len(options) == 1 and "approximate" in options:
+        return _GELUS.get(options["approximate"])
+    return None if options else _ACTIVATIONS.get(name)
+
+
+def kind_of_part(value: Any) -> str:
+    """A first guess, which tells where fusing is worth a try. Each call is looked at again as it runs."""
+    if isinstance(value, nn.ModuleDict):
+        return next(filter(None, map(kind_of_part, value.values())), "")
+    if isinstance(value, nn.Module):
+        name = "dropout" if isinstance(value, nn.Dropout) else _call_of_class(type(value))
+        return _KINDS.get(name, ACTIVATION if name else "")
+    return ACTIVATION if activation_of(value, {}) else ""
+
+
+def parts_of(module: nn.Module, cls: Any, adapters: Collection[nn.Module]) -> Parts:
+    """`cls` is its own class, and `adapters` are the first linear layers of its LoRA adapters."""
+    if is_stock_forward(cls.forward, "Sequential") and isinstance(module, nn.Sequential):
+        kinds = [kind_of_part(child) for child in module]
+        return SEQUENCE_TO_FUSE if (ACTIVATION, DROPOUT) in itertools.pairwise(kinds) else ()
+    parts = []
+    for name, value in (*module.named_children(), *vars(module).items()):
+        is_adapter = isinstance(value, nn.ModuleDict) and any(each in adapters for each in value.values())
+        if callable(value) and (kind := ADAPTER if is_adapter else kind_of_part(value)):
+            parts.append((name, kind))
+    return tuple(parts)

@@ -1,0 +1,132 @@
+"""Matrix products that do not save a dropped factor, but make it again in backward, from what dropout read.
+
+The graph is torch's, with the dropped tensor in it, so hooks see what they always do. Only what is saved differs.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from maskless._core.mask import Draw, Key
+from maskless.torch._internals import base_of, in_forward_mode, is_plain, is_real, version_of
+from maskless.torch._operations.linear import as_rows, product_dtype
+from maskless.torch._runtime.dispatch import dispatch
+from maskless.torch._runtime.keys import draw_key
+from maskless.torch._runtime.operation import Operation, Tensors
+from maskless.torch._snapshots import snapshot
+from maskless.torch._transformer import autocast
+
+# Saved first. If a checkpoint's other run saves as torch does, the shapes then differ, and the checkpoint says so.
+_MARK = (0,) * 7
+
+
+class _Recipe(NamedTuple):
+    operation: Operation
+    draw: Draw
+    rng: Any
+
+    def make(self, x: Tensor) -> Tensor:
+        return dispatch(self.operation, (x, None)[: len(self.operation.inputs)], self.draw, self.rng)[0]
+
+
+class _Source(NamedTuple):
+    x: Tensor
+    recipe: _Recipe
+    is_held: bool  # whether autograd saves `x` anyway
+    versions: tuple[int | None, int | None]  # of `x` and of the dropped tensor
+
+
+_SOURCES = WeakIdKeyDictionary()
+
+
+def can_remember(tensors: Tensors) -> bool:
+    return is_real(tensors) and torch.is_grad_enabled() and not in_forward_mode()
+
+
+def drop_and_remember(operation: Operation, x: Tensor, draw: Draw, is_held: bool) -> Tensor:
+    key = draw_key(None, x, is_plain((x,)))
+    recipe = _Recipe(operation, draw, Key(*key) if type(key) is tuple else key)
+    out = recipe.make(x)
+    _SOURCES[out] = _Source(x, recipe, is_held, (version_of(x), version_of(out)))
+    return out
+
+
+def _take_source(dropped: Any, weight: Any, bias: Any = None) -> _Source | None:
+    """Unless torch would not save `dropped` at all. It may be another shape of what was remembered."""
+    if torch.compiler.is_dynamo_compiling() or not _SOURCES or not can_remember((dropped, weight, bias)):
+        return None
+    whole = base_of(dropped)
+    source = _SOURCES.pop(whole, None)
+    if source is None or source.versions != (version_of(source.x), version_of(whole)) or not weight.requires_grad:
+        return None
+    is_whole = whole is dropped or (
+        whole.is_contiguous() and dropped.is_contiguous() and whole.numel() == dropped.numel()
+    )
+    return source if is_whole else None
+
+
+def linear(dropped: Any, weight: Any, bias: Any) -> Tensor | None:
+    """None leaves the call to torch."""
+    source = _take_source(dropped, weight, bias)
+    if source is None:
+        return None
+    sample, weight, bias = autocast(dropped, dropped.new_empty(0), weight, bias)
+    if sample.dtype is not weight.dtype or dropped.shape[-1:] != weight.shape[1:] or not weight.numel():
+        return None
+    if not source.is_held:
+        source = source._replace(x=snapshot(source.x, weight.dtype))
+    return _LinearOfDropped.apply(dropped, weight, bias, source)
+
+
+def matmul(dropped: Any, other: Any) -> Tensor | None:
+    """The same for batches of matrices."""
+    source = _take_source(dropped, other)
+    if source is None or not source.is_held or other.dim() < 3:
+        return None
+    sample, other = autocast(dropped, dropped.new_empty(0), other)
+    if sample.dtype is not other.dtype or (*dropped.shape[:-2], dropped.shape[-1]) != other.shape[:-1]:
+        return None
+    return _MatmulOfDropped.apply(dropped, other.contiguous(), source)  # torch saves such a copy too
+
+
+def _save(ctx: Any, dropped: Tensor, other: Tensor, source: _Source) -> None:
+    ctx.save_for_backward(other.new_empty(_MARK), source.x, other)
+    ctx.recipe, ctx.shape = source.recipe, dropped.shape
+
+
+class _LinearOfDropped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dropped: Tensor, weight: Tensor, bias: Tensor | None, source: _Source) -> Tensor:
+        _save(ctx, dropped, weight, source)
+        dtype = product_dtype(weight)
+        with torch.autocast(dropped.device.type, enabled=False):
+            out = F.linear(dropped.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+        return out.to(weight.dtype).detach()  # autograd refuses edits to a view that a Function returns
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        _, x, weight = ctx.saved_tensors
+        dtype = product_dtype(weight)
+        dy = dy.to(dtype)
+        with torch.autocast(x.device.type, enabled=False):
+            rows = dy.reshape(-1, weight.shape[0])  # `is_grads_batched` has no rule for `flatten`
+            dweight = rows.T @ as_rows(ctx.recipe.make(x).to(dtype).reshape(ctx.shape))
+            ddropped = dy @ weight.to(dtype) if ctx.needs_input_grad[0] else None
+        return ddropped, dweight, rows.sum(0) if ctx.needs_input_grad[2] else None, None
+
+
+class _MatmulOfDropped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dropped: Tensor, other: Tensor, source: _Source) -> Tensor:
+        _save(ctx, dropped, other, source)
+        return (dropped @ other).detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        _, x, other = ctx.saved_tensors
+        with torch.autocast(x.device.type, enabled=False):
+            dother = ctx.recipe.make(x).to(dy.dtype).reshape(ctx.shape).mT @ dy
+            return dy @ other.mT if ctx.needs_input_grad[0] else None, dother, None

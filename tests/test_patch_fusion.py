@@ -1,0 +1,393 @@
+"""`patch` fuses what it recognises, and the model stays the unfused one in all but rounding, time and memory."""
+
+import copy
+import importlib
+import math
+import pickle
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import CheckpointError, checkpoint
+
+import families
+import maskless.torch as ours
+from families import PADDING, TOKENS, gradients, output, patched, step
+from maskless.torch._patch import fusion
+from measuring import saved_bytes
+from support import DEVICE, assert_close, assert_equal
+
+NORM, ADD, ACTIVATION, ATTENTION = "dropout_add_norm", "bias_dropout_add", "bias_act_dropout", "attention"
+
+
+@pytest.fixture(autouse=True)
+def _remember_small_tensors(monkeypatch):
+    monkeypatch.setattr(fusion, "_LEAST_REMEMBERED", 0)
+
+
+def kernels(function, *arguments):
+    """How often each of our operations runs forward."""
+    with torch.profiler.profile() as profile:
+        function(*arguments)
+    names = [event.name.removeprefix("maskless::") for event in profile.events() if "maskless::" in event.name]
+    return Counter(name.removeprefix("flash_") for name in names)
+
+
+def both(model):
+    unfused = copy.deepcopy(model)
+    assert not ours.patch(unfused, fuse=False).fused
+    return patched(model), unfused
+
+
+def pre_norm():
+    return nn.Transformer(16, 2, 1, 1, 32, families.RATE, "gelu", batch_first=True, norm_first=True)
+
+
+def eager_t5():
+    model = families.t5()
+    for each in (model, model.encoder, model.decoder):
+        each.config._attn_implementation = "eager"
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (families.bert, {NORM: 4}),
+        (families.lora, {NORM: 4, "dropout_linear": 6}),
+        (families.bart, {NORM: 5, ACTIVATION: 2}),
+        (families.whisper, {ADD: 3, ACTIVATION: 2}),  # the encoder adds tensors of two layouts
+        (eager_t5, {ADD: 5, ACTIVATION: 2}),
+        (families.mpnet, {NORM: 4, ATTENTION: 2}),
+        (families.deberta, {NORM: 4}),
+        (families.transformer, {NORM: 5, ACTIVATION: 2}),
+        (pre_norm, {ADD: 5, ACTIVATION: 2}),
+    ],
+)
+def test_fused_models_follow_unfused_ones(make, expected):
+    fused, unfused = both(make().train())
+    for parameter, other in zip(fused.parameters(), unfused.parameters(), strict=True):
+        other.data = parameter.data = parameter + 0.3 * torch.randn_like(parameter)
+    ran, ran_unfused = kernels(output, fused), kernels(output, unfused)
+    assert ran - ran_unfused == expected
+    assert ran.total() == ran_unfused.total()
+    assert ours.patch(fused).fused
+
+    def dtypes(model):
+        found = []
+        for layer in model.modules():
+            if len(list(layer.children())) > 1:
+                layer.register_forward_hook(lambda module, inputs, out: found.append(getattr(out, "dtype", None)))
+        with torch.autocast("cpu", torch.bfloat16):
+            return gradients(model), found
+
+    (low, found), (other_low, other_found) = dtypes(fused), dtypes(unfused)
+    assert found == other_found
+    assert F.cosine_similarity(low, other_low, 0) > 0.95
+    for actual, wanted in zip(step(fused.double()), step(unfused.double()), strict=True):
+        assert_close(actual, wanted, "float32")  # some models compute their norms in float32
+    assert kernels(output, pickle.loads(pickle.dumps(patched(make().train())))) == ran
+
+
+@pytest.mark.parametrize(
+    "make", [families.mpnet, families.deberta, families.transformer, families.t5, eager_t5, families.lora]
+)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_no_more_is_saved_than_without_dropout(make, autocast, monkeypatch):
+    def saved(model):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            return saved_bytes(lambda: output(model.train()), model.parameters())
+
+    fused = saved(patched(make()))
+    monkeypatch.setattr(families, "RATE", 0.0)
+    assert fused <= 1.05 * saved(make())
+
+
+class Block(nn.Module):
+    def __init__(self, **parts):
+        super().__init__()
+        usual = {"drop": nn.Dropout(0.3), "act": nn.ReLU(), "norm": nn.LayerNorm(8)}
+        for name, part in (usual | {"up": nn.Linear(8, 8), "down": nn.Linear(8, 8)} | parts).items():
+            setattr(self, name, part)
+
+
+class PostNorm(Block):
+    def forward(self, x):
+        h = self.drop(x.sin())
+        h = self.norm(h + x)
+        return h
+
+
+class Feeds(Block):
+    def forward(self, x):
+        return self.down(self.drop(self.act(self.up(x))))
+
+
+class ReadsTheDroppedAgain(Block):
+    def forward(self, x):
+        h = self.drop(x.sin())
+        out = self.norm(h + x)
+        return out + h.cos()
+
+
+class ReadsItInTheNextTurn(Block):
+    def forward(self, x):
+        h = x
+        for _ in range(2):
+            out = h.cos()
+            h = self.drop(x.sin())
+            x = self.norm(h + out)
+        return x
+
+
+class ReadsItInAClosure(Block):
+    def forward(self, x):
+        def late():
+            return h.cos()
+
+        h = self.drop(x.sin())
+        out = self.norm(h + x)
+        return out + late()
+
+
+class EditsInBetween(Block):
+    def forward(self, x):
+        y = x * 2
+        h = self.drop(y)
+        y += 1
+        return self.norm(h + y)
+
+
+class EditsTheInputOfRelu(Block):
+    def forward(self, x):
+        h = x * 2
+        h += self.drop(self.act(h))
+        return h
+
+
+class AddsInPlace(Block):
+    def forward(self, x):
+        h = F.dropout(x.sin(), 0.3, self.training)
+        h += x
+        return self.norm(h)
+
+
+class Broadcasts(Block):
+    def forward(self, x):
+        row = x[0, 0]
+        return self.norm(self.drop(x) + row)
+
+
+class ViewsTheSum(Block):
+    def forward(self, x):
+        h = x + self.drop(x.transpose(0, 1).contiguous().transpose(0, 1))
+        return h.view(-1)
+
+
+class Attends(Block):
+    def __init__(self, bias=None, dim=-1):
+        super().__init__(bias=bias, dim=dim)
+
+    def forward(self, x, output_attentions=False):
+        scores = x @ x.sin().mT
+        scores = scores / math.sqrt(8)
+        if self.bias is not None:
+            scores += self.bias
+        weights = scores.softmax(dim=self.dim)
+        weights = self.drop(weights)
+        out = weights @ x
+        return (out, weights) if output_attentions else out
+
+
+class Scaled(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
+def results(model):
+    torch.manual_seed(1)
+    model.zero_grad()
+    x = torch.linspace(-9, 9, 96, device=next(model.parameters()).device).sin().view(2, 6, 8).requires_grad_()
+    out = model(x)
+    out.sin().sum().backward()
+    found = out, x.grad, *(each.grad for each in model.parameters() if each.grad is not None)
+    return torch.cat([each.flatten() for each in found])
+
+
+def sequence():
+    return nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Dropout(0.3), nn.Linear(8, 8), nn.Tanh(), nn.Dropout(0.2))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("make", "kernel"),
+    [
+        (PostNorm, NORM),
+        (Feeds, ACTIVATION),
+        (ViewsTheSum, ADD),
+        (lambda: Attends(bias=nn.Parameter(torch.randn(6, 6))), ATTENTION),
+    ],
+)
+def test_on_each_back_end(make, kernel):
+    fused, unfused = both(make().to(DEVICE))
+    assert kernel in kernels(results, fused)
+    assert_close(results(fused), results(unfused))
+
+
+@pytest.mark.parametrize(
+    ("make", "kernel"),
+    [
+        (lambda: PostNorm(norm=nn.RMSNorm(8, 0.1)), NORM),
+        (lambda: PostNorm(norm=nn.LayerNorm(8, 0.1, elementwise_affine=False)), NORM),
+        (lambda: PostNorm(drop=ours.Dropout(0.3)), NORM),
+        (AddsInPlace, NORM),
+        (lambda: PostNorm(norm=Scaled(8)), ADD),
+        (lambda: PostNorm(norm=nn.LayerNorm((6, 8))), ADD),
+        (lambda: Feeds(act=nn.GELU("tanh")), ACTIVATION),
+        (lambda: Feeds(act=F.silu), ACTIVATION),
+        (lambda: Feeds(act=nn.ReLU(inplace=True)), ACTIVATION),
+        (sequence, ACTIVATION),
+        (Attends, ATTENTION),
+        (lambda: PostNorm(drop=nn.Dropout(0.3, inplace=True)), None),
+        (lambda: PostNorm(drop=nn.Dropout1d(0.3)), None),
+        (lambda: Feeds(act=nn.LeakyReLU()), None),
+        (lambda: Attends(dim=1), None),
+        (lambda: Attends(bias=torch.eye(6, dtype=torch.bool)), None),
+        *((make, None) for make in (ReadsTheDroppedAgain, ReadsItInTheNextTurn, ReadsItInAClosure)),
+        *((make, None) for make in (EditsInBetween, EditsTheInputOfRelu, Broadcasts)),
+    ],
+)
+def test_only_the_same_computation_is_fused(make, kernel):
+    fused, unfused = both(make())
+    assert set(kernels(results, fused)) - {"dropout"} - {f"{kernel}_backward", "dropout_backward"} == {kernel} - {None}
+    assert_close(results(fused), results(unfused))
+    assert_equal(results(fused.eval()), results(unfused.eval()))
+
+
+@pytest.mark.parametrize("name", ["drop", "norm", "act", "up", "down"])
+@pytest.mark.parametrize("way", ["hook", "pre-hook", "backward hook", "global hook", "forward", "another module"])
+def test_whatever_changes_a_part_later_is_followed(name, way):
+    found = []
+    for model in both(PostNorm() if name in ("drop", "norm") else Feeds()):
+        results(model)
+        part, handle = getattr(model, name), mock.Mock()
+        if way == "hook":
+            part.register_forward_hook(lambda module, inputs, out: out * 2)
+        elif way == "pre-hook":
+            part.register_forward_pre_hook(lambda module, inputs: inputs[0] * 2)
+        elif way == "backward hook":
+            part.register_full_backward_hook(lambda module, dx, dy: (dx[0] * 2,))
+        elif way == "global hook":
+            handle = nn.modules.module.register_module_forward_hook(lambda module, inputs, out: out * 2)
+        elif way == "forward":
+            part.forward = torch.cos
+        else:
+            setattr(model, name, nn.Tanh())
+        try:
+            found.append(results(model))
+        finally:
+            handle.remove()
+    assert_close(*found)
+
+
+def test_a_block_method_that_is_replaced_later_is_followed():
+    found = []
+    for layer in both(nn.TransformerEncoderLayer(8, 2, 16, 0.3)):
+        with mock.patch.object(nn.TransformerEncoderLayer, "_ff_block", lambda self, x: self.dropout2(x).cos()):
+            found.append(results(layer))
+        layer._sa_block = lambda x, *args, **kwargs: x.sin()
+        found.append(results(layer))
+    assert_close(torch.cat(found[:2]), torch.cat(found[2:]))
+
+
+@pytest.mark.parametrize("hooked_run", ["first", "second"])
+@pytest.mark.parametrize("make", [PostNorm, Feeds])
+def test_a_hook_during_one_run_of_a_checkpoint(make, hooked_run):
+    model, x = patched(make()), torch.randn(8, 8, requires_grad=True)
+    torch.manual_seed(1)
+    expected = torch.autograd.grad(model(x).sin().sum(), (x, *model.parameters()), allow_unused=True)
+    torch.manual_seed(1)
+    hooks = [part.register_forward_hook(lambda *args: None) for part in model.children() if hooked_run == "first"]
+    loss = checkpoint(model, x, use_reentrant=False).sin().sum()
+    for hook in hooks:
+        hook.remove()
+    if hooked_run == "second":
+        model.drop.register_forward_hook(lambda *args: None)
+    torch.testing.assert_close(torch.autograd.grad(loss, (x, *model.parameters()), allow_unused=True), expected)
+
+
+def test_checkpoints_with_and_without_a_hook_in_one_backward_pass_raise():
+    model, x = patched(Feeds()), torch.randn(8, 8, requires_grad=True)
+    with model.down.register_forward_hook(lambda *args: None):
+        hooked = checkpoint(model, x, use_reentrant=False)
+    with pytest.raises(CheckpointError):
+        (hooked + checkpoint(model, x, use_reentrant=False)).sum().backward()
+
+
+def test_attention_weights_that_are_asked_for_are_in_the_graph():
+    found = []
+    for model in both(families.mpnet().train()):
+        torch.manual_seed(1)
+        out = model(TOKENS, PADDING, output_attentions=True)
+        found.append(torch.stack([*out.attentions, *torch.autograd.grad(out.logits.sin().sum(), out.attentions)]))
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("make", [Feeds, lambda: Attends(dim=2)])
+def test_second_derivatives_through_a_product(make):
+    model = patched(make().double())
+
+    def function(x):
+        torch.manual_seed(1)
+        return model(x)
+
+    assert torch.autograd.gradgradcheck(function, torch.randn(1, 3, 8, dtype=torch.float64, requires_grad=True))
+
+
+@pytest.mark.parametrize("make", [PostNorm, AddsInPlace, Feeds, Attends, sequence])
+def test_compiled_code_is_fused_too(make):
+    torch.compiler.reset()
+    model = patched(make())
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_close(results(compiled), results(model))
+    assert kernels(results, compiled).keys() & {NORM, ACTIVATION, ATTENTION}
+
+
+def test_source_that_has_changed_since_is_not_used(tmp_path, monkeypatch):
+    text = (
+        "from test_patch_fusion import Block\nclass Own(Block):\n  def forward(self, x):\n    return x + self.drop({})"
+    )
+    (tmp_path / "edited_later.py").write_text(text.format("x * 2"))
+    monkeypatch.syspath_prepend(tmp_path)
+    model = importlib.import_module("edited_later").Own()
+    (tmp_path / "edited_later.py").write_text(text.format("x * 3"))
+    fused, unfused = both(model)
+    assert not ours.patch(fused).fused
+    assert_equal(results(fused), results(unfused))
+
+
+def test_patching_again_changes_the_choice():
+    model = patched(PostNorm())
+    assert "Fused:\n  1 x dropout, add and norm" in str(ours.patch(model))
+    ours.patch(model, fuse=False)
+    assert type(model) is PostNorm
+    with pytest.raises(TypeError, match="fuse must be True or False, got 'no'"):
+        ours.patch(model, fuse="no")
+
+
+def test_training_follows_the_unfused_model():
+    losses = []
+    for model in both(families.bert().train()):
+        torch.manual_seed(1)
+        optimiser = torch.optim.Adam(model.parameters(), 0.01)
+        for _ in range(50):
+            losses.append(model(TOKENS, PADDING, labels=TOKENS).loss)
+            optimiser.zero_grad()
+            losses[-1].backward()
+            optimiser.step()
+    fused, unfused = torch.stack(losses).view(2, -1)
+    torch.testing.assert_close(fused, unfused, rtol=1e-3, atol=0)
+    assert fused[-1] < 0.7 * fused[0]
