@@ -6,7 +6,7 @@ import numpy as np
 
 import maskless.numpy as mn
 from maskless.compat import deepspeed, etl, lightseq, paddle, xetla
-from measuring import OURS, P, Row, race, row
+from measuring import OURS, P, Row, races, row
 
 SHAPE = (4096, 1024)
 
@@ -61,13 +61,13 @@ def rows() -> Iterator[Row]:
         ),
     }
     for case, (core, ported) in pairs.items():
-        yield row("interfaces", case, race({"core call": core, OURS: ported}), 1.3)
+        yield row("interfaces", case, *races({"core call": core, OURS: ported}, 0.3))
 
     fills = {
-        "`keep_mask`, uint8": (lambda: mn.keep_mask(SHAPE, P, dtype=np.uint8), 1 / 10),
-        "`keep_mask`, packed": (lambda: mn.keep_mask(SHAPE, P, packed=True), None),
-        "ETL `fill`, float32": (lambda: stream.fill(floats), 1 / 10),
-        "XeTLA `MaskGen`, uint8": (lambda: tiled(mask, P), 1 / 4),
+        "`keep_mask`, uint8": lambda: mn.keep_mask(SHAPE, P, dtype=np.uint8),
+        "`keep_mask`, packed": lambda: mn.keep_mask(SHAPE, P, packed=True),
+        "ETL `fill`, float32": lambda: stream.fill(floats),
+        "XeTLA `MaskGen`, uint8": lambda: tiled(mask, P),
     }
-    for case, (fill, limit) in fills.items():
-        yield row("masks", case, race({"NumPy": lambda: generator.random(SHAPE, np.float32) >= P, OURS: fill}), limit)
+    for case, fill in fills.items():
+        yield row("masks", case, *races({"NumPy": lambda: generator.random(SHAPE, np.float32) >= P, OURS: fill}, 0.3))

@@ -1,14 +1,20 @@
 """Interleaved timing, and the rows that all benchmarks produce."""
 
+import json
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 OURS = "maskless"
 P = 0.1
+RUNS = 5
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 Row = dict[str, Any]
@@ -22,13 +28,14 @@ def race(
     calls: int = 1,
     wait: Callable = lambda: None,
     slow: str = "",
+    is_warm: bool = False,
 ) -> Row:
     """Median seconds per call. Contenders take turns, in an order that reverses each round, after one warm-up.
 
     A `slow` one takes part in every third round only.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for contender in contenders.values():
+    for contender in () if is_warm else contenders.values():
         contender()
     number, deadline = 0, time.perf_counter() + seconds
     while number < rounds or time.perf_counter() < deadline:
@@ -45,15 +52,28 @@ def race(
     return {name: statistics.median(found) for name, found in times.items()}
 
 
-def row(table: str, case: str, values: Row, limit: float | None = None, unit: str = "s", **more: Any) -> Row:
-    """The first of `values` is the baseline, and `limit` bounds ours as a multiple of it."""
-    baseline = next(iter(values.values()))
-    print(
-        f"{table}: {case}: {baseline:.3g} {unit};",
-        *(f"{name} {value / baseline:.2f}x" for name, value in values.items()),
-        flush=True,
-    )
-    return {"table": table, "case": case, "values": values, "limit": limit, "unit": unit, **more}
+def races(contenders: Contenders, seconds: float = 0.6, rounds: int = 5, **options: Any) -> list[Row]:
+    """Each of the runs that a published figure rests on. Only the first needs a warm-up."""
+    return [race(contenders, seconds, rounds, is_warm=number > 0, **options) for number in range(RUNS)]
+
+
+def ratios(runs: list[Row], name: str) -> list[float]:
+    """Against the first contender of the same run."""
+    return [run[name] / next(iter(run.values())) for run in runs]
+
+
+def row(table: str, case: str, *runs: Row, unit: str = "s") -> Row:
+    """The first contender of a run is its baseline."""
+    found = (f"{name} {statistics.median(ratios(list(runs), name)):.2f}x" for name in list(runs[0])[1:])
+    print(f"{table}: {case}: {next(iter(runs[0].values())):.3g} {unit};", *found, flush=True)
+    rounded = [{name: float(f"{value:.4g}") for name, value in run.items()} for run in runs]
+    return {"table": table, "case": case, "runs": rounded, "unit": unit}
+
+
+def in_new_process(code: str, **environment: str) -> Any:
+    """What the code prints, as JSON."""
+    command = [sys.executable, "-c", code]
+    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parent, env=os.environ | environment))
 
 
 def leaves(dtype: torch.dtype, *shapes: Any, device: str = "cpu") -> list[torch.Tensor]:

@@ -8,10 +8,10 @@ import peft
 import timm
 import torch
 from torch import nn
-from transformers import AutoModel
+from transformers import AutoModel, DebertaV2Config
 
 import maskless.torch as ml
-from measuring import OURS, P, Row, race, row, saved_bytes
+from measuring import OURS, P, Row, races, row, saved_bytes
 
 BATCHES = {128: 4, 512: 2}
 
@@ -46,21 +46,24 @@ def encoder() -> nn.Module:
     return nn.TransformerEncoder(nn.TransformerEncoderLayer(512, 8, batch_first=True), 6, enable_nested_tensor=False)
 
 
-# name: (how to make it, its step, the limit on time, the limit on saved bytes)
+def deberta() -> nn.Module:
+    """The shape of deberta-v3-xsmall."""
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536, "vocab_size": 20000}
+    positions = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
+    return AutoModel.from_config(DebertaV2Config(num_hidden_layers=12, share_att_key=True, **sizes, **positions))
+
+
 MODELS = {
-    "all-MiniLM-L6-v2": (
-        partial(AutoModel.from_pretrained, "sentence-transformers/all-MiniLM-L6-v2"),
-        text_step,
-        1.1,
-        1.05,
-    ),
-    "bert-base-uncased": (partial(AutoModel.from_pretrained, "google-bert/bert-base-uncased"), text_step, 1.1, 1.05),
-    "distilgpt2": (partial(AutoModel.from_pretrained, "distilbert/distilgpt2"), text_step, 1.1, 1.05),
-    "distilgpt2 with LoRA": (lora, text_step, 1.1, 1.05),
-    "t5-small": (partial(AutoModel.from_pretrained, "google-t5/t5-small"), text_step, 1.15, None),
-    "timm ViT-S/16": (vit, image_step, 1.15, None),
-    "nn.TransformerEncoder": (encoder, text_step, 1.15, None),
+    "all-MiniLM-L6-v2": partial(AutoModel.from_pretrained, "sentence-transformers/all-MiniLM-L6-v2"),
+    "bert-base-uncased": partial(AutoModel.from_pretrained, "google-bert/bert-base-uncased"),
+    "all-mpnet-base-v2": partial(AutoModel.from_pretrained, "sentence-transformers/all-mpnet-base-v2"),
+    "DeBERTa-v3": deberta,
+    "distilgpt2 with LoRA": lora,
+    "t5-small": partial(AutoModel.from_pretrained, "google-t5/t5-small"),
+    "timm ViT-S/16": vit,
+    "nn.TransformerEncoder": encoder,
 }
+CASES = [(128, "float32"), (512, "float32"), (512, "bfloat16")]
 
 
 def without_dropout(model: nn.Module) -> nn.Module:
@@ -71,33 +74,40 @@ def without_dropout(model: nn.Module) -> nn.Module:
     return model
 
 
+def loss_of(run: Callable[[nn.Module], torch.Tensor], precision: str, model: nn.Module) -> torch.Tensor:
+    with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
+        return run(model).float().sin().mean()
+
+
+def step(loss: Callable[[nn.Module], torch.Tensor], model: nn.Module) -> None:
+    loss(model).backward()
+    model.zero_grad()
+
+
 def measure(name: str, models: dict[str, nn.Module], tokens: int, precision: str) -> Iterator[Row]:
-    _, make_step, time_limit, memory_limit = MODELS[name]
-    run = make_step(models[OURS], tokens)
-
-    def forward(model: nn.Module) -> torch.Tensor:
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
-            return run(model).float().sin().mean()
-
-    def step(model: nn.Module) -> None:
-        forward(model).backward()
-        model.zero_grad()
-
-    steps, case = {who: partial(step, model) for who, model in models.items()}, f"{name}, {tokens} tokens, {precision}"
-    yield row("step time", case, race(steps, 10, 6 if precision == "float32" else 3, slow="stock"), time_limit)
+    make_step = image_step if MODELS[name] is vit else text_step
+    loss, case = partial(loss_of, make_step(models[OURS], tokens), precision), f"{name}, {tokens} tokens, {precision}"
+    steps = {who: partial(step, loss, model) for who, model in models.items()}
+    yield row("step time", case, *races(steps, 4, 2, slow="stock"))
     saved = {}
     for who, model in models.items():
         with torch.profiler.profile() as profile:
-            saved[who] = saved_bytes(partial(forward, model), model.parameters())
+            saved[who] = saved_bytes(partial(loss, model), model.parameters())
         assert any("bernoulli" in event.name for event in profile.events()) == (who == "stock")
-    yield row("saved bytes", case, saved, memory_limit, "B")
+    yield row("saved bytes", case, saved, unit="B")
+
+
+def variants(name: str) -> dict[str, nn.Module]:
+    stock = MODELS[name]().train()
+    models = {who: copy.deepcopy(stock) for who in ("all rates 0", OURS, "`fuse=False`")}
+    without_dropout(models["all rates 0"])
+    ml.patch(models[OURS])
+    ml.patch(models["`fuse=False`"], fuse=False)
+    return models | {"stock": stock}
 
 
 def rows() -> Iterator[Row]:
-    for name, (make, *_) in MODELS.items():
-        stock = make().train()
-        models = {"all rates 0": without_dropout(copy.deepcopy(stock)), OURS: copy.deepcopy(stock), "stock": stock}
-        ml.patch(models[OURS])
-        for tokens in BATCHES:
-            for precision in ("float32", "bfloat16"):
-                yield from measure(name, models, tokens, precision)
+    for name in MODELS:
+        models = variants(name)
+        for tokens, precision in CASES:
+            yield from measure(name, models, tokens, precision)

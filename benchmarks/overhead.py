@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import maskless.torch as ml
-from measuring import OURS, P, Row, leaves, race, row
+from measuring import OURS, P, Row, leaves, races, row
 
 
 def calls() -> Iterator[Row]:
@@ -28,10 +28,10 @@ def calls() -> Iterator[Row]:
         ),
     }
     for case, (stock, ours) in cases.items():
-        yield row("calls", case, race({"torch": stock, OURS: ours}, 4, calls=100))
+        yield row("calls", case, *races({"torch": stock, OURS: ours}, 1, calls=100))
 
 
-def _race_on_the_stub() -> Row:
+def _race_on_the_stub() -> list[Row]:
     from maskless._gpu.runtime import launch
     from stub_driver import StubDriver
 
@@ -39,14 +39,14 @@ def _race_on_the_stub() -> Row:
     with tempfile.TemporaryDirectory() as folder:
         driver, (x,) = StubDriver(folder), leaves(torch.float32, 64)
         contenders = {"torch": partial(F.dropout, x, P), OURS: partial(ml.dropout, x, P)}
-        return race(contenders, 4, calls=100, wait=driver.take_launches)
+        return races(contenders, 1, calls=100, wait=driver.take_launches)
 
 
 def triton_calls() -> Iterator[Row]:
     """The stub stays loaded, so it gets a process of its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         times = pool.submit(_race_on_the_stub).result()
-    yield row("calls", "the host's share of a Triton `dropout` of 64 elements, on a stub of the CUDA driver", times)
+    yield row("calls", "the host's share of a Triton `dropout` of 64 elements, on a stub of the CUDA driver", *times)
 
 
 def step(model: nn.Module, x: torch.Tensor) -> None:
@@ -66,7 +66,9 @@ def narrow_models() -> Iterator[Row]:
     ]:
         patched = copy.deepcopy(stock)
         ml.patch(patched)
-        yield row("calls", case, race({"torch": partial(step, stock, x), OURS: partial(step, patched, x)}, 4, calls=3))
+        yield row(
+            "calls", case, *races({"torch": partial(step, stock, x), OURS: partial(step, patched, x)}, 1, calls=3)
+        )
 
 
 def rows() -> Iterator[Row]:

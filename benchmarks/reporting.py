@@ -3,13 +3,14 @@
 import json
 import platform
 import re
+import statistics
 from importlib import metadata
 from pathlib import Path
 
 import torch
 from tabulate import tabulate
 
-from measuring import OURS, Row
+from measuring import Row, ratios
 
 ROOT = Path(__file__).parent.parent
 
@@ -30,15 +31,18 @@ def _amount(value: float, unit: str) -> str:
     return f"{float(f'{value / scale:.3g}'):g} {name}"
 
 
+def _ratio(value: float) -> str:
+    return f"{value:.{3 if value < 0.2 else 2 if value < 10 else 0}f}"
+
+
 def _cells(row: Row) -> dict[str, str]:
-    (baseline_name, baseline), *others = row["values"].items()
-    cells = {"case": row["case"], baseline_name: _amount(baseline, row["unit"])}
-    for name, value in others:
-        cells[name] = f"{value / baseline:.{2 if value > 0.2 * baseline else 3}f}x"
-        if name == OURS:
-            cells[name] += f" ({_amount(value, row['unit'])})"
-            if row["limit"]:
-                cells["limit"] = f"{row['limit']:.3g}x" + " **missed**" * (value / baseline > row["limit"])
+    runs = row["runs"]
+    baseline, *others = runs[0]
+    cells = {"case": row["case"], baseline: _amount(statistics.median(run[baseline] for run in runs), row["unit"])}
+    for name in others:
+        found = ratios(runs, name)
+        spread = f" ({_ratio(min(found))} to {_ratio(max(found))})" if len(runs) > 1 else ""
+        cells[name] = f"{_ratio(statistics.median(found))}x{spread}"
     return cells
 
 

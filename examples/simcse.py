@@ -58,6 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", nargs="?", type=Path, help="a UTF-8 text file (default: Python's own documentation)")
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--unfused", action="store_true", help="compare with patch(model, fuse=False), not PyTorch")
     options = parser.parse_args()
     try:
         words = (options.text.read_text("utf-8-sig") if options.text else " ".join(topics.values())).split()
@@ -69,13 +70,16 @@ def main() -> None:
 
     torch.manual_seed(0)
     tokenizer, model, sampler = AutoTokenizer.from_pretrained(MODEL), AutoModel.from_pretrained(MODEL), random.Random(0)
-    runs = {"PyTorch": Run(copy.deepcopy(model)), "maskless": Run(model)}
+    runs = {"unfused" if options.unfused else "PyTorch": Run(copy.deepcopy(model)), "maskless": Run(model)}
+    if options.unfused:
+        maskless.torch.patch(runs["unfused"].model, fuse=False)
     print(maskless.torch.patch(model))
     progress = tqdm(range(options.steps), "training both")
-    for _ in progress:
+    for step in progress:
         chosen = sampler.sample(passages, PASSAGES)
         batch = dict(tokenizer(chosen, padding=True, truncation=True, max_length=TOKENS, return_tensors="pt"))
         for run in runs.values():
+            torch.manual_seed(step)
             run.step(batch)
         progress.set_postfix({name: f"{run.losses[-1]:.3f}" for name, run in runs.items()})
 
@@ -83,6 +87,9 @@ def main() -> None:
     for name, run in runs.items():
         quarters = " ".join(f"{part.mean():.3f}" for part in torch.tensor(run.losses).tensor_split(4))
         print(f"{name:10}{statistics.median(run.seconds):7.2f} s{run.saved_megabytes(batch):17.0f} MB   {quarters}")
+    if options.unfused:
+        gaps = torch.tensor(runs["unfused"].losses) - torch.tensor(runs["maskless"].losses)
+        print(f"The two losses of a step differ by at most {gaps.abs().max():.1e}.")
 
 
 if __name__ == "__main__":

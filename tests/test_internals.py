@@ -63,6 +63,21 @@ def test_versions_and_saved_results():
     assert [_internals.is_saved_by_its_producer(each) for each in (*saved, x, h)] == [True, True, True, False, False]
 
 
+def test_views_and_hooks():
+    assert _internals.base_of(X[1:][1:]) is _internals.base_of(X) is X
+    module, kinds = nn.Dropout(), ("forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook")
+    for kind in kinds:
+        for register in (getattr(module, f"register_{kind}"), getattr(nn.modules.module, f"register_module_{kind}")):
+            with register(print):
+                assert _internals.has_hooks(module)
+            assert not _internals.has_hooks(module)
+    module.compile()
+    assert _internals.has_hooks(module)
+    with torch.autograd.graph.save_on_cpu():
+        assert _internals.has_saved_tensor_hooks()
+    assert not _internals.has_saved_tensor_hooks()
+
+
 def test_the_profilers_flag():
     with torch.profiler.profile():
         assert _internals.is_profiling()

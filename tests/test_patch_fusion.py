@@ -26,6 +26,7 @@ NORM, ADD, ACTIVATION, ATTENTION = "dropout_add_norm", "bias_dropout_add", "bias
 @pytest.fixture(autouse=True)
 def _remember_small_tensors(monkeypatch):
     monkeypatch.setattr(fusion, "_LEAST_REMEMBERED", 0)
+    monkeypatch.setattr(fusion, "_LEAST_SEQUENCED", 0)
 
 
 def kernels(function, *arguments):

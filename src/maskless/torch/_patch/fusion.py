@@ -29,6 +29,8 @@ OPENED = "_maskless_opened_"  # before a method's name: that method, and its twi
 TORCHS = (F.dropout if torch_name(F.dropout) == "dropout" else None,)  # in a tuple, where `rebind` does not look
 # Below this many elements, making a dropped tensor again costs more Python time than its memory is worth.
 _LEAST_REMEMBERED = 1 << 15
+# Below this many, looking at a sequence's modules takes longer than the kernel that it spares.
+_LEAST_SEQUENCED = 1 << 8
 
 add, iadd, mul, truediv, matmul = operator.add, operator.iadd, operator.mul, operator.truediv, operator.matmul
 
@@ -238,7 +240,9 @@ def run_sequence(self: nn.Sequential, input: Any) -> Any:
     modules = list(self)
     drops = [isinstance(module, nn.Dropout) for module in modules] + [False, False]
     for place, module in enumerate(modules):
-        if drops[place]:
+        if type(input) is Tensor and not torch.compiler.is_compiling() and input.numel() < _LEAST_SEQUENCED:
+            input = module(input)
+        elif drops[place]:
             input = finish_dropout(Step(module, (input,), {}))
         elif drops[place + 1] or (drops[place + 2] and isinstance(module, nn.Linear)):
             input = Step(module, (input,), {})
