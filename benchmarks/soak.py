@@ -30,13 +30,25 @@ def ones(words: np.ndarray) -> int:
     return int(np.bitwise_count(words).sum(dtype=np.uint64))
 
 
+def centred_pairs(first: np.ndarray, second: np.ndarray, bits: int) -> np.ndarray:
+    """The pairs that are both kept, centred so that they measure correlation alone; and the number of pairs."""
+    return np.array([ones(first & second) - (1 - P) * (ones(first) + ones(second)) + bits * (1 - P) ** 2, bits])
+
+
+def correlations(pairs: dict[tuple, np.ndarray]) -> Iterator[Finding]:
+    """The worst of those with each title."""
+    for title in sorted({name[0] for name in pairs}):
+        found = [(total / (P * (1 - P)), bits) for name, (total, bits) in pairs.items() if name[0] == title]
+        total, bits = max(found, key=lambda pair: abs(pair[0]) / math.sqrt(pair[1]))
+        score = total / math.sqrt(bits)
+        yield f"correlation with {title}", f"at worst {total / bits:+.1e}, {score:+.1f} sigma", abs(score) < SIGMAS
+
+
 def statistics() -> Iterator[Finding]:
-    """Each statistic counts the pairs that are both kept, and is centred so that it measures correlation alone."""
     kept, pairs = 0, {}
 
     def count(name: tuple, first: np.ndarray, second: np.ndarray, bits: int) -> None:
-        centred = ones(first & second) - (1 - P) * (ones(first) + ones(second)) + bits * (1 - P) ** 2
-        pairs[name] = pairs.get(name, 0) + np.array([centred, bits])
+        pairs[name] = pairs.get(name, 0) + centred_pairs(first, second, bits)
 
     for piece in tqdm(range(PIECES), "draws"):
         shard = Shard((PIECES * PIECE[0], *PIECE[1:]), (piece * PIECE[0], 0, 0))
@@ -55,11 +67,27 @@ def statistics() -> Iterator[Finding]:
     draws = PIECES * math.prod(PIECE)
     score = (kept - draws * (1 - P)) / math.sqrt(draws * P * (1 - P))
     yield f"rate of {draws:.3g} draws", f"{1 - kept / draws:.7f} dropped, {score:+.1f} sigma", abs(score) < SIGMAS
-    for title in sorted({name[0] for name in pairs}):
-        found = [(total / (P * (1 - P)), bits) for name, (total, bits) in pairs.items() if name[0] == title]
-        total, bits = max(found, key=lambda pair: abs(pair[0]) / math.sqrt(pair[1]))
-        score = total / math.sqrt(bits)
-        yield f"correlation with {title}", f"at worst {total / bits:+.1e}, {score:+.1f} sigma", abs(score) < SIGMAS
+    yield from correlations(pairs)
+
+
+def keyed_statistics() -> Iterator[Finding]:
+    """The worst is taken over each pair of neighbours by itself, and over their sum."""
+    sites, x, pairs = torch.nn.ModuleList(ml.Dropout(P) for _ in range(2)), torch.ones(64, 256, 512), {}
+
+    def masks(key: Key, first_id: int, calls: list[int]) -> list[np.ndarray]:
+        with ml.keyed(sites, key, range(first_id, first_id + len(x))):
+            return [np.packbits(sites[call](x).numpy() != 0).view(np.uint64).reshape(len(x), -1) for call in calls]
+
+    for number in tqdm(range(PIECES), "keyed draws"):
+        mask, again, beside = masks(Key(number, 7), number * len(x), [0, 0, 1])
+        others = {"a site's next call": again, "the next site": beside}
+        for name, key in (("the next seed", Key(number + 1, 7)), ("the next stream", Key(number, 8))):
+            (others[name],) = masks(key, number * len(x), [0])
+        neighbours = {name: (mask, other) for name, other in others.items()} | {"the next id": (mask[1:], mask[:-1])}
+        for name, (first, second) in neighbours.items():
+            title, found = f"{name}, in `keyed`", centred_pairs(first, second, first.size * 64)
+            pairs[title, number], pairs[title, "all"] = found, pairs.get((title, "all"), 0) + found
+    yield from correlations(pairs)
 
 
 def peak_megabytes() -> float:
@@ -115,7 +143,9 @@ def huge_tensor() -> Iterator[Finding]:
 
 
 def main() -> int:
-    findings = [finding for check in (mixed_calls, statistics, scaling, huge_tensor) for finding in check()]
+    findings = [
+        finding for check in (mixed_calls, statistics, keyed_statistics, scaling, huge_tensor) for finding in check()
+    ]
     cells = [(check, result, "pass" if passed else "**fail**") for check, result, passed in findings]
     table = tabulate(cells, ["check", "result", "verdict"], "github")
     print(table)

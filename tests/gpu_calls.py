@@ -56,5 +56,13 @@ def other_options():
     with_gradients(ours.dropout_linear, leaf(9, 70, dtype=torch.float32), leaf(64, 70, dtype=torch.float32), None, 0.1)
 
 
+def by_sample():
+    """With one key for a plane, for each row, and for each element."""
+    both_ways(cases.LAYER_NORM, (3, 16, 64), samples=range(3))
+    ours.dropout(torch.ones(3, 64), 0.1, samples=range(3))
+    ours.dropout(torch.ones(3), 0.1, samples=range(3))
+    torch.vmap(lambda x: ours.dropout(x, 0.1), randomness="different")(torch.ones(3, 5, 8))
+
+
 def other_attention():
-    attend(40, 24, leaf(4, 40, 40, dtype=torch.float32), torch.float16, key_heads=2, is_causal=True)
+    attend(40, 24, leaf(4, 40, 40, dtype=torch.float32), torch.float16, key_heads=2, is_causal=True, samples=[4, 9])

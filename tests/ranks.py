@@ -10,6 +10,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
+import any_layout
 import cases
 import maskless.torch as ours
 import parallel
@@ -135,6 +136,31 @@ def check_fully_sharded(mesh):
         assert_close(results(model), results(make()))
 
 
+def check_masks_by_sample(mesh):
+    for case in (cases.LAYER_NORM, cases.ATTENTION):
+        inputs, options = case.inputs((4, 6, 8)), {"rng": 3, "samples": [9, 2, 7, 4]}
+        for axis in (0, 1):
+            out = case.call(*spread(inputs, mesh, [Shard(axis)]), 0.3, **options)
+            assert_close(out.full_tensor(), case.call(*inputs, 0.3, **options))
+    model, x = ours.Dropout(0.3), tensor(normal((4, 6, 8)))
+    for samples in (None, [9, 2, 7, 4]):
+        with ours.keyed(model, 3, samples):
+            expected = model(x)
+        for axis in (0, 1):
+            with ours.keyed(model, 3, samples):
+                assert_close(model(distribute_tensor(x, mesh, [Shard(axis)])).full_tensor(), expected)
+
+
+def check_any_layout():
+    import families
+
+    tokens = [row[:length].tolist() for row, length in zip(families.TOKENS.repeat(2, 1), range(5, 13), strict=True)]
+    torch.manual_seed(0)
+    config = families.bert(initializer_range=0.3).config
+    model = families.transformers.BertForSequenceClassification(config)
+    any_layout.compare(model, tokens, [0, 1] * 4, steps=3)
+
+
 if __name__ == "__main__":
     rank, size = map(int, sys.argv[1:3])
     dist.init_process_group("gloo", init_method=sys.argv[3], rank=rank, world_size=size)
@@ -155,5 +181,7 @@ if __name__ == "__main__":
         check_data_parallel()
         check_fully_sharded(line)
         parallel.compare(rank)
+        check_masks_by_sample(line)
+        check_any_layout()
     dist.destroy_process_group()
     print("done")

@@ -109,4 +109,4 @@ def test_what_draws_no_mask_of_torchs_is_not_listed():
         torch.cond(X.sum() > 0, torch.sin, torch.cos, (X.detach(),))
         torch.vmap(lambda x: ours.dropout(x, 0.3), randomness="different")(X)
 
-    assert ours.audit(nn.Identity(), step).sites == [("", "dropout", 0.3, "maskless", 3)]
+    assert ours.audit(nn.Identity(), step).sites == [("", "dropout", 0.3, "maskless", 1)]

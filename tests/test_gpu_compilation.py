@@ -8,7 +8,17 @@ import torch
 
 import cases
 import maskless.torch as ours
-from gpu_calls import FUSED, attend, both_ways, leaf, other_attention, other_options, other_paths, with_gradients
+from gpu_calls import (
+    FUSED,
+    attend,
+    both_ways,
+    by_sample,
+    leaf,
+    other_attention,
+    other_options,
+    other_paths,
+    with_gradients,
+)
 from maskless import Key
 from maskless._gpu.runtime.compiling import compile_variant
 from variants import TARGETS, code_of, recorded
@@ -52,6 +62,11 @@ OTHERS = {"paths": other_paths, "options": other_options, "attention": other_att
 @pytest.mark.parametrize("name", [*CALLS, *OTHERS])
 def test_kernels_compile(name, target):
     assert_compiles((CALLS | OTHERS)[name], target)
+
+
+def test_kernels_with_ids_compile_for_amd():
+    """The launch test compiles them for NVIDIA."""
+    assert_compiles(by_sample, "gfx942")
 
 
 @pytest.mark.parametrize(

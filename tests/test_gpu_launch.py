@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import maskless.torch as ours
-from gpu_calls import FUSED, other_attention, other_options, other_paths
+from gpu_calls import FUSED, by_sample, other_attention, other_options, other_paths
 from support import run_python
 
 ROOT = Path(__file__).parent.parent
@@ -34,7 +34,7 @@ def launch_everything(folder):
     for number, view in enumerate([x[0], x[0], x.flatten()[1:769].view(3, 16, 16), x[1]]):  # the third is misaligned
         ours.dropout(view.detach(), 0.1)
         launched[f"repeat {number}"] = driver.take_launches()
-    for call in (other_paths, other_options, other_attention):
+    for call in (other_paths, other_options, by_sample, other_attention):
         call()
         launched[call.__name__] = driver.take_launches()
     json.dump(launched, sys.stdout)

@@ -74,8 +74,24 @@ def test_views_and_hooks():
     module.compile()
     assert _internals.has_hooks(module)
     with torch.autograd.graph.save_on_cpu():
-        assert _internals.has_saved_tensor_hooks()
-    assert not _internals.has_saved_tensor_hooks()
+        assert _internals.pack_hook() is not None
+    assert _internals.pack_hook() is None
+
+
+def test_autograd_nodes_are_numbered_in_order():
+    first, seen = _internals.next_node_number(), []
+    out = X.clone().requires_grad_().sum()
+    out.grad_fn.register_prehook(lambda _: seen.append(_internals.running_node_number()))
+    out.backward()
+    assert (seen, _internals.next_node_number(), _internals.running_node_number()) == ([first], first + 1, None)
+
+
+def test_the_reported_seed_is_apart_from_the_stream():
+    expected = torch.rand(700)
+    torch.manual_seed(0)
+    _internals.set_reported_seed(2**62 + 5)
+    assert torch.initial_seed() == 2**62 + 5
+    assert_equal(torch.rand(700), expected)
 
 
 def test_the_profilers_flag():

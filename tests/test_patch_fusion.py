@@ -2,21 +2,38 @@
 
 import copy
 import importlib
-import math
 import pickle
 from collections import Counter
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import CheckpointError, checkpoint
+from torch.utils.checkpoint import CheckpointError, checkpoint, checkpoint_sequential
 
 import families
 import maskless.torch as ours
+from blocks import (
+    AddsAProperty,
+    AddsInPlace,
+    Attends,
+    Broadcasts,
+    EditsInBetween,
+    EditsTheInputOfRelu,
+    EditsThroughData,
+    Feeds,
+    NormsChannelsLast,
+    PostNorm,
+    ReadsItInAClosure,
+    ReadsItInTheNextTurn,
+    ReadsTheDroppedAgain,
+    Scaled,
+    ViewsTheSum,
+)
 from families import PADDING, TOKENS, gradients, output, patched, step
-from maskless.torch._patch import fusion
+from maskless.torch._patch import fusion, products
 from measuring import saved_bytes
 from support import DEVICE, assert_close, assert_equal
 
@@ -51,6 +68,12 @@ def eager_t5():
     model = families.t5()
     for each in (model, model.encoder, model.decoder):
         each.config._attn_implementation = "eager"
+    return model
+
+
+def eager_llama():
+    model = families.llama()
+    model.set_attn_implementation("eager")
     return model
 
 
@@ -94,7 +117,7 @@ def test_fused_models_follow_unfused_ones(make, expected):
 
 
 @pytest.mark.parametrize(
-    "make", [families.mpnet, families.deberta, families.transformer, families.t5, eager_t5, families.lora]
+    "make", [families.mpnet, families.deberta, families.transformer, families.t5, eager_t5, eager_llama, families.lora]
 )
 @pytest.mark.parametrize("autocast", [False, True])
 def test_no_more_is_saved_than_without_dropout(make, autocast, monkeypatch):
@@ -105,107 +128,6 @@ def test_no_more_is_saved_than_without_dropout(make, autocast, monkeypatch):
     fused = saved(patched(make()))
     monkeypatch.setattr(families, "RATE", 0.0)
     assert fused <= 1.05 * saved(make())
-
-
-class Block(nn.Module):
-    def __init__(self, **parts):
-        super().__init__()
-        usual = {"drop": nn.Dropout(0.3), "act": nn.ReLU(), "norm": nn.LayerNorm(8)}
-        for name, part in (usual | {"up": nn.Linear(8, 8), "down": nn.Linear(8, 8)} | parts).items():
-            setattr(self, name, part)
-
-
-class PostNorm(Block):
-    def forward(self, x):
-        h = self.drop(x.sin())
-        h = self.norm(h + x)
-        return h
-
-
-class Feeds(Block):
-    def forward(self, x):
-        return self.down(self.drop(self.act(self.up(x))))
-
-
-class ReadsTheDroppedAgain(Block):
-    def forward(self, x):
-        h = self.drop(x.sin())
-        out = self.norm(h + x)
-        return out + h.cos()
-
-
-class ReadsItInTheNextTurn(Block):
-    def forward(self, x):
-        h = x
-        for _ in range(2):
-            out = h.cos()
-            h = self.drop(x.sin())
-            x = self.norm(h + out)
-        return x
-
-
-class ReadsItInAClosure(Block):
-    def forward(self, x):
-        def late():
-            return h.cos()
-
-        h = self.drop(x.sin())
-        out = self.norm(h + x)
-        return out + late()
-
-
-class EditsInBetween(Block):
-    def forward(self, x):
-        y = x * 2
-        h = self.drop(y)
-        y += 1
-        return self.norm(h + y)
-
-
-class EditsTheInputOfRelu(Block):
-    def forward(self, x):
-        h = x * 2
-        h += self.drop(self.act(h))
-        return h
-
-
-class AddsInPlace(Block):
-    def forward(self, x):
-        h = F.dropout(x.sin(), 0.3, self.training)
-        h += x
-        return self.norm(h)
-
-
-class Broadcasts(Block):
-    def forward(self, x):
-        row = x[0, 0]
-        return self.norm(self.drop(x) + row)
-
-
-class ViewsTheSum(Block):
-    def forward(self, x):
-        h = x + self.drop(x.transpose(0, 1).contiguous().transpose(0, 1))
-        return h.view(-1)
-
-
-class Attends(Block):
-    def __init__(self, bias=None, dim=-1):
-        super().__init__(bias=bias, dim=dim)
-
-    def forward(self, x, output_attentions=False):
-        scores = x @ x.sin().mT
-        scores = scores / math.sqrt(8)
-        if self.bias is not None:
-            scores += self.bias
-        weights = scores.softmax(dim=self.dim)
-        weights = self.drop(weights)
-        out = weights @ x
-        return (out, weights) if output_attentions else out
-
-
-class Scaled(nn.LayerNorm):
-    def forward(self, x):
-        return super().forward(x) * 2
 
 
 def results(model):
@@ -251,6 +173,8 @@ def test_on_each_back_end(make, kernel):
         (lambda: Feeds(act=F.silu), ACTIVATION),
         (lambda: Feeds(act=nn.ReLU(inplace=True)), ACTIVATION),
         (sequence, ACTIVATION),
+        (EditsThroughData, ACTIVATION),
+        (lambda: NormsChannelsLast(norm=nn.RMSNorm(8, 0.1)), ADD),
         (Attends, ATTENTION),
         (lambda: PostNorm(drop=nn.Dropout(0.3, inplace=True)), None),
         (lambda: PostNorm(drop=nn.Dropout1d(0.3)), None),
@@ -258,7 +182,7 @@ def test_on_each_back_end(make, kernel):
         (lambda: Attends(dim=1), None),
         (lambda: Attends(bias=torch.eye(6, dtype=torch.bool)), None),
         *((make, None) for make in (ReadsTheDroppedAgain, ReadsItInTheNextTurn, ReadsItInAClosure)),
-        *((make, None) for make in (EditsInBetween, EditsTheInputOfRelu, Broadcasts)),
+        *((make, None) for make in (EditsInBetween, EditsTheInputOfRelu, Broadcasts, AddsAProperty)),
     ],
 )
 def test_only_the_same_computation_is_fused(make, kernel):
@@ -320,6 +244,30 @@ def test_a_hook_during_one_run_of_a_checkpoint(make, hooked_run):
     torch.testing.assert_close(torch.autograd.grad(loss, (x, *model.parameters()), allow_unused=True), expected)
 
 
+def test_a_checkpoint_that_starts_after_a_dropout():
+    found = []
+    for model in both(nn.Sequential(*(sequence()[:3] for _ in range(3)))):
+        model.forward = partial(checkpoint_sequential, model, 3, use_reentrant=False)
+        found.append(results(model))
+    assert_close(*found)
+
+
+def test_a_dropout_with_no_product_after_it_keeps_nothing_alive():
+    out = checkpoint(patched(sequence()[:3]), torch.randn(4, 8), use_reentrant=False)
+    assert out not in products._SOURCES
+
+
+def test_a_hook_that_is_added_between_steps_of_nested_checkpoints():
+    found = []
+    for model in both(PostNorm()):
+        inner = partial(checkpoint, model.forward, use_reentrant=False)
+        inner(torch.randn(4, 8))
+        model.drop.register_forward_hook(lambda module, inputs, out: out * 2)
+        model.forward = partial(checkpoint, inner, use_reentrant=True)
+        found.append(results(model))
+    assert_close(*found)
+
+
 def test_checkpoints_with_and_without_a_hook_in_one_backward_pass_raise():
     model, x = patched(Feeds()), torch.randn(8, 8, requires_grad=True)
     with model.down.register_forward_hook(lambda *args: None):
@@ -358,9 +306,7 @@ def test_compiled_code_is_fused_too(make):
 
 
 def test_source_that_has_changed_since_is_not_used(tmp_path, monkeypatch):
-    text = (
-        "from test_patch_fusion import Block\nclass Own(Block):\n  def forward(self, x):\n    return x + self.drop({})"
-    )
+    text = "from blocks import Block\nclass Own(Block):\n  def forward(self, x):\n    return x + self.drop({})"
     (tmp_path / "edited_later.py").write_text(text.format("x * 2"))
     monkeypatch.syspath_prepend(tmp_path)
     model = importlib.import_module("edited_later").Own()

@@ -32,16 +32,31 @@ def draws(indices: Array, key: Key) -> Array:
     return np.where(indices % 2 == 1, word, (word >> 16) | (word % 2**16 << 16))
 
 
+def sample_key(key: Key, sample: int) -> Key:
+    low, high = philox([sample], key.stream, key.seed)[0, :2].tolist()
+    return Key(key.seed, low + high * 2**32)
+
+
 def keep_mask(
-    shape: Sequence[int], p: float, rng: Key | int, shared_axes: Sequence[int] = (), shard: Shard | None = None
+    shape: Sequence[int],
+    p: float,
+    rng: Key | int,
+    shared_axes: Sequence[int] = (),
+    shard: Shard | None = None,
+    samples: Sequence[int] | None = None,
 ) -> Array:
+    key = rng if isinstance(rng, Key) else Key(rng)
     shard = shard or Shard(shape, [0] * len(shape))
     shared = {axis % len(shape) for axis in shared_axes}
+    if samples is not None:
+        rank = len(shape) - 1
+        padded = Shard([min(2 ** (63 // rank), 2**63 - 1) for _ in range(rank)], shard.start[1:])
+        masks = [keep_mask(shape[1:], p, sample_key(key, n), [axis - 1 for axis in shared], padded) for n in samples]
+        return np.array(masks, bool).reshape(shape)
     indices = np.zeros(shape, np.uint64)
     for axis, positions in enumerate(np.indices(shape, np.uint64, sparse=True)):
         if axis not in shared:
             indices = indices * shard.shape[axis] + positions + shard.start[axis]
-    key = rng if isinstance(rng, Key) else Key(rng)
     return (draws(indices.reshape(-1), key) >= round(p * 2**32)).reshape(shape)
 
 

@@ -18,6 +18,7 @@ from maskless._core.mask import (
     check_ints,
     check_p,
     check_where,
+    host_key,
     scale_of,
 )
 from maskless._cpu.runtime import pages
@@ -25,6 +26,7 @@ from maskless._front import explicit
 from maskless._front.docstrings import explained
 from maskless._front.frameworks import NUMPY_HOST, is_array
 from maskless._front.rng import TorchRng, check_rng, is_generator, key_from
+from maskless._front.samples import checked_ids, key_table, sample_where
 from maskless._ops import plan
 from maskless._ops.elementwise import ApplyBits, DropoutBackward, DropoutForward
 
@@ -40,6 +42,7 @@ __all__ = [
 
 Array = np.ndarray
 Rng = int | Key | np.random.Generator | TorchRng | None
+Samples = Sequence[int] | np.ndarray
 
 _DX_IS_OUT = (("dx", "out"),)
 _BACKWARD = {
@@ -68,11 +71,17 @@ def _result_dtype(**arrays: Any) -> np.dtype:
     return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
 
 
-def _draw(shape: Sequence[int], p: Any, training: bool, rng: Any, shared_axes: Any, mode: Any, shard: Any) -> Draw:
+def _draw(
+    shape: Sequence[int], p: Any, training: bool, rng: Any, shared_axes: Any, mode: Any, shard: Any, samples: Any
+) -> Draw:
     p = check_p(p)
     where, scale = check_where(shape, shared_axes, shard), scale_of(p, training, mode)
     check_rng(rng)
-    return Draw(key_from(rng) if training and p else None, p, scale, where)
+    if samples is None:
+        return Draw(key_from(rng) if training and p else None, p, scale, where)
+    ids = checked_ids(samples)
+    where = sample_where(shape, where, len(ids))
+    return Draw(key_table(host_key(key_from(rng)), ids) if training and p else None, p, scale, where)
 
 
 def _output(out: Any, like: Array, dtype: np.dtype) -> Array:
@@ -104,6 +113,7 @@ def dropout(
     shared_axes: Sequence[int] = (),
     mode: Mode = "upscale_in_train",
     shard: Shard | None = None,
+    samples: Samples | None = None,
     out: Array | None = None,
 ) -> Array:
     """Zero each element with probability `p`, and scale the rest.
@@ -115,7 +125,7 @@ def dropout(
     if inplace and out is not None:
         raise ValueError(f"out must be None when inplace is true, got {type(out).__name__}")
     out = x if inplace else _output(out, x, dtype)
-    draw = _draw(x.shape, p, training, rng, shared_axes, mode, shard)
+    draw = _draw(x.shape, p, training, rng, shared_axes, mode, shard, samples)
     plan.run(DropoutForward(x=x, out=out), draw, NUMPY_HOST, labels=(("out", "x"),) if inplace else ())
     return out
 
@@ -132,11 +142,12 @@ def bias_dropout_add(
     shared_axes: Sequence[int] = (),
     mode: Mode = "upscale_in_train",
     shard: Shard | None = None,
+    samples: Samples | None = None,
     out: Array | None = None,
 ) -> Array:
     """`dropout(x + bias) + residual`, in one pass."""
     out = _output(out, x, _result_dtype(x=x, bias=bias, residual=residual))
-    draw = _draw(x.shape, p, training, rng, shared_axes, mode, shard)
+    draw = _draw(x.shape, p, training, rng, shared_axes, mode, shard, samples)
     plan.run(DropoutForward(x=x, bias=bias, residual=residual, out=out), draw, NUMPY_HOST)
     return out
 
@@ -153,12 +164,13 @@ def bias_act_dropout(
     shared_axes: Sequence[int] = (),
     mode: Mode = "upscale_in_train",
     shard: Shard | None = None,
+    samples: Samples | None = None,
     out: Array | None = None,
 ) -> Array:
     """`dropout(activation(x + bias))`, in one pass."""
     check_activation(activation)
     out = _output(out, x, _result_dtype(x=x, bias=bias))
-    draw = _draw(x.shape, p, training, rng, shared_axes, mode, shard)
+    draw = _draw(x.shape, p, training, rng, shared_axes, mode, shard, samples)
     plan.run(DropoutForward(x=x, bias=bias, out=out, activation=activation), draw, NUMPY_HOST)
     return out
 
@@ -172,13 +184,14 @@ def bias_dropout_add_backward(
     shared_axes: Sequence[int] = (),
     mode: Mode = "upscale_in_train",
     shard: Shard | None = None,
+    samples: Samples | None = None,
     out: Array | None = None,
 ) -> tuple[Array, Array]:
     """Return `(dx, dbias)` for `dropout` or `bias_dropout_add`. The residual's gradient is `dy` itself."""
     _require_key(p, rng)
     dx = _output(out, dy, _result_dtype(dy=dy))
     dbias = np.empty(dy.shape[-1:], dy.dtype)
-    draw = _draw(dy.shape, p, True, rng, shared_axes, mode, shard)
+    draw = _draw(dy.shape, p, True, rng, shared_axes, mode, shard, samples)
     plan.run(DropoutBackward(dy=dy, dx=dx, dbias=dbias if dy.ndim else None), draw, NUMPY_HOST, _DX_IS_OUT)
     return dx, dbias if dy.ndim else dx.copy()
 
@@ -195,6 +208,7 @@ def bias_act_dropout_backward(
     shared_axes: Sequence[int] = (),
     mode: Mode = "upscale_in_train",
     shard: Shard | None = None,
+    samples: Samples | None = None,
     out: Array | None = None,
 ) -> tuple[Array, Array | None]:
     """Return `(dx, dbias)` for `bias_act_dropout`, each in its input's dtype. Without a bias, `dbias` is None."""
@@ -203,7 +217,7 @@ def bias_act_dropout_backward(
     _result_dtype(dy=dy, bias=bias)
     dx = _output(out, x, _result_dtype(x=x))
     dbias = None if bias is None else np.empty(bias.shape, bias.dtype)
-    draw = _draw(x.shape, p, True, rng, shared_axes, mode, shard)
+    draw = _draw(x.shape, p, True, rng, shared_axes, mode, shard, samples)
     call: plan.Call = DropoutBackward(x=x, dy=dy, bias=bias, dx=dx, dbias=dbias, activation=activation)
     plan.run(call, draw, NUMPY_HOST, _DX_IS_OUT)
     return dx, dbias
@@ -217,6 +231,7 @@ def keep_mask(
     rng: Rng = None,
     shared_axes: Sequence[int] = (),
     shard: Shard | None = None,
+    samples: Samples | None = None,
     dtype: DTypeLike = bool,
     packed: bool = False,
     out: Array | None = None,
@@ -231,7 +246,7 @@ def keep_mask(
     if out is None:
         out = np.empty(explicit.stored_shape(sizes, packed), name)
     _check_array("out", out)
-    draw = _draw(sizes, p, True, rng, shared_axes, "upscale_in_train", shard)
+    draw = _draw(sizes, p, True, rng, shared_axes, "upscale_in_train", shard, samples)
     explicit.write_mask(draw, sizes, packed, out, NUMPY_HOST, lambda shape: np.empty(shape, np.uint8))
     return out
 

@@ -71,6 +71,10 @@ def describe(array: Any) -> Description:
     return array.shape, array.stride(), array.dtype, array.device
 
 
+def address_of(array: Any) -> int:
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
+
+
 def layout_of(name: str, description: Description, dtypes: Sequence[str]) -> Layout:
     shape, strides, dtype, device, *flags = description
     if dtype_name(dtype) not in dtypes:

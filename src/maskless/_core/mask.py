@@ -92,12 +92,13 @@ class Where(NamedTuple):
     shared_axes: Ints = ()
     whole: Ints = ()
     start: Ints = ()
+    sample_axis: int | None = None  # kernels need not look: it is a shared axis, along which the key changes
 
 
 class Draw(NamedTuple):
     """All that a kernel needs to know about its dropout."""
 
-    key: Any  # (seed, stream), an int64 tensor that holds them, or None when nothing is drawn
+    key: Any  # (seed, stream), an int64 tensor that holds them, a table of keys, or None when nothing is drawn
     p: float
     scale: float
     where: Where = Where()
@@ -167,6 +168,14 @@ def index_map(shape: Sequence[int], where: Where) -> tuple[int, Ints]:
 def signed(word: int) -> int:
     """The int64 with the same bits as a 64-bit word."""
     return (word + 2**63) % 2**64 - 2**63
+
+
+def is_table(key: Any) -> bool:
+    """A table is an int64 array whose leading axes broadcast to the first axes of what is dropped.
+
+    Its last axis holds a seed and a stream, and for masks by sample an id, from which the kernel derives the stream.
+    """
+    return getattr(key, "ndim", 0) > 1
 
 
 def host_key(key: Any) -> tuple[int, int]:

@@ -29,6 +29,10 @@ _SHARED = {
         "multiplies by 1 - p when not training."
     ),
     "shard": "A `Shard` that places the input in a larger tensor, whose mask it then gets its part of.",
+    "samples": (
+        "One integer id in [0, 2**63) for each index of axis 0. A sample's mask then depends on the key and its id, "
+        "and not on its row, the batch, or padding at the end of an axis."
+    ),
     "out": "Where to write the result, with its shape and dtype. It may be an input, but may not overlap one.",
     "shape": "The mask's shape.",
     "dtype": "A bool, integer or float dtype for the mask.",

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from maskless._core.layout import MASK_DTYPES, dtype_name
-from maskless._core.mask import Draw, Ints, Where, index_map
+from maskless._core.mask import Draw, Ints, Where, index_map, is_table
 from maskless._ops import plan
 from maskless._ops.elementwise import WriteBits, WriteMask
 from maskless._ops.problem import Host
@@ -32,7 +32,7 @@ def write_mask(draw: Draw, shape: Ints, packed: bool, out: Any, host: Host, new_
         return
     (first, steps), own_steps = index_map(shape, draw.where), index_map(shape, Where())[1]
     is_consecutive = all(size == 1 or step == own for size, step, own in zip(shape, steps, own_steps, strict=True))
-    if is_consecutive and first % 8 == 0:
+    if is_consecutive and first % 8 == 0 and not is_table(draw.key):
         flat = draw._replace(where=Where(), offset=first)
         plan.run(WriteBits(bits_out=out), flat, host, _LABELS, (math.prod(shape),))
     else:

@@ -1,1 +1,1 @@
-"""The GPU back end. Only `backend` and `launch` import torch, and they wait for the first call on a GPU."""
+"""The GPU back end. Only its launcher imports torch."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from maskless._core.layout import Layout
-from maskless._core.mask import Ints
+from maskless._core.mask import Ints, Where
 from maskless._ops.signature import Form, Role, row
 
 
@@ -49,6 +49,27 @@ def _check_shape(label: str, role: Role, given: Ints, wanted: Ints) -> None:
     sizes = zip(reversed(given), reversed(wanted), strict=False)
     if len(given) > len(wanted) or any(size not in (1, whole) for size, whole in sizes):
         raise ValueError(f"{label} must broadcast to shape {wanted}, got {given}")
+
+
+def table_steps(table: Layout, shape: Ints, where: Where, device: str) -> Ints:
+    """Check a table of keys, and give the step through it along each axis."""
+    *leading, width = table.shape
+    sizes = zip(leading, shape, strict=False)
+    if width not in (2, 3) or len(leading) > len(shape) or any(size not in (1, whole) for size, whole in sizes):
+        raise ValueError(f"rng must hold keys for the first axes of shape {shape}, got shape {table.shape}")
+    if table.device != device or (table.size and table.strides[-1] != table.itemsize):
+        raise ValueError(f"rng must have whole keys on {device}, got byte strides {table.strides} on {table.device}")
+    for axis, longest in enumerate(where.whole):
+        if axis not in where.shared_axes and shape[axis] > longest:
+            raise ValueError(f"samples allows {longest} elements along axis {axis}, got {shape[axis]}")
+    steps = [stride // table.itemsize if size > 1 else 0 for size, stride in zip(leading, table.strides, strict=False)]
+    return *steps, *(0,) * (len(shape) - len(steps))
+
+
+def check_table_ids(table: Any) -> None:
+    """For ids that a traced call could not look at. On a GPU, looking would make the host wait."""
+    if getattr(table, "is_cpu", True) and (table[..., 2:] < 0).any():
+        raise ValueError(f"each entry of samples must be in [0, {2**63}), got {int(table[..., 2:].min())}")
 
 
 def refuse_freed(label: str, tensor: Any, extent: int) -> None:

@@ -12,8 +12,8 @@ from numpy import ndarray
 
 from maskless._core import loading
 from maskless._core.layout import Layout, describe, layout_of, overlap
-from maskless._core.mask import Draw, Ints, Where, index_map
-from maskless._ops.checks import Neighbours, check_operands, neighbours_of, refuse_freed
+from maskless._core.mask import Draw, Ints, Where, index_map, is_table
+from maskless._ops.checks import Neighbours, check_operands, check_table_ids, neighbours_of, refuse_freed, table_steps
 from maskless._ops.problem import Host, Launch, Problem, Start
 from maskless._ops.signature import Form, New, Signature
 
@@ -49,6 +49,9 @@ def run(call: Call, draw: Draw, host: Host, labels: Labels = (), shape: Ints | N
     """
     operands, where, backend = call.operands(call), draw.where, backend_setting()
     descriptions = [each if each is None or type(each) is New else describe(each) for each in operands]
+    if is_table(draw.key):
+        check_table_ids(draw.key)
+        descriptions.append(describe(draw.key))
     choices = call.statics(call), where.shared_axes, where.whole, draw.key is None, backend
     identity = type(call), *choices, shape, labels, host, *descriptions
     plan = _PLANS.get(identity)
@@ -117,8 +120,12 @@ def _plan(call: Call, draw: Draw, host: Host, labels: Labels, shape: Ints | None
     check_operands(form, layouts, shape, label)
 
     index_steps = index_map(shape, Where(draw.where.shared_axes, draw.where.whole))[1]
-    problem = Problem(form, shape, layouts, index_steps, draw.key is not None, host)
     names, ordered = list(layouts), list(layouts.values())
+    key_steps, key_width = (0,) * len(shape), 0
+    if is_table(draw.key):
+        table = layout_of("rng", describe(draw.key), ("int64",))
+        key_steps, key_width = table_steps(table, shape, draw.where, ordered[0].device), table.shape[-1]
+    problem = Problem(form, shape, layouts, index_steps, draw.key is not None, host, key_steps, key_width)
     given = [place for place, name in enumerate(names) if type(requests[name]) is not New]
     return Plan(
         launch=_backend(_backend_name(backend, ordered[0].device))(problem),

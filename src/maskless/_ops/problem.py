@@ -25,6 +25,8 @@ class Problem(NamedTuple):
     index_steps: Ints
     drawn: bool
     host: Host
+    key_steps: Ints  # through a table of keys, in words
+    key_width: int  # the words in an entry of it; 0 without one
 
     @property
     def operands(self) -> Any:

@@ -4,6 +4,7 @@ from maskless.torch._audit import Audit, AuditSite, audit
 from maskless.torch._family import alpha_dropout, drop_path, dropout1d, dropout2d, dropout3d, feature_alpha_dropout
 from maskless.torch._functional import apply_mask, bias_act_dropout, bias_dropout_add, dropout, keep_mask
 from maskless.torch._install import install, uninstall
+from maskless.torch._keyed import keyed
 from maskless.torch._modules import (
     AlphaDropout,
     Dropout,
@@ -13,6 +14,7 @@ from maskless.torch._modules import (
     DropPath,
     FeatureAlphaDropout,
 )
+from maskless.torch._monte_carlo import monte_carlo
 from maskless.torch._norms import dropout_add_layer_norm, dropout_add_rms_norm
 from maskless.torch._operations import format_1 as _format_1  # noqa: F401  (exported programs call it)
 from maskless.torch._patch.classes import _restore_patched  # noqa: F401  (pickles name it)
@@ -52,6 +54,8 @@ __all__ = [
     "feature_alpha_dropout",
     "install",
     "keep_mask",
+    "keyed",
+    "monte_carlo",
     "patch",
     "scaled_dot_product_attention",
     "softmax_dropout",

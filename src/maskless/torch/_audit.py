@@ -74,8 +74,10 @@ def _our_draw(name: str, arguments: dict[str, Any]) -> tuple[str, float | None] 
     if not arguments["p"] or name.endswith("_backward"):
         return None
     kind = {"alpha_dropout": "alpha dropout", "flash_attention": "attention"}.get(name, name)
-    if name == "dropout" and arguments["shared_axes"]:
-        kind = "channel dropout" if 1 not in arguments["shared_axes"] else "drop path"
+    if name == "dropout":
+        sample_axis = arguments["rng"].dim() - 2
+        if axes := [axis for axis in arguments["shared_axes"] if axis != sample_axis]:
+            kind = "channel dropout" if 1 not in axes else "drop path"
     return kind, arguments["p"]
 
 

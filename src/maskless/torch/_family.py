@@ -12,9 +12,9 @@ from maskless._core.mask import Mode, Shard, check_p
 from maskless._front.docstrings import explained
 from maskless.torch._functional import dropout
 from maskless.torch._operations.elementwise import AlphaDropout
-from maskless.torch._runtime.checks import check_draw, goes_to_torch
+from maskless.torch._runtime.checks import any_given, check_draw, goes_to_torch
 from maskless.torch._runtime.dispatch import dispatch
-from maskless.torch._runtime.keys import Rng
+from maskless.torch._runtime.keys import Rng, Samples, by_sample
 
 # SELU's value at minus infinity, negated.
 _SATURATION = 1.7580993408473766
@@ -28,9 +28,16 @@ def feature_axes(input: Tensor, first: int, drops: bool) -> tuple[int, ...]:
 
 
 def _channel_dropout(
-    own: Callable[..., Tensor], input: Tensor, p: float, training: bool, inplace: bool, rng: Any, shard: Shard | None
+    own: Callable[..., Tensor],
+    input: Tensor,
+    p: float,
+    training: bool,
+    inplace: bool,
+    rng: Any,
+    shard: Shard | None,
+    samples: Any,
 ) -> Tensor:
-    if goes_to_torch(input, training, rng is not None or shard is not None, "input"):
+    if goes_to_torch(input, training, any_given(rng, shard, samples), "input"):
         return own(input, p, training, inplace)
     drops, rank = check_p(p) > 0 and training, input.dim()
     if own is F.dropout1d and rank not in (2, 3):
@@ -49,7 +56,14 @@ def _channel_dropout(
         )
     batched = own is F.dropout2d or rank == (3 if own is F.dropout1d else 5)
     return dropout(
-        input, p, training, inplace, rng=rng, shared_axes=feature_axes(input, 1 + batched, drops), shard=shard
+        input,
+        p,
+        training,
+        inplace,
+        rng=rng,
+        shared_axes=feature_axes(input, 1 + batched, drops),
+        shard=shard,
+        samples=samples,
     )
 
 
@@ -62,9 +76,10 @@ def dropout1d(
     *,
     rng: Rng = None,
     shard: Shard | None = None,
+    samples: Samples | None = None,
 ) -> Tensor:
     """Drop whole channels of (N, C, L) or (C, L)."""
-    return _channel_dropout(F.dropout1d, input, p, training, inplace, rng, shard)
+    return _channel_dropout(F.dropout1d, input, p, training, inplace, rng, shard, samples)
 
 
 @explained(p=_CHANNEL_RATE)
@@ -76,9 +91,10 @@ def dropout2d(
     *,
     rng: Rng = None,
     shard: Shard | None = None,
+    samples: Samples | None = None,
 ) -> Tensor:
     """Drop whole channels of (N, C, H, W)."""
-    return _channel_dropout(F.dropout2d, input, p, training, inplace, rng, shard)
+    return _channel_dropout(F.dropout2d, input, p, training, inplace, rng, shard, samples)
 
 
 @explained(p=_CHANNEL_RATE)
@@ -90,18 +106,28 @@ def dropout3d(
     *,
     rng: Rng = None,
     shard: Shard | None = None,
+    samples: Samples | None = None,
 ) -> Tensor:
     """Drop whole channels of (N, C, D, H, W) or (C, D, H, W)."""
-    return _channel_dropout(F.dropout3d, input, p, training, inplace, rng, shard)
+    return _channel_dropout(F.dropout3d, input, p, training, inplace, rng, shard, samples)
 
 
 def _alpha_dropout(
-    own: Callable[..., Tensor], input: Tensor, p: float, training: bool, inplace: bool, rng: Any, shard: Shard | None
+    own: Callable[..., Tensor],
+    input: Tensor,
+    p: float,
+    training: bool,
+    inplace: bool,
+    rng: Any,
+    shard: Shard | None,
+    samples: Any,
 ) -> Tensor:
-    if goes_to_torch(input, training, rng is not None or shard is not None, "input"):
+    if goes_to_torch(input, training, any_given(rng, shard, samples), "input"):
         return own(input, p, training, inplace)
     axes = feature_axes(input, 2, check_p(p) > 0 and training) if own is F.feature_alpha_dropout else ()
     draw = check_draw(input.shape, p, training, rng, axes, "upscale_in_train", shard)
+    if samples is not None:
+        draw, rng = by_sample(input.shape, draw, rng, samples)
     if not draw.p:
         return input
     # The scale and the two shifts keep a mean of 0 and a variance of 1.
@@ -120,9 +146,10 @@ def alpha_dropout(
     *,
     rng: Rng = None,
     shard: Shard | None = None,
+    samples: Samples | None = None,
 ) -> Tensor:
     """Dropout that keeps mean and variance, for SELU networks. As in torch, `training` is false by default."""
-    return _alpha_dropout(F.alpha_dropout, input, p, training, inplace, rng, shard)
+    return _alpha_dropout(F.alpha_dropout, input, p, training, inplace, rng, shard, samples)
 
 
 @explained(p=_CHANNEL_RATE)
@@ -134,9 +161,10 @@ def feature_alpha_dropout(
     *,
     rng: Rng = None,
     shard: Shard | None = None,
+    samples: Samples | None = None,
 ) -> Tensor:
     """Alpha dropout of whole channels."""
-    return _alpha_dropout(F.feature_alpha_dropout, input, p, training, inplace, rng, shard)
+    return _alpha_dropout(F.feature_alpha_dropout, input, p, training, inplace, rng, shard, samples)
 
 
 @explained(
@@ -151,15 +179,16 @@ def drop_path(
     *,
     rng: Rng = None,
     shard: Shard | None = None,
+    samples: Samples | None = None,
 ) -> Tensor:
     """Drop whole samples (stochastic depth)."""
-    leaves = goes_to_torch(x, training, rng is not None or shard is not None)
+    leaves = goes_to_torch(x, training, any_given(rng, shard, samples))
     if not (check_p(drop_prob, "drop_prob") and training):
-        return x
+        return x if samples is None else dropout(x, 0.0, samples=samples)  # which checks them
     if leaves:
         return torch_drop_path(x, drop_prob, scale_by_keep)
     mode: Mode = "upscale_in_train" if scale_by_keep else "downscale_in_infer"
-    return dropout(x, drop_prob, rng=rng, shared_axes=tuple(range(1, x.dim())), mode=mode, shard=shard)
+    return dropout(x, drop_prob, rng=rng, shared_axes=tuple(range(1, x.dim())), mode=mode, shard=shard, samples=samples)
 
 
 def torch_drop_path(x: Tensor, drop_prob: float, scale_by_keep: bool) -> Tensor:

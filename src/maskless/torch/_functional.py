@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maskless._core.layout import FLOATS, MASK_DTYPES, describe, dtype_name, layout_of
-from maskless._core.mask import Activation, Draw, Key, Mode, Shard, check_activation, check_ints, check_p, scale_of
+from maskless._core.mask import Activation, Draw, Mode, Shard, check_activation, check_ints, check_p, scale_of
 from maskless._front import explicit
 from maskless._front.docstrings import explained
 from maskless._ops.elementwise import DropoutForward
@@ -22,13 +22,21 @@ from maskless.torch._operations.elementwise import (
     BiasDropoutAdd,
     Dropout,
 )
-from maskless.torch._runtime.checks import check_beside, check_draw, check_tensor, goes_to_torch, obstacle, usual_draw
+from maskless.torch._runtime import sites
+from maskless.torch._runtime.checks import (
+    any_given,
+    check_beside,
+    check_draw,
+    check_tensor,
+    goes_to_torch,
+    obstacle,
+    usual_draw,
+)
 from maskless.torch._runtime.composed import flatten_draw, write_mask
 from maskless.torch._runtime.dispatch import dispatch
-from maskless.torch._runtime.keys import Rng, draw_key
+from maskless.torch._runtime.keys import Chosen, Rng, Samples, by_sample, draw_key, key_tensor, tensors_in
 from maskless.torch._runtime.launch import launch
 from maskless.torch._runtime.registration import register
-from maskless.torch._runtime.traced import key_tensor
 
 register(Dropout, AlphaDropout, BiasDropoutAdd, BiasActDropout, ApplyMask)
 
@@ -44,6 +52,7 @@ def dropout(
     shared_axes: Sequence[int] = (),
     mode: Mode = "upscale_in_train",
     shard: Shard | None = None,
+    samples: Samples | None = None,
 ) -> Tensor:
     """Zero each element with probability `p`, and scale the rest. With nothing to do, it returns `x` itself.
 
@@ -51,10 +60,12 @@ def dropout(
     tensor([2., 0., 2., 2., 2., 2., 2., 2.])
     """
     if type(x) is not Tensor or obstacle(x):
-        customised = rng is not None or shard is not None or shared_axes != () or mode != "upscale_in_train"
+        customised = any_given(rng, shard, samples) or shared_axes != () or mode != "upscale_in_train"
         if goes_to_torch(x, training, customised):
             return F.dropout(x, p, training, inplace)
     draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
+    if samples is not None:
+        draw, rng = by_sample(x.shape, draw, rng, samples)
     if not draw.p and draw.scale == 1:
         return x
     return _dropout_in_place(x, draw, rng) if inplace else dispatch(DROPOUT, (x,), draw, rng)[0]
@@ -77,15 +88,16 @@ class _InPlace(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        rng = Key(*ctx.key) if type(ctx.key) is tuple else ctx.key
-        return dispatch(DROPOUT, (dy,), ctx.draw, rng)[0], None, None
+        return dispatch(DROPOUT, (dy,), ctx.draw, Chosen(ctx.key))[0], None, None
 
 
 def _dropout_in_place(x: Tensor, draw: Draw, rng: Any) -> Tensor:
-    if not is_plain((x,), rng) or x.is_inference() != torch.is_inference_mode_enabled():
+    if not is_plain((x, *tensors_in(rng))) or x.is_inference() != torch.is_inference_mode_enabled():
         return x.copy_(dispatch(DROPOUT, (x,), draw, rng)[0])
     if not x.is_contiguous() and layout_of("x", describe(x), FLOATS).may_overlap_itself():
         raise ValueError(f"x must not overlap itself when inplace is true, got strides {x.stride()}")
+    if draw.p and sites.is_keying():
+        draw, rng = sites.placed(x.shape, draw, rng)
     key = draw_key(rng, x, plain=True) if draw.p else None
     _InPlace.apply(x, draw, key)
     launch(DropoutForward(x=x, out=x), draw._replace(key=key))
@@ -104,10 +116,13 @@ def bias_dropout_add(
     shared_axes: Sequence[int] = (),
     mode: Mode = "upscale_in_train",
     shard: Shard | None = None,
+    samples: Samples | None = None,
 ) -> Tensor:
     """`dropout(x + bias) + residual`, in one pass each way."""
     check_tensor("x", x)
     draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
+    if samples is not None:
+        draw, rng = by_sample(x.shape, draw, rng, samples)
     return dispatch(BIAS_DROPOUT_ADD, (x, bias, residual), draw, rng)[0]
 
 
@@ -123,10 +138,13 @@ def bias_act_dropout(
     shared_axes: Sequence[int] = (),
     mode: Mode = "upscale_in_train",
     shard: Shard | None = None,
+    samples: Samples | None = None,
 ) -> Tensor:
     """`dropout(activation(x + bias))`, in one pass each way."""
     check_tensor("x", x)
     draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
+    if samples is not None:
+        draw, rng = by_sample(x.shape, draw, rng, samples)
     return dispatch(BiasActDropout(check_activation(activation)), (x, bias), draw, rng)[0]
 
 
@@ -141,6 +159,7 @@ def keep_mask(
     rng: Rng = None,
     shared_axes: Sequence[int] = (),
     shard: Shard | None = None,
+    samples: Samples | None = None,
     dtype: torch.dtype | type[bool] = torch.bool,
     packed: bool = False,
     out: Tensor | None = None,
@@ -154,14 +173,19 @@ def keep_mask(
     symbolic = isinstance(shape, tuple | list) and any(isinstance(size, torch.SymInt) for size in shape)
     sizes = tuple(shape) if symbolic else check_ints("shape", shape)  # type: ignore[arg-type]
     stored = getattr(torch, explicit.check_mask_dtype(torch.bool if dtype is bool else dtype, packed))
+    if out is None and device is None and isinstance(rng, Tensor):
+        device = rng.device
     draw = check_draw(sizes, p, True, rng, shared_axes, "upscale_in_train", shard)
+    if samples is not None:
+        draw, rng = by_sample(sizes, draw, rng, samples)
     if out is None:
-        device = rng.device if device is None and isinstance(rng, Tensor) else device
         result = torch.empty(explicit.stored_shape(sizes, packed), dtype=stored, device=device)
     else:
         _check_mask("out", out, None if device is None else torch.empty(0, device=device), sizes, packed)
         result = out
-    plain = is_plain((result,), rng)
+    if draw.p and sites.is_keying():
+        draw, rng = sites.placed(sizes, draw, rng)
+    plain = is_plain((result, *tensors_in(rng)))
     key = draw_key(rng, result, plain) if draw.p else None
     if plain:
         torch.autograd.graph.increment_version(write_mask(draw._replace(key=key), sizes, packed, result))

@@ -1,5 +1,6 @@
 """Every private name of torch's that we use. Where one is missing, a slower public route is taken, or import fails."""
 
+import ctypes
 import functools
 import operator
 import pkgutil
@@ -33,6 +34,9 @@ _require("torch:Tensor._version")
 _require("torch:Tensor._base")
 _require("torch.nn.modules.module:_global_backward_pre_hooks")
 _saved_tensor_hooks = _require("torch:_C._autograd._top_saved_tensors_default_hooks")
+_current_node = _require("torch:_C._current_autograd_node")
+next_node_number: Callable[[], int] = _require("torch:_C._autograd._get_sequence_nr")
+_transforms = _require("torch:_C._functorch.get_interpreter_stack")
 below_autograd = _require("torch:_C._AutoDispatchBelowAutograd")
 DispatchMode: Any = _require("torch.utils._python_dispatch:TorchDispatchMode")
 _dispatch_modes = _require("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
@@ -69,6 +73,8 @@ PLAIN_TYPES = (Tensor, nn.Parameter)
 TRANSFORM_KEY, OLD_VMAP_KEY = "FuncTorchDynamicLayerFrontMode", "Batched"
 # A helper of `multi_head_attention_forward` whose message Dynamo cannot trace. A wrong shape still fails just after it.
 UNTRACEABLE_CHECK = "_check_key_padding_mask"
+# The names under which compilation, checkpoint wrappers and the first FSDP hold the module that they stand for.
+WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def in_forward_mode() -> bool:
@@ -117,6 +123,33 @@ def is_real(tensors: Sequence[Any]) -> bool:
     return not torch.compiler.is_dynamo_compiling() and _has_only(tensors, ~_DISPATCH_MODE_BITS)
 
 
+def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
+    """For a change that is undone later. Inside a checkpoint, Dynamo would refuse it."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
+    return function(*args)
+
+
+def is_vmapping() -> bool:
+    return any(each.key().name == "Vmap" for each in _transforms() or ())
+
+
+def running_node_number() -> int | None:
+    """That of the autograd node whose backward is running on this thread."""
+    node = _current_node()
+    return None if node is None else node._sequence_nr()
+
+
+def set_reported_seed(seed: int) -> None:
+    """Change what `torch.initial_seed` gives, which is the first word of the generator's state, and not its stream."""
+    state = torch.default_generator.get_state()
+    word = ctypes.c_uint64.from_address(state.data_ptr())
+    if word.value != torch.initial_seed():
+        raise RuntimeError(f"keyed does not know the layout of a generator's state in torch {torch.__version__}")
+    word.value = seed
+    torch.default_generator.set_state(state)
+
+
 def check_installable() -> None:
     if not _HAS_KEYS or not hasattr(torch.ops.aten.dropout.default, "_dispatch_cache"):
         raise RuntimeError(f"install needs dispatch key sets and caches, which torch {torch.__version__} does not have")
@@ -155,8 +188,9 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def has_saved_tensor_hooks() -> bool:
-    return _saved_tensor_hooks(True) is not None
+def pack_hook() -> Any:
+    """The innermost one for saved tensors, or None. Each run of a checkpoint has its own."""
+    return (_saved_tensor_hooks(True) or (None,))[0]
 
 
 def is_saved_by_its_producer(tensor: Tensor) -> bool:

@@ -1,5 +1,8 @@
 """Subclasses of torch's dropout modules. TorchScript cannot call the kernels, so a scripted one uses torch's."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,7 +10,12 @@ from torch import Tensor, nn
 from maskless._core.mask import check_p
 from maskless.torch import _family
 from maskless.torch._functional import dropout
+from maskless.torch._runtime import sites
 from maskless.torch._runtime.tools import as_leaf, is_traced_child
+
+
+def _call(module: nn.Module, function: Callable[..., Tensor], *args: Any) -> Tensor:
+    return sites.run_in(module, function, *args) if sites.is_keying() else function(*args)
 
 
 class Dropout(nn.Dropout):
@@ -16,7 +24,7 @@ class Dropout(nn.Dropout):
             return F.dropout(input, self.p, self.training, self.inplace)
         if is_traced_child(self, input):
             return as_leaf(self, input)
-        return dropout(input, self.p, self.training, self.inplace)
+        return _call(self, dropout, input, self.p, self.training, self.inplace)
 
 
 class Dropout1d(nn.Dropout1d):
@@ -25,7 +33,7 @@ class Dropout1d(nn.Dropout1d):
             return F.dropout1d(input, self.p, self.training, self.inplace)
         if is_traced_child(self, input):
             return as_leaf(self, input)
-        return _family.dropout1d(input, self.p, self.training, self.inplace)
+        return _call(self, _family.dropout1d, input, self.p, self.training, self.inplace)
 
 
 class Dropout2d(nn.Dropout2d):
@@ -34,7 +42,7 @@ class Dropout2d(nn.Dropout2d):
             return F.dropout2d(input, self.p, self.training, self.inplace)
         if is_traced_child(self, input):
             return as_leaf(self, input)
-        return _family.dropout2d(input, self.p, self.training, self.inplace)
+        return _call(self, _family.dropout2d, input, self.p, self.training, self.inplace)
 
 
 class Dropout3d(nn.Dropout3d):
@@ -43,7 +51,7 @@ class Dropout3d(nn.Dropout3d):
             return F.dropout3d(input, self.p, self.training, self.inplace)
         if is_traced_child(self, input):
             return as_leaf(self, input)
-        return _family.dropout3d(input, self.p, self.training, self.inplace)
+        return _call(self, _family.dropout3d, input, self.p, self.training, self.inplace)
 
 
 class AlphaDropout(nn.AlphaDropout):
@@ -54,7 +62,7 @@ class AlphaDropout(nn.AlphaDropout):
             return F.alpha_dropout(input, self.p, self.training)
         if is_traced_child(self, input):
             return as_leaf(self, input)
-        return _family.alpha_dropout(input, self.p, self.training)
+        return _call(self, _family.alpha_dropout, input, self.p, self.training)
 
 
 class FeatureAlphaDropout(nn.FeatureAlphaDropout):
@@ -65,7 +73,7 @@ class FeatureAlphaDropout(nn.FeatureAlphaDropout):
             return F.feature_alpha_dropout(input, self.p, self.training)
         if is_traced_child(self, input):
             return as_leaf(self, input)
-        return _family.feature_alpha_dropout(input, self.p, self.training)
+        return _call(self, _family.feature_alpha_dropout, input, self.p, self.training)
 
 
 class DropPath(nn.Module):
@@ -78,7 +86,7 @@ class DropPath(nn.Module):
             return _family.torch_drop_path(x, self.drop_prob, self.scale_by_keep) if self.training else x
         if is_traced_child(self, x):
             return as_leaf(self, x)
-        return _family.drop_path(x, self.drop_prob, self.training, self.scale_by_keep)
+        return _call(self, _family.drop_path, x, self.drop_prob, self.training, self.scale_by_keep)
 
     def extra_repr(self) -> str:
         return f"drop_prob={self.drop_prob}"

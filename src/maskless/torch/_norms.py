@@ -17,7 +17,7 @@ from maskless.torch._runtime.checks import (
     check_tensor,
 )
 from maskless.torch._runtime.dispatch import dispatch
-from maskless.torch._runtime.keys import Rng
+from maskless.torch._runtime.keys import Rng, Samples, by_sample
 from maskless.torch._runtime.registration import register
 
 register(DropoutAddNorm)
@@ -32,7 +32,14 @@ _ARGUMENTS = {
 
 
 def _dropout_add_norm(
-    centred: bool, inputs: Sequence[Any], eps: float, prenorm: bool, out_dtype: Any, rng: Any, *draw: Any
+    centred: bool,
+    inputs: Sequence[Any],
+    eps: float,
+    prenorm: bool,
+    out_dtype: Any,
+    rng: Any,
+    samples: Any,
+    *settings: Any,
 ) -> Any:
     x = inputs[0]
     if type(x) is not Tensor or x.is_nested:  # the operation checks the rest, once for each layout
@@ -40,9 +47,10 @@ def _dropout_add_norm(
     if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype in FLOAT_DTYPES):
         raise TypeError(f"out_dtype must be torch's float32, float64, float16 or bfloat16, or None, got {out_dtype!r}")
     widens = autocast_widens("layer_norm" if centred else "rms_norm", x)
-    out, h = dispatch(
-        DropoutAddNorm(check_number("eps", eps, 0), centred, widens, out_dtype), inputs, check_draw(x.shape, *draw), rng
-    )
+    draw = check_draw(x.shape, *settings)
+    if samples is not None:
+        draw, rng = by_sample(x.shape, draw, rng, samples, DropoutAddNorm.inner_axes)
+    out, h = dispatch(DropoutAddNorm(check_number("eps", eps, 0), centred, widens, out_dtype), inputs, draw, rng)
     return (out, h) if prenorm else out
 
 
@@ -63,6 +71,7 @@ def dropout_add_layer_norm(
     shared_axes: Sequence[int] = ...,
     mode: Mode = ...,
     shard: Shard | None = ...,
+    samples: Samples | None = ...,
 ) -> Tensor: ...
 
 
@@ -83,6 +92,7 @@ def dropout_add_layer_norm(
     shared_axes: Sequence[int] = ...,
     mode: Mode = ...,
     shard: Shard | None = ...,
+    samples: Samples | None = ...,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -103,6 +113,7 @@ def dropout_add_layer_norm(
     shared_axes: Sequence[int] = ...,
     mode: Mode = ...,
     shard: Shard | None = ...,
+    samples: Samples | None = ...,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
@@ -123,10 +134,13 @@ def dropout_add_layer_norm(
     shared_axes: Sequence[int] = (),
     mode: Mode = "upscale_in_train",
     shard: Shard | None = None,
+    samples: Samples | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The layer norm of `h = dropout(x + x_bias) + residual` over the last axis; with `prenorm`, that and `h`."""
     inputs = x, x_bias, residual, weight, bias
-    return _dropout_add_norm(True, inputs, eps, prenorm, out_dtype, rng, p, training, rng, shared_axes, mode, shard)
+    return _dropout_add_norm(
+        True, inputs, eps, prenorm, out_dtype, rng, samples, p, training, rng, shared_axes, mode, shard
+    )
 
 
 @overload
@@ -145,6 +159,7 @@ def dropout_add_rms_norm(
     shared_axes: Sequence[int] = ...,
     mode: Mode = ...,
     shard: Shard | None = ...,
+    samples: Samples | None = ...,
 ) -> Tensor: ...
 
 
@@ -164,6 +179,7 @@ def dropout_add_rms_norm(
     shared_axes: Sequence[int] = ...,
     mode: Mode = ...,
     shard: Shard | None = ...,
+    samples: Samples | None = ...,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -183,6 +199,7 @@ def dropout_add_rms_norm(
     shared_axes: Sequence[int] = ...,
     mode: Mode = ...,
     shard: Shard | None = ...,
+    samples: Samples | None = ...,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
@@ -202,7 +219,10 @@ def dropout_add_rms_norm(
     shared_axes: Sequence[int] = (),
     mode: Mode = "upscale_in_train",
     shard: Shard | None = None,
+    samples: Samples | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The RMS norm of `h = dropout(x + x_bias) + residual` over the last axis; with `prenorm`, that and `h`."""
     inputs = x, x_bias, residual, weight, None
-    return _dropout_add_norm(False, inputs, eps, prenorm, out_dtype, rng, p, training, rng, shared_axes, mode, shard)
+    return _dropout_add_norm(
+        False, inputs, eps, prenorm, out_dtype, rng, samples, p, training, rng, shared_axes, mode, shard
+    )

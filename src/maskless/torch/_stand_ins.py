@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from maskless.torch import _family
 from maskless.torch._functional import dropout_of_checked
 from maskless.torch._internals import PLAIN_TYPES
+from maskless.torch._runtime import sites
 from maskless.torch._runtime.checks import obstacle, warn_left_to_torch
 from maskless.torch._runtime.dispatch import dispatch
 from maskless.torch._snapshots import own_copies, snapshot
@@ -34,6 +35,8 @@ def is_dropping(p: Any, training: Any) -> bool:
 def drops(x: Any, p: Any, training: Any = True) -> bool:
     """Whether the call drops anything, and is one that our kernels take."""
     if not is_dropping(p, training) or (type(x) is not Tensor and not isinstance(x, Tensor)):
+        if training and isinstance(p, Tensor):
+            sites.refuse("its rate is a tensor")
         return False
     is_foreign = type(x) is not Tensor and has_own_functions(x)
     reason = "a tensor subclass with its own __torch_function__" if is_foreign else obstacle(x)
@@ -73,15 +76,19 @@ def attention(own: Function) -> Function:
         **options: Any,
     ) -> Tensor:
         out = _attend((query, key, value, attn_mask), dropout_p, is_causal, options)
-        return own(query, key, value, attn_mask, dropout_p, is_causal, **options) if out is None else out
+        if out is not None:
+            return out
+        if is_dropping(dropout_p, True):
+            sites.refuse("our attention does not take its arguments")
+        return own(query, key, value, attn_mask, dropout_p, is_causal, **options)
 
     return stand_in
 
 
 def _attend(inputs: Any, p: Any, is_causal: Any, options: dict[str, Any]) -> Tensor | None:
     query, *_, attn_mask = inputs
-    # On a GPU, torch's flash kernel already draws its mask in registers.
-    if not (isinstance(query, Tensor) and query.is_cpu and drops(query, p)):
+    # On a GPU, torch's flash kernel already draws its mask in registers, but it takes no key.
+    if not (isinstance(query, Tensor) and (query.is_cpu or sites.is_keyed_here()) and drops(query, p)):
         return None
     if any(map(has_own_functions, inputs)) or (is_causal and attn_mask is not None):
         return None

@@ -15,6 +15,7 @@ from maskless.torch._operations.attention import Attention, FlashAttention
 from maskless.torch._operations.linear import DROPOUT_LINEAR, DropoutLinear
 from maskless.torch._operations.softmax import SoftmaxDropout
 from maskless.torch._runtime.checks import (
+    any_given,
     autocast_widens,
     check_axes,
     check_beside,
@@ -25,7 +26,7 @@ from maskless.torch._runtime.checks import (
     once_for_each_layout,
 )
 from maskless.torch._runtime.dispatch import dispatch
-from maskless.torch._runtime.keys import Rng
+from maskless.torch._runtime.keys import Rng, Samples, by_sample
 from maskless.torch._runtime.launch import uses_cpu_kernels
 from maskless.torch._runtime.operation import Tensors
 from maskless.torch._runtime.registration import register
@@ -67,12 +68,15 @@ def softmax_dropout(
     shared_axes: Sequence[int] = (),
     mode: Mode = "upscale_in_train",
     shard: Shard | None = None,
+    samples: Samples | None = None,
 ) -> Tensor:
     """`dropout(softmax(x * scale + attn_mask))` over the last axis. A row with no key left gives zeros."""
     check_tensor("x", x)
     check_axes("x", x, 2 if is_causal else 1)
     _check_attn_mask(attn_mask, x, x.shape)
     draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
+    if samples is not None:
+        draw, rng = by_sample(x.shape, draw, rng, samples, SoftmaxDropout.inner_axes)
     operation = SoftmaxDropout(check_number("scale", scale), bool(is_causal), autocast_widens("softmax.int", x))
     return dispatch(operation, (x, attn_mask), draw, rng)[0]
 
@@ -89,6 +93,7 @@ def dropout_linear(
     shared_axes: Sequence[int] = (),
     mode: Mode = "upscale_in_train",
     shard: Shard | None = None,
+    samples: Samples | None = None,
 ) -> Tensor:
     """`linear(dropout(x), weight, bias)`. It saves `x` itself, so adapters on one input share one saved tensor."""
     check_tensor("x", x)
@@ -101,6 +106,8 @@ def dropout_linear(
     sample, weight, bias = autocast(x, torch.empty(0, dtype=x.dtype, device=x.device), weight, bias)
     _check_same_dtype(sample, weight=weight, bias=bias)
     draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
+    if samples is not None:
+        draw, rng = by_sample(x.shape, draw, rng, samples, DropoutLinear.inner_axes)
     if not draw.p and draw.scale == 1:
         return F.linear(x, weight, bias)
     return dispatch(DROPOUT_LINEAR, (x, weight, bias), draw, rng)[0]
@@ -167,6 +174,7 @@ def scaled_dot_product_attention(
     training: bool = True,
     rng: Rng = None,
     shard: Shard | None = None,
+    samples: Samples | None = None,
 ) -> Tensor:
     """Torch's function, in memory linear in the length. The mask is that of the (..., heads, queries, keys) weights."""
     rate = check_p(dropout_p, "dropout_p") * bool(training)
@@ -174,17 +182,23 @@ def scaled_dot_product_attention(
         check_rng(rng)
         if scale is not None:
             check_number("scale", scale)
-        if shard is not None:
-            check_attention((query, key, value, attn_mask), rate, is_causal, scale, enable_gqa, rng, shard)
+        if any_given(shard, samples):
+            operation, inputs, draw = check_attention(
+                (query, key, value, attn_mask), rate, is_causal, scale, enable_gqa, rng, shard
+            )
+            if samples is not None:
+                by_sample(operation.dropped_shape(inputs), draw, rng, samples, operation.inner_axes)
     # Torch's function can take neither a shard's diagonal, nor a mask together with is_causal.
     suits_torch = not is_causal or (shard is None and attn_mask is None)
-    if goes_to_torch(query, rate > 0, rng is not None or shard is not None, "query") or (not rate and suits_torch):
+    if goes_to_torch(query, rate > 0, any_given(rng, shard, samples), "query") or (not rate and suits_torch):
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, rate, is_causal, scale=scale, enable_gqa=enable_gqa
         )
     operation, inputs, draw = check_attention(
         (query, key, value, attn_mask), rate, is_causal, scale, enable_gqa, rng, shard
     )
+    if samples is not None:
+        draw, rng = by_sample(operation.dropped_shape(inputs), draw, rng, samples, operation.inner_axes)
     (attn_mask,) = autocast(query, inputs[3])
     if attn_mask is not None and not torch.compiler.is_compiling() and attn_mask.is_inference():
         attn_mask = attn_mask.clone()  # autograd refuses to save an inference tensor

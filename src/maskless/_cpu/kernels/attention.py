@@ -76,7 +76,7 @@ class _Head:
         self._options, self._access = options, dict(options.operands)
         self._real, self._working = (F64, Access("float64")) if options.is_double else (F32, Access("float32"))
         self._arguments = arguments = Arguments(block, [*self._access], len(options.form.signature.NUMBERS))
-        self._cut = cut = arguments.read(Cut, [*self._access, "index"])
+        self._cut = cut = arguments.read(Cut, [*self._access, "index", "entry"])
         memory, self._itemsize = arguments.own_scratch(), 8 if options.is_double else 4
         narrow = Scratch(*(Matrix(memory + offset, cut.narrow_step, self._itemsize) for offset in cut.offsets))
         wide = {name: getattr(narrow, name)._replace(row_step=cut.wide_step) for name in ("scores", "dscores", "dmask")}
@@ -85,7 +85,7 @@ class _Head:
         self._in_pairs = (
             HAS_QUICK_BFLOAT16_DOT and not options.is_double and all(each.dtype == "bfloat16" for each in factors)
         )
-        decisions = Consecutive(Drawn(arguments)) if options.drawn else Decisions()
+        decisions = Consecutive(Drawn(arguments, options.table_width)) if options.drawn else Decisions()
         self._softmax = SoftmaxRow(self._real, self._real, decisions, arguments.scale.to(self._real))
         self._one, self._all_keys = constant(self._real, 1.0), _Span(constant(I64, 0), cut.keys)
 
@@ -95,6 +95,7 @@ class _Head:
         counts = dict.fromkeys(COUNTS, constant(I64, 0)) | {"index": arguments.first_index}
         for item in arguments.items():
             self._origins = origins = move(arguments.addresses | counts, item, arguments.table, cut.loops)
+            self._softmax.decisions.choose_key(origins["entry"])
             operands = {
                 name: Operand(access, Matrix(origins[name], cut.row_steps[name], cut.column_steps[name]))
                 for name, access in self._access.items()

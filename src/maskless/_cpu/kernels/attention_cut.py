@@ -22,7 +22,7 @@ _CHUNK = 256
 _ITEMS_WANTED, _LEAST_ITEM_BLOCKS = 64, 4  # copying a head's keys and values takes 2% of the time of four blocks
 _ONE_THREAD = 1 << 17  # multiplications that take about as long as waking the other threads
 # For the key's and the mask's gradient: which part of it an item adds to, and how many items do so before it.
-COUNTS = ("index", "first_query", "dkey_part", "dkey_turn", "dmask_part", "dmask_turn")
+COUNTS = ("index", "entry", "first_query", "dkey_part", "dkey_turn", "dmask_part", "dmask_turn")
 _Part = TypeVar("_Part")
 
 
@@ -30,6 +30,7 @@ class Options(NamedTuple):
     operands: tuple[tuple[str, Access], ...]
     form: Form
     drawn: bool
+    table_width: int  # of a table of keys
     is_double: bool
     streams: bool
     shares_dkey: bool
@@ -110,7 +111,10 @@ def cut_up(problem: Problem) -> Work:
         8 if problem.is_double else 4,
     )
     key_width, value_width, heads = layouts["key"].shape[-1], layouts["value"].shape[-1], math.prod(leading)
-    strides = {name: problem.strides(name) for name in layouts} | {"index": problem.index_steps}
+    strides = {name: problem.strides(name) for name in layouts} | {
+        "index": problem.index_steps,
+        "entry": problem.key_steps,
+    }
 
     # The 64 extra bytes keep a matrix's rows from competing for the same cache sets.
     narrow_step, wide_step = (_round_up(size) * itemsize + 64 for size in (max(key_width, value_width), keys))
@@ -171,7 +175,9 @@ def cut_up(problem: Problem) -> Work:
         column_steps={name: steps[-1] for name, steps in strides.items()},
     )
     operands = tuple((name, _access(problem, name)) for name in layouts)
-    options = Options(operands, problem.form, problem.drawn, problem.is_double, streams, dkey_turns > 1, dmask)
+    options = Options(
+        operands, problem.form, problem.drawn, problem.key_width, problem.is_double, streams, dkey_turns > 1, dmask
+    )
     shared_bytes = sums_at + (dkey_parts * keys * (key_width + value_width) * itemsize if has_sums else 0)
     # Scratch memory may take as much as the operands do, or what any machine can spare.
     spare = max(1 << 28, sum(layout.span()[1] for layout in layouts.values()))

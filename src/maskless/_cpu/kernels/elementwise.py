@@ -6,20 +6,26 @@ from maskless._cpu.codegen.simd import I8, Type, Value, constant, loop
 from maskless._cpu.codegen.target import LANES
 from maskless._cpu.kernels.functions import activate, activation_gradient
 from maskless._cpu.kernels.masks import SCATTERED_ROWS, decisions_for, dropped
-from maskless._cpu.runtime.tiling import Options, Walk, accumulate, loops_of, tiled_launch
+from maskless._cpu.runtime.tiling import COUNTS, Options, Walk, accumulate, loops_of, tiled_launch
 from maskless._ops.elementwise import AlphaForward, ApplyBits, DropoutBackward, DropoutForward, WriteBits, WriteMask
 from maskless._ops.problem import Launch, Problem
 from maskless._ops.signature import Signature, full
 
 
+def _has_one_key(axis: Axis) -> bool:
+    return not axis.steps[-3]
+
+
 def prepare(problem: Problem) -> Launch:
     loops = merge_axes(problem.in_memory_order(loops_of(problem)))
-    if not loops or loops[-1].steps[-2] in (0, 1):
-        return tiled_launch(problem, elementwise, loops)
+    still = Axis(1, (0,) * (len(problem.layouts) + len(COUNTS)))
+    columns = next(filter(_has_one_key, reversed(loops)), still)
+    outer = [axis for axis in loops if axis is not columns]
+    if columns.steps[-2] in (0, 1):
+        return tiled_launch(problem, elementwise, [*outer, columns])
     # The mask index is scattered along a row, so the rows must be an axis along which it is consecutive or constant.
-    *outer, columns = loops
-    suited = sorted((axis for axis in outer if axis.steps[-2] in (0, 1)), key=lambda axis: axis.steps[-2])
-    rows = suited[-1] if suited else Axis(1, (0,) * len(columns.steps))
+    suited = [axis for axis in outer if axis.steps[-2] in (0, 1) and _has_one_key(axis)]
+    rows = max(reversed(suited), key=lambda axis: axis.steps[-2], default=still)
     return tiled_launch(
         problem, elementwise, [*(axis for axis in outer if axis is not rows), rows, columns], SCATTERED_ROWS
     )
@@ -32,6 +38,7 @@ def elementwise(options: Options, block: Value) -> None:
         for piece in decisions.pieces(strip):
             for row in loop(0, piece.rows):
                 origins = walk.advance(piece.origins, row)
+                decisions.choose_key(origins["entry"])
                 for at, keep in decisions.vectors(origins["index"], piece.start, piece.stop):
                     _step(walk, walk.rows_at(origins), at, keep)
 

@@ -20,7 +20,7 @@ from maskless._cpu.codegen.simd import (
     while_true,
 )
 from maskless._cpu.codegen.target import LANES, PHILOX_LANES
-from maskless._cpu.kernels.philox import bits_of_bytes, keep_bytes, keep_bytes_in_narrow_lanes
+from maskless._cpu.kernels.philox import bits_of_bytes, keep_bytes, keep_bytes_in_narrow_lanes, sample_stream
 from maskless._cpu.runtime.launch import Arguments
 from maskless._cpu.runtime.tiling import Strip, Walk
 from maskless._ops.elementwise import ApplyBits
@@ -33,13 +33,20 @@ _SCATTERED_COLUMNS = 1024
 Decided = tuple[Lanes, Value | None]
 
 
-class Drawn(NamedTuple):
-    arguments: Arguments
+class Drawn:
+    def __init__(self, arguments: Arguments, key_width: int) -> None:
+        self.key_width, self._table, self._threshold = key_width, arguments.seed, arguments.threshold
+        self._seed, self._stream = Variable(arguments.seed), Variable(arguments.stream)
+
+    def read_key(self, entry: Value) -> None:
+        """From this place in the table."""
+        seed, stream, *sample = (load(self._table + 8 * (entry + word), I64) for word in range(self.key_width))
+        self._seed.value, self._stream.value = seed, sample_stream(sample[0], seed, stream) if sample else stream
 
     def block(self, first_counter: Value) -> Value:
         """A byte per decision, for consecutive counters."""
         if target.VECTOR_NAME == "AVX2":  # its sixteen registers do not hold enough counters in 64-bit lanes
-            draw = self.arguments.seed, self.arguments.stream, self.arguments.threshold
+            draw = self._seed.value, self._stream.value, self._threshold
             return keep_bytes_in_narrow_lanes(first_counter, PHILOX_LANES, *draw)
         return self._bytes(first_counter | lane_numbers(PHILOX_LANES), first_counter >> 32)
 
@@ -48,7 +55,7 @@ class Drawn(NamedTuple):
         return bits_of_bytes(self._bytes(counters, counters >> 32))
 
     def _bytes(self, low: Value, high: Value) -> Value:
-        return keep_bytes(low, high, self.arguments.seed, self.arguments.stream, self.arguments.threshold)
+        return keep_bytes(low, high, self._seed.value, self._stream.value, self._threshold)
 
 
 class _Packed(NamedTuple):
@@ -76,6 +83,9 @@ class Decisions:
         """Cut the strip into ranges of columns, and prepare each."""
         yield strip
 
+    def choose_key(self, entry: Value) -> None:
+        """Before a row whose key may be another one."""
+
     def vectors(self, origin: Value, start: Value, stop: Value) -> Iterator[Decided]:
         """`origin` is the mask index at column 0 of the row."""
         for at in vectors(start, stop):
@@ -87,6 +97,13 @@ class Consecutive(Decisions):
 
     def __init__(self, source: Drawn | _Packed) -> None:
         self._source, self._bytes, self._held = source, stack_buffer(_BLOCK + LANES), Variable(-1)
+        self._entry = Variable(-1)
+
+    def choose_key(self, entry: Value) -> None:
+        if isinstance(self._source, Drawn) and self._source.key_width:
+            with when(~self._entry.value.equals(entry)):
+                self._source.read_key(entry)
+                self._entry.value, self._held.value = entry, constant(I64, -1)
 
     def _fetch(self, index: Value) -> Value:
         """The address of this index's decision."""
@@ -122,6 +139,8 @@ class _Scattered(Decisions):
         self._bits = stack_buffer(8 * _SCATTERED_COLUMNS)
 
     def pieces(self, strip: Strip) -> Iterator[Strip]:
+        if isinstance(self._source, Drawn) and self._source.key_width:
+            self._source.read_key(strip.origins["entry"])
         self._origin = strip.origins["index"]
         misaligned = (self._origin | self._column_step) & 7 > 0
         reach = (strip.rows - 1) * self._row_step + 1 + misaligned.to(I64) * 7
@@ -143,7 +162,7 @@ class _Scattered(Decisions):
 
 def decisions_for(walk: Walk) -> Decisions:
     indexing, arguments = walk.options.indexing, walk.arguments
-    source: Drawn | _Packed = Drawn(arguments)
+    source: Drawn | _Packed = Drawn(arguments, walk.options.key_width)
     if walk.options.form.signature is ApplyBits:
         (bits,) = walk.packed.values()
         source = _Packed(bits, walk.packed_bytes)

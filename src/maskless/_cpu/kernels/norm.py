@@ -24,6 +24,7 @@ def norm(options: Options, block: Value) -> None:
     for strip in walk.strips():
         for row in loop(0, strip.rows):
             origins = walk.advance(strip.origins, row)
+            decisions.choose_key(origins["entry"])
             rows = walk.rows_at(origins)
             direction = _backward if isinstance(rows, NormBackward) else _forward
             direction(walk, rows, held, decisions, origins["index"])

@@ -23,6 +23,11 @@ def philox(words: list[Value], seed: Value, rounds: int = 10) -> list[Value]:
     return words
 
 
+def sample_stream(sample: Value, seed: Value, stream: Value) -> Value:
+    low, high, *_ = philox([sample, sample >> 32, stream, stream >> 32], seed)
+    return (low & _LOW) | (high << 32)
+
+
 def _paired(first: Value, second: Value) -> Value:
     """The two words side by side in each 64-bit lane."""
     lanes = 2 * first.lanes

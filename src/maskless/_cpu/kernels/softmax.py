@@ -38,6 +38,7 @@ def softmax(options: Options, block: Value) -> None:
     for strip in walk.strips():
         for row in loop(0, strip.rows):
             origins = walk.advance(strip.origins, row)
+            kernel.decisions.choose_key(origins["entry"])
             rows: Rows = walk.rows_at(origins)
             visible = visible_keys(origins["position"], rows.diagonal, walk.columns) if rows.causal else walk.columns
             kernel.run(rows, scratch, origins["index"], visible, walk.columns)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, get_origin
 
 import numpy as np
 
+from maskless._core.layout import address_of
 from maskless._core.mask import Draw, host_key, threshold_of
 from maskless._cpu.codegen.compile import Program, kernel
 from maskless._cpu.codegen.memory import fetch_and_add, load
@@ -40,7 +41,7 @@ class Arguments:
     def __init__(self, block: Value, names: Sequence[str], number_count: int = 0) -> None:
         self._next_item, self._finished, self._next_thread = block, block + 8, block + 16
         self.table = block + 24  # once `read` has passed the record
-        self.seed, self.stream, scratch = self._words(3)
+        self.seed, self.stream, scratch = self._words(3)  # a table of keys has its address in place of the seed
         self.addresses = dict(zip(names, self._words(len(names)), strict=True))
         self.threshold, self.first_index = self._words(2)
         self.scale, *self.numbers = (word.view(F64) for word in self._words(1 + number_count))
@@ -115,7 +116,7 @@ def make_launch(
     shares = max(1, min(items, most_threads))
     is_small = shares == 1 and shared_bytes + thread_bytes <= _SMALL_SCRATCH
     pack = struct.Struct(f"{block.format}{shared_bytes + thread_bytes + _LINE}x").pack if is_small else block.pack
-    run = compiled.call
+    run, words_of = compiled.call, (lambda table: (address_of(table), 0)) if problem.key_width else host_key
 
     def launch(draw: Draw, index: int, numbers: Sequence[float]) -> Start:
         sizes = items, shared_bytes, thread_bytes, shares, block.size
@@ -123,7 +124,7 @@ def make_launch(
 
         def start(arrays: Sequence[Any], addresses: list[int], key: Any) -> None:
             # The kernel counts its items in the packed bytes, which nothing else has seen.
-            seed, stream = key if type(key) is tuple else host_key(key)
+            seed, stream = key if type(key) is tuple else words_of(key)
             if is_small:
                 run(pack(caller_flushes(), seed, stream, 0, *addresses, fixed))
                 return
@@ -136,7 +137,7 @@ def make_launch(
             if threads == 1:
                 run(arguments)
             else:
-                run_parallel(compiled, arguments, threads, host, (arrays, scratch))
+                run_parallel(compiled, arguments, threads, host, (arrays, scratch, key))
 
         return start
 

@@ -17,8 +17,8 @@ from maskless._cpu.runtime.launch import Arguments, Word, make_launch
 from maskless._ops.problem import Launch, Problem
 from maskless._ops.signature import Form, bits
 
-# Beside the operands' addresses, the walk keeps two counts: the mask index, and the position on the last axis but one.
-COUNTS = ("index", "position")
+# Beside addresses, the walk counts the place in a table of keys, the mask index, and the position on axis -2.
+COUNTS = ("entry", "index", "position")
 # Items are small enough to balance the threads, and large enough that two threads seldom fault on one huge page.
 _ITEM_SIZES = (1 << 14, 1 << 21)
 _ITEMS_WANTED = 32
@@ -35,6 +35,7 @@ class Options(NamedTuple):
     operands: tuple[tuple[str, Access], ...]
     indexing: str  # how the mask index moves along a row: "consecutive", "constant" or "scattered"; "" without a draw
     is_double: bool
+    key_width: int
     has_long_rows: bool = False  # whether sums along a row need float64
 
     @property
@@ -71,7 +72,7 @@ def loops_of(problem: Problem) -> list[Axis]:
     rank = len(problem.shape)
     partial_sum = (0,) * (rank - 1) + (8,)
     strides = [partial_sum if role.is_row_sum else problem.strides(name) for name, role in problem.roles.items()]
-    return axes_of(problem.shape, [*strides, problem.mask_steps, problem.position_steps])
+    return axes_of(problem.shape, [*strides, problem.key_steps, problem.mask_steps, problem.position_steps])
 
 
 def _ceiling(count: int, part: int) -> int:
@@ -152,9 +153,10 @@ def _options(problem: Problem, columns: Axis) -> Options:
             access = Access(layout.dtype, "dense" if step else "repeat")
         else:
             access = Access.of(layout.dtype, layout.strides[0] if role.shape is bits else step)
-        operands.append((name, access if columns.size > 1 else Access(layout.dtype)))
+        operands.append((name, access if columns.size > 1 or role.is_row_sum else Access(layout.dtype)))
     indexing = {0: "constant", 1: "consecutive"}.get(columns.steps[-2] if columns.size > 1 else 1, "scattered")
-    return Options(problem.form, tuple(operands), indexing if problem.is_indexed else "", problem.is_double)
+    indexing = indexing if problem.is_indexed else ""
+    return Options(problem.form, tuple(operands), indexing, problem.is_double, problem.key_width)
 
 
 def loop_table(loops: Sequence[Axis]) -> list[int]:
@@ -201,7 +203,7 @@ class Walk:
         arguments, cut = self.arguments, self._cut
         for item in arguments.items():
             first, start = item // cut.blocks * cut.item_strips, item % cut.blocks * cut.item_columns
-            origins = arguments.addresses | {"index": arguments.first_index, "position": constant(I64, 0)}
+            origins = arguments.addresses | dict.fromkeys(COUNTS, constant(I64, 0)) | {"index": arguments.first_index}
             origins |= {name: self._partial(name, item // cut.items_per_partial) for name in self._sums}
             last = minimum(first + cut.item_strips, cut.strips) - 1
             for strip in loop(first, last + 1):

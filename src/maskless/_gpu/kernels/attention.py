@@ -13,7 +13,7 @@ from maskless._gpu.kernels.attention_backward import attention_keys, attention_m
 from maskless._gpu.kernels.attention_forward import attention_forward
 from maskless._gpu.kernels.memory import Divisor, Operand
 from maskless._gpu.kernels.scores import Form, Heads
-from maskless._gpu.kernels.walk import count_of, counter_of, element_strides, operand_of
+from maskless._gpu.kernels.walk import count_of, counter_of, element_strides, index_of, operand_of
 from maskless._gpu.runtime.work import Buffer, Constant, Settings, Short, Stage, Work
 from maskless._ops.attention import WIDEST_HEAD, AttentionForward, head_loops
 from maskless._ops.problem import Problem
@@ -57,7 +57,7 @@ def _operands(
 ) -> Iterator[tuple[str, Operand]]:
     for place, (name, (*_, row_step, column_step)) in enumerate(strides.items()):
         plane_steps = tuple(axis.steps[place] for axis in planes)
-        if name == "index":
+        if name in ("index", "entry"):
             yield name, counter_of(0, 1, row_step, plane_steps)
         elif name in ("statistics", "means"):  # a single query has no step, and gets the usual one
             yield name, Operand(Buffer(name), Constant(column_step), Constant(row_step or 2), plane_steps)
@@ -72,7 +72,7 @@ def _stage(kernel: Any, problem: Problem, settings: Settings, summed: str = "") 
     *leading, queries, keys = problem.shape
     call, block = problem.operands, _block(kernel, problem, settings)
     strides = {name: element_strides(problem, name) for name in problem.layouts if name in kernel.arg_names}
-    strides["index"] = problem.index_steps
+    strides |= {"index": problem.index_steps, "entry": problem.key_steps}
     if "means" in kernel.arg_names:
         strides["means"] = index_map((*leading, queries, 1), Where())[1]
     own, sharing = head_loops(problem, strides, summed)
@@ -81,7 +81,8 @@ def _stage(kernel: Any, problem: Problem, settings: Settings, summed: str = "") 
 
     arguments: dict[str, Any] = settings._replace(numbers={"scale": settings.numbers["scale"]}).arguments()
     arguments.update(_operands(problem, strides, planes, block))
-    arguments["index"] = index = arguments["index"]._replace(base=signed(settings.first_index))
+    index = arguments["index"]._replace(base=signed(settings.first_index))
+    arguments["index"] = index_of(problem, index, 0, 0, arguments.pop("entry").plane_steps)
     is_aligned = not any(step % 8 for step in (index.base, index.row_step, *index.plane_steps))
 
     down, across = triton.cdiv(queries, block.rows), triton.cdiv(keys, block.columns)
@@ -103,6 +104,7 @@ def _stage(kernel: Any, problem: Problem, settings: Settings, summed: str = "") 
         key_width=call.key.shape[-1],
         value_width=call.value.shape[-1],
         drops=settings.threshold > 0,
+        table_width=problem.key_width,
         is_aligned=is_aligned or not settings.threshold,
         folds_scale=call.key.itemsize == 2 and not is_additive and settings.numbers["scale"] > 1e-30,
         mask_is_a_row=call.attn_mask is not None and queries > 0 and not strides["attn_mask"][-2],

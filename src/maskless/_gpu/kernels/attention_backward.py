@@ -11,11 +11,12 @@ from triton.language import tensor
 
 from maskless._gpu.kernels.attention_forward import query_block
 from maskless._gpu.kernels.functions import product
-from maskless._gpu.kernels.memory import Operand, divide, real_number
+from maskless._gpu.kernels.memory import Index, Operand, divide, real_number
 from maskless._gpu.kernels.philox import read_draw, shuffled_columns, unshuffle
 from maskless._gpu.kernels.scores import (
     Heads,
     Matrix,
+    draw_of_head,
     dropped,
     head_of,
     hides_block,
@@ -59,15 +60,15 @@ def attention_queries(
     statistics: Operand,
     means: Operand,
     rng: Key,
-    index: Operand,
+    index: Index,
     heads: Heads,
     threshold: tensor,
     kept_scale: tensor,
     scale: tensor,
     FORM: tl.constexpr,
 ) -> None:
-    draw, factor = read_draw(rng, threshold), real_number(scale, tl.float32)
     head, first = query_block(heads, FORM)
+    draw, factor = draw_of_head(read_draw(rng, threshold), index, head, heads, FORM), real_number(scale, tl.float32)
     rows, order = tl.arange(0, FORM.queries), shuffled_columns(FORM.keys)
     queries, keys = heads.queries.to(tl.int32), heads.keys.to(tl.int32)
     ks, vs, indices = head_of(key, head, heads), head_of(value, head, heads), head_of(index, head, heads)
@@ -127,7 +128,7 @@ def attention_keys(
     statistics: Operand,
     means: Operand,
     rng: Key,
-    index: Operand,
+    index: Index,
     heads: Heads,
     threshold: tensor,
     kept_scale: tensor,
@@ -137,7 +138,7 @@ def attention_keys(
     FORM: tl.constexpr,
 ) -> None:
     """A program takes a block of keys past the queries of all heads that share them."""
-    draw, factor = read_draw(rng, threshold), real_number(scale, tl.float32)
+    common, factor = read_draw(rng, threshold), real_number(scale, tl.float32)
     group, block = divide(tl.program_id(0), heads.blocks)
     leader, start = group * heads.sharing, block.to(tl.int32) * FORM.keys
     rows, order = tl.arange(0, FORM.queries), shuffled_columns(FORM.keys)
@@ -148,6 +149,7 @@ def attention_keys(
     dk, dv = tl.full((FORM.key_lanes, FORM.keys), 0, tl.float32), tl.full((FORM.value_lanes, FORM.keys), 0, tl.float32)
     for member in tl.range(heads.sharing.to(tl.int32) if IS_SHARED else 1, disable_licm=True):  # hoisted values spill
         head = leader + member
+        draw = draw_of_head(common, index, head, heads, FORM)
         qs, dys, indices = head_of(query, head, heads), head_of(dy, head, heads), head_of(index, head, heads)
         mask = None if attn_mask is None else head_of(attn_mask, head, heads)
         own_statistics, own_means = head_of(statistics, head, heads), head_of(means, head, heads)
@@ -185,7 +187,7 @@ def attention_mask(
     statistics: Operand,
     means: Operand,
     rng: Key,
-    index: Operand,
+    index: Index,
     heads: Heads,
     threshold: tensor,
     kept_scale: tensor,
@@ -194,7 +196,7 @@ def attention_mask(
     FORM: tl.constexpr,
 ) -> None:
     """A program adds to one block of an additive mask's gradient, over all heads and queries that share it."""
-    draw, factor = read_draw(rng, threshold), real_number(scale, tl.float32)
+    common, factor = read_draw(rng, threshold), real_number(scale, tl.float32)
     group, block = divide(tl.program_id(0), heads.blocks)
     rows, order = tl.arange(0, FORM.queries), shuffled_columns(FORM.keys)
     queries, keys = heads.queries.to(tl.int32), heads.keys.to(tl.int32)
@@ -205,6 +207,7 @@ def attention_mask(
     total = tl.full((FORM.queries, FORM.keys), 0, tl.float32)
     for member in range(heads.sharing.to(tl.int32)):
         head = group * heads.sharing + member
+        draw = draw_of_head(common, index, head, heads, FORM)
         k = load_rows(head_of(key, head, heads), start, order, keys, FORM.key_width, FORM.key_lanes)
         v = load_rows(head_of(value, head, heads), start, order, keys, FORM.value_width, FORM.value_lanes)
         for first in range(tl.maximum(top, unseen), queries if IS_ROW else top + 1, FORM.queries):

@@ -5,10 +5,11 @@ import triton.language as tl
 from triton.language import tensor
 
 from maskless._gpu.kernels.functions import LOG2_E, product
-from maskless._gpu.kernels.memory import Operand, divide, real_number
+from maskless._gpu.kernels.memory import Index, Operand, divide, real_number
 from maskless._gpu.kernels.philox import read_draw, shuffled_columns
 from maskless._gpu.kernels.scores import (
     Heads,
+    draw_of_head,
     dropped,
     head_of,
     keep_block,
@@ -38,15 +39,15 @@ def attention_forward(
     out: Operand,
     statistics: Operand,
     rng: Key,
-    index: Operand,
+    index: Index,
     heads: Heads,
     threshold: tensor,
     kept_scale: tensor,
     scale: tensor,
     FORM: tl.constexpr,
 ) -> None:
-    draw, factor = read_draw(rng, threshold), real_number(scale, tl.float32)
     head, first = query_block(heads, FORM)
+    draw, factor = draw_of_head(read_draw(rng, threshold), index, head, heads, FORM), real_number(scale, tl.float32)
     rows, order = tl.arange(0, FORM.queries), shuffled_columns(FORM.keys)
     queries, keys = heads.queries.to(tl.int32), heads.keys.to(tl.int32)
     ks, vs, indices = head_of(key, head, heads), head_of(value, head, heads), head_of(index, head, heads)

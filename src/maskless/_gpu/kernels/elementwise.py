@@ -6,7 +6,7 @@ from triton.language import tensor
 
 from maskless._gpu.blocks import block_for
 from maskless._gpu.kernels.functions import activate, activation_gradient
-from maskless._gpu.kernels.memory import Operand, Tile, divide, load_any, load_row, real_number, row_bases, store
+from maskless._gpu.kernels.memory import Index, Operand, Tile, divide, load_any, load_row, real_number, row_bases, store
 from maskless._gpu.kernels.philox import Draw, keep_tile, read_draw
 from maskless._gpu.kernels.sums import row_sums, store_partial, with_sums
 from maskless._gpu.kernels.walk import Loops, Walk, blocks_of, operand_of, tile_at
@@ -30,7 +30,7 @@ def lay_out(problem: Problem, settings: Settings) -> Work:
 
 
 @triton.jit
-def _keep(mask: Operand, bits: Operand, index: Operand, tile: Tile, draw: Draw, FORM: tl.constexpr) -> tensor:
+def _keep(mask: Operand, bits: Operand, index: Index, tile: Tile, draw: Draw, FORM: tl.constexpr) -> tensor:
     if bits is not None:
         indices = row_bases(index, tile) + tile.columns * index.column_step
         keep = ((tl.load(bits.base + (indices >> 3) * bits.column_step, tile.has_element) >> (indices & 7)) & 1) != 0
@@ -70,7 +70,7 @@ def elementwise(
     bits_out: Operand,
     dbias: tensor,
     rng: Key,
-    index: Operand,
+    index: Index,
     walk: Walk,
     threshold: tensor,
     kept_scale: tensor,

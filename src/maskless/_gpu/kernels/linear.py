@@ -6,7 +6,7 @@ from triton.language import tensor
 
 from maskless._gpu.blocks import block_for
 from maskless._gpu.kernels.functions import product
-from maskless._gpu.kernels.memory import Operand, Tile, divide, load, narrow, real_number, row_bases, store
+from maskless._gpu.kernels.memory import Index, Operand, Tile, divide, load, narrow, real_number, row_bases, store
 from maskless._gpu.kernels.philox import keep_tile, read_draw
 from maskless._gpu.kernels.sums import with_sums
 from maskless._gpu.kernels.walk import Loops, Walk, blocks_of, element_strides, operand_of, step_of, tile_at
@@ -63,7 +63,7 @@ def linear_forward(
     bias: Operand,
     out: Operand,
     rng: Key,
-    index: Operand,
+    index: Index,
     walk: Walk,
     threshold: tensor,
     kept_scale: tensor,
@@ -94,7 +94,7 @@ def linear_backward(
     dx: Operand,
     dweight: tensor,
     rng: Key,
-    index: Operand,
+    index: Index,
     walk: Walk,
     threshold: tensor,
     kept_scale: tensor,

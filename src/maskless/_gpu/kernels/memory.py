@@ -22,12 +22,25 @@ class Divisor(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """Steps count elements. The mask index, and a query's position, are operands whose base is a number."""
+    """Steps count elements. A query's position is an operand whose base is a number."""
 
     base: Any
     column_step: Any
     row_step: Any
     plane_steps: Any  # one for each axis that numbers the planes, innermost first
+
+
+class Index(NamedTuple):
+    """An operand for the mask index, and the steps through a table of keys, which are constants if there is none."""
+
+    base: Any
+    column_step: Any
+    row_step: Any
+    plane_steps: Any
+    entry_column_step: Any
+    entry_row_step: Any
+    entry_plane_steps: Any
+    last_entry: Any
 
 
 class Tile(NamedTuple):

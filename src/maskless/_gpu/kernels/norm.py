@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language import tensor
 
 from maskless._gpu.blocks import block_for
-from maskless._gpu.kernels.memory import Operand, Tile, load, load_row, narrow, real_number, store
+from maskless._gpu.kernels.memory import Index, Operand, Tile, load, load_row, narrow, real_number, store
 from maskless._gpu.kernels.philox import Draw, keep_tile, read_draw
 from maskless._gpu.kernels.sums import add_to_partial, row_sums, store_partial, with_sums
 from maskless._gpu.kernels.walk import Loops, Walk, blocks_of, tile_at
@@ -132,7 +132,7 @@ def norm_forward(
     out: Operand,
     h: Operand,
     rng: Key,
-    index: Operand,
+    index: Index,
     walk: Walk,
     threshold: tensor,
     kept_scale: tensor,
@@ -164,7 +164,7 @@ def _store_gradients(
     dh: Operand,
     dx: Operand,
     dresidual: Operand,
-    index: Operand,
+    index: Index,
     tile: Tile,
     draw: Draw,
     scale: tensor,
@@ -191,7 +191,7 @@ def norm_backward(
     dweight: tensor,
     dbias: tensor,
     rng: Key,
-    index: Operand,
+    index: Index,
     walk: Walk,
     threshold: tensor,
     kept_scale: tensor,

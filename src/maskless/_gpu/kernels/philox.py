@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language import tensor
 
 from maskless._core.mask import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS
-from maskless._gpu.kernels.memory import Operand, Tile, plane_base, row_bases
+from maskless._gpu.kernels.memory import Index, Operand, Tile, plane_base, row_bases
 from maskless._gpu.runtime.work import Key
 
 _MULTIPLIER_0, _MULTIPLIER_1 = map(tl.constexpr, PHILOX_MULTIPLIERS)
@@ -18,6 +18,7 @@ class Draw(NamedTuple):
     seed: tensor
     stream: tensor
     threshold: tensor
+    table: tensor
 
 
 @triton.jit
@@ -27,7 +28,7 @@ def read_draw(rng: Key, threshold: tensor) -> Draw:
     words = (zero + rng.address).to(tl.pointer_type(tl.int64))
     seed = tl.load(words, rng.words > 0, (zero + rng.seed).to(tl.int64))
     stream = tl.load(words + 1, rng.words > 1, (zero + rng.stream).to(tl.int64))
-    return Draw(seed, stream, zero + threshold)
+    return Draw(seed, stream, zero + threshold, words)
 
 
 @triton.jit
@@ -42,6 +43,34 @@ def philox(low: tensor, high: tensor, seed: tensor, ROUNDS: tl.constexpr) -> tl.
         c2 = (first >> 32).to(tl.uint32) ^ c3 ^ (key_1 + number * _KEY_STEP_1).to(tl.uint32)
         c1, c3 = second.to(tl.uint32), first.to(tl.uint32)
     return c0, c1, c2, c3
+
+
+@triton.jit
+def first_entry(index: Index, plane: tensor, planes: tl.tuple) -> tensor:
+    return plane_base(Operand(tl.zeros((), tl.int64), 0, 0, index.entry_plane_steps), plane, planes)
+
+
+@triton.jit
+def draw_from_table(draw: Draw, entries: tensor, FORM: tl.constexpr) -> Draw:
+    seed, stream = tl.load(draw.table + entries), tl.load(draw.table + entries + 1)
+    if FORM.table_width == 3:
+        words = philox(tl.load(draw.table + entries + 2), stream, seed, 10)
+        stream = words[0].to(tl.int64) | (words[1].to(tl.int64) << 32)
+    return Draw(seed, stream, draw.threshold, draw.table)
+
+
+@triton.jit
+def _draw_of_tile(index: Index, tile: Tile, draw: Draw, FORM: tl.constexpr) -> Draw:
+    if FORM.table_width:
+        entries = first_entry(index, tile.plane, tile.planes)
+        if FORM.has_key_for_each_row:
+            entries = entries + tile.rows * index.entry_row_step
+        if FORM.has_key_for_each_column:
+            entries = entries + tile.columns * index.entry_column_step
+        own = draw_from_table(draw, tl.minimum(entries, index.last_entry), FORM)
+    else:
+        own = draw
+    return own
 
 
 @triton.jit
@@ -128,7 +157,8 @@ def _keep_along(origins: tensor, draw: Draw, FORM: tl.constexpr, LENGTH: tl.cons
 
 
 @triton.jit
-def keep_tile(index: Operand, tile: Tile, draw: Draw, FORM: tl.constexpr) -> tensor:
+def keep_tile(index: Index, tile: Tile, common: Draw, FORM: tl.constexpr) -> tensor:
+    draw = _draw_of_tile(index, tile, common, FORM)
     if FORM.indexing == "along":
         keep = _keep_along(row_bases(index, tile) + tile.first_column, draw, FORM, FORM.columns)
     elif FORM.indexing == "down":

@@ -12,8 +12,8 @@ import triton.language as tl
 from triton.language import tensor
 
 from maskless._gpu.kernels.functions import LOG2_E, product
-from maskless._gpu.kernels.memory import Divisor, Operand, plane_base
-from maskless._gpu.kernels.philox import Draw, keep_shuffled, shuffle, shuffled_columns
+from maskless._gpu.kernels.memory import Divisor, Index, Operand, plane_base
+from maskless._gpu.kernels.philox import Draw, draw_from_table, first_entry, keep_shuffled, shuffle, shuffled_columns
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Form:
     key_width: int
     value_width: int
     drops: bool
+    table_width: int  # 0 without a table of keys
     is_aligned: bool  # whether each query's first mask index is a multiple of 8
     folds_scale: bool  # into the exponent's multiply-add. That needs a positive scale, and no additive mask
     mask_is_a_row: bool  # whether all queries share it, as they do a padding mask
@@ -59,6 +60,11 @@ class Matrix(NamedTuple):
 @triton.jit
 def head_of(operand: Operand, head: tensor, heads: Heads) -> Matrix:
     return Matrix(plane_base(operand, head, heads.planes), operand.row_step, operand.column_step)
+
+
+@triton.jit
+def draw_of_head(draw: Draw, index: Index, head: tensor, heads: Heads, FORM: tl.constexpr) -> Draw:
+    return draw_from_table(draw, first_entry(index, head, heads.planes), FORM) if FORM.table_width else draw
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from triton.language import tensor
 
 from maskless._gpu.blocks import block_for
 from maskless._gpu.kernels.functions import exp
-from maskless._gpu.kernels.memory import Operand, Tile, load_any, real_number, row_bases, store
+from maskless._gpu.kernels.memory import Index, Operand, Tile, load_any, real_number, row_bases, store
 from maskless._gpu.kernels.philox import keep_tile, read_draw
 from maskless._gpu.kernels.walk import Loops, Walk, tile_at
 from maskless._gpu.runtime.work import Key, Settings, Stage, Work
@@ -71,7 +71,7 @@ def softmax(
     dx: Operand,
     positions: Operand,
     rng: Key,
-    index: Operand,
+    index: Index,
     walk: Walk,
     threshold: tensor,
     kept_scale: tensor,

@@ -12,7 +12,7 @@ from triton.language import tensor
 from maskless._core.layout import Axis, axes_of, merge_axes
 from maskless._core.mask import Ints, signed
 from maskless._gpu.blocks import Block
-from maskless._gpu.kernels.memory import Divisor, Operand, Tile, divide
+from maskless._gpu.kernels.memory import Divisor, Index, Operand, Tile, divide
 from maskless._gpu.runtime.work import Buffer, Constant, Eights, Settings
 from maskless._ops.problem import Problem
 
@@ -30,6 +30,9 @@ class Form:
     indexing: str  # how the mask index moves: "along" a row, "down" a column, "constant" or "scattered" in a row; or ""
     is_aligned: bool  # whether each run of consecutive indices starts at a multiple of 8
     has_spare_columns: bool  # seven or more past each row's end, so that a misaligned row needs no further draws
+    table_width: int  # 0 without a table of keys
+    has_key_for_each_row: bool
+    has_key_for_each_column: bool
     is_double: bool
     backend: str
 
@@ -99,22 +102,32 @@ def counter_of(first: int, column_step: int, row_step: int, plane_steps: Sequenc
     return Operand(signed(first), signed(column_step), signed(row_step), tuple(map(signed, plane_steps)))
 
 
+def index_of(problem: Problem, counter: Operand, column_step: int, row_step: int, plane_steps: Sequence[int]) -> Index:
+    """The steps are those through the table of keys."""
+    kind: Any = int if problem.key_width else Constant
+    last = sum(step * max(0, size - 1) for size, step in zip(problem.shape, problem.key_steps, strict=True))
+    return Index(*counter, kind(column_step), kind(row_step), tuple(map(kind, plane_steps)), kind(last))
+
+
 class Loops:
-    """A problem's axes, each with the steps of some operands, of the mask index, and of the causal position."""
+    """A problem's axes, each with the steps of some operands, the key, the mask index and the causal position."""
 
     def __init__(self, problem: Problem, names: Sequence[str], settings: Settings, last_axis_inside: bool) -> None:
         self._problem, self._names, self._settings = problem, names, settings
-        strides = [*(element_strides(problem, name) for name in names), problem.mask_steps, problem.position_steps]
+        strides = [element_strides(problem, name) for name in names]
+        strides += [problem.key_steps, problem.mask_steps, problem.position_steps]
         axes, self._still = axes_of(problem.shape, strides), Axis(1, (0,) * len(strides))
         if last_axis_inside and axes:
             self.outer, self.columns = merge_axes(problem.in_memory_order(axes[:-1])), axes[-1]
         else:
             *self.outer, self.columns = merge_axes(problem.in_memory_order(axes)) or [self._still]
         if self.columns.size == 1:  # its steps are never taken, so they may be the usual ones
-            self.columns = Axis(1, (1,) * (len(strides) - 1) + (0,))
+            self.columns = Axis(1, (1,) * len(names) + (0, 1, 0))
         self.indexing = {0: "constant", 1: "along"}.get(self.columns.steps[-2], "scattered")
         if self.indexing == "scattered" and any(axis.steps[-2] == 1 for axis in self.outer):
             self.indexing = "down"
+        if self.columns.steps[-3]:
+            self.indexing = "scattered"
         if not settings.threshold:
             self.indexing = ""
 
@@ -145,12 +158,21 @@ class Loops:
         is_even, divisors = columns.size % 8 == 0, tuple(Divisor.of(axis.size) for axis in planes)
         arguments: dict[str, Any] = {name: operand_of(name, *steps(at), is_even) for at, name in enumerate(self._names)}
         arguments |= settings.arguments()
-        arguments["index"] = counter_of(settings.first_index, *steps(-2))
+        arguments["index"] = index_of(self._problem, counter_of(settings.first_index, *steps(-2)), *steps(-3))
         arguments["walk"] = Walk(
             count_of(columns.size), rows.size, Divisor.of(across), Divisor.of(down), divisors, blocks, turns
         )
         arguments["FORM"] = Form(
-            block.rows, block.columns, self.indexing, is_aligned, has_spare, self._problem.is_double, settings.backend
+            rows=block.rows,
+            columns=block.columns,
+            indexing=self.indexing,
+            is_aligned=is_aligned,
+            has_spare_columns=has_spare,
+            table_width=self._problem.key_width if self.indexing else 0,
+            has_key_for_each_row=rows.steps[-3] > 0,
+            has_key_for_each_column=columns.steps[-3] > 0,
+            is_double=self._problem.is_double,
+            backend=settings.backend,
         )
         return Cut(block, triton.cdiv(blocks, turns), across, arguments, counter_of(0, *steps(-1)))
 

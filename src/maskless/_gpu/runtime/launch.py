@@ -9,7 +9,8 @@ from typing import Any
 import torch
 import triton
 
-from maskless._core.mask import Draw, host_key, signed, threshold_of
+from maskless._core.layout import address_of
+from maskless._core.mask import Draw, host_key, is_table, signed, threshold_of
 from maskless._gpu.runtime import compiling
 from maskless._gpu.runtime.work import Buffer, Constant, Key, Settings, Short, Stage, Work
 from maskless._ops.problem import Launch, Problem, Start
@@ -84,6 +85,8 @@ def _as_tensor(array: Any, address: int, dtype: str) -> torch.Tensor:
 
 def _key_words(key: Any, device: torch.device) -> tuple[Any, tuple[int, ...]]:
     """The tensor to keep alive, and the fields of a `Key`. The host never waits for a key that is on the device."""
+    if is_table(key):
+        return key, (address_of(key), 0, 0, 0)
     if key is None or key.device != device or (_INTERPRETED and not key.is_cpu):
         if key is not None and key.device != device and not key.is_cpu:
             raise ValueError(f"rng must be on the CPU or on {device} like the input, got {key.device}")

@@ -39,7 +39,10 @@ class Unsigned(int):
 
 
 class Key(NamedTuple):
-    """Each kernel's argument `rng`. The first `words` of the key are read from device memory, at `address`."""
+    """Each kernel's argument `rng`. The first `words` of the key are read from device memory, at `address`.
+
+    A table of keys is at `address` too, with `words` 0.
+    """
 
     address: Any
     words: Any

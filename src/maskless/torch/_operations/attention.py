@@ -83,6 +83,7 @@ class Attention(Operation):
     name = "attention"
     inputs = ("query", "key", "value", "attn_mask")
     saved: ClassVar[tuple[str, ...]] = inputs
+    inner_axes = 2
     scale: float | None
     causal: bool
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maskless._core.mask import Draw, Ints, Where
+from maskless._core.mask import Draw, Ints, Where, is_table
 from maskless._ops.attention import AttentionBackward, AttentionForward
 from maskless._ops.softmax import SoftmaxBackward, SoftmaxForward
 from maskless.torch._runtime.launch import launch
@@ -57,7 +57,9 @@ def attend_in_tiles(call: AttentionForward[Tensor, float] | AttentionBackward[Te
                 weights = query @ seen_key.mT
                 mask = _part(call.attn_mask, box) if call.attn_mask is not None and reach else None
                 corner = tuple(offset + cut.start for offset, cut in zip(start, box, strict=True))
-                tile_draw = draw._replace(where=Where((), whole, corner))
+                tile_draw = draw._replace(where=Where(draw.where.shared_axes, whole, corner))
+                if is_table(draw.key):
+                    tile_draw = tile_draw._replace(key=_part(draw.key, (*heads[: draw.key.dim() - 1], slice(None))))
                 shared: dict[str, Any] = {"scale": call.scale, "diagonal": diagonal, "causal": call.causal}
                 if isinstance(call, AttentionForward):
                     launch(SoftmaxForward(x=weights, attn_mask=mask, out=weights, **shared), tile_draw)

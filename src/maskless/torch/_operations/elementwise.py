@@ -62,6 +62,7 @@ class AlphaDropout(Dropout):
 class BiasDropoutAdd(Operation):
     name = "bias_dropout_add"
     inputs = ("x", "bias", "residual")
+    parameters = ("bias",)
     passes_gradient_to = "residual"
     contiguous: bool | None = None  # otherwise the result has the layout of x
 
@@ -93,6 +94,7 @@ class BiasDropoutAdd(Operation):
 class BiasActDropout(Operation):
     name = "bias_act_dropout"
     inputs = saved = ("x", "bias")
+    parameters = ("bias",)
     activation: Activation
 
     def check(self, inputs: Tensors) -> None:

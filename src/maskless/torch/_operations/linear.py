@@ -1,5 +1,6 @@
 """A linear layer on a dropped input, which saves the undropped one."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskless._core.mask import EVERYWHERE, Draw
+from maskless._core.mask import EVERYWHERE, Draw, is_table
 from maskless._ops.elementwise import DropoutForward
 from maskless._ops.linear import LARGEST_RANK, LinearBackward, LinearForward
 from maskless._ops.signature import New
@@ -26,7 +27,8 @@ class DropoutLinear(Operation):
     name = "dropout_linear"
     inputs = ("x", "weight", "bias")
     saved = ("x", "weight")
-    reduces_rows = True
+    inner_axes = 1
+    parameters = ("weight", "bias")
 
     def follows(self, name: str, axis: int) -> bool:
         return name == "x"
@@ -105,6 +107,13 @@ def _contiguous_like(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _pieces(draw: Draw, x: Tensor, factor: Tensor) -> Iterator[tuple[slice, Tensor, Draw, Tensor]]:
     """Ranges of rows, each with its part of `x`, its draw, and a buffer for it that is still in the cache when read."""
+    if _is_thin(factor) and x.numel() > _PIECE and is_table(draw.key) and 0 in draw.where.shared_axes:
+        step, rows_each = max(1, _PIECE // x[0].numel()), math.prod(x.shape[1:-1])
+        buffer, keys = _contiguous_like(x[:step], factor.dtype), draw.key.expand(len(x), *draw.key.shape[1:])
+        for first in range(0, len(x), step):
+            rows, part = slice(first * rows_each, (first + step) * rows_each), slice(first, first + step)
+            yield rows, x[part], draw._replace(key=keys[part]), buffer[: len(x) - first]
+        return
     if not _is_thin(factor) or draw.where != EVERYWHERE or x.numel() <= _PIECE:
         yield slice(None), x, draw, _contiguous_like(x, factor.dtype)
         return

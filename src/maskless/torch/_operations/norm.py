@@ -20,7 +20,8 @@ class DropoutAddNorm(Operation):
     inputs = ("x", "x_bias", "residual", "weight", "bias")
     outputs = ("out", "h")
     saved = ("h", "weight")
-    reduces_rows = True
+    inner_axes = 1
+    parameters = ("x_bias", "weight", "bias")
     eps: float
     centred: bool
     widens: bool  # whether a 16-bit norm becomes float32, as under CUDA's autocast

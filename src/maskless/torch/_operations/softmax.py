@@ -28,7 +28,7 @@ class SoftmaxDropout(Operation):
 
     name = "softmax_dropout"
     inputs = saved = ("x", "attn_mask")
-    reduces_rows = True
+    inner_axes = 1
     scale: float
     causal: bool
     widens: bool  # whether a 16-bit result becomes float32, as under CUDA's autocast

@@ -4,7 +4,7 @@ import dis
 import functools
 import sys
 from collections.abc import Iterator, Mapping
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from types import CodeType
 from typing import NamedTuple
 
@@ -44,6 +44,13 @@ def keywords(code: CodeType) -> set[str]:
 
 def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+
+
+def tests_identity(code: CodeType) -> bool:
+    """Whether it asks if something `is` a variable of an enclosing function."""
+    return any(
+        (first.opname, second.opname) == ("LOAD_DEREF", "IS_OP") for first, second in pairwise(_instructions(code))
+    )
 
 
 def _may_be_replaced(before: str, loads: list[dis.Instruction], after: list[str]) -> bool:

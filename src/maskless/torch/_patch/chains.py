@@ -6,6 +6,7 @@ variable, from one statement to the very next, if nothing else reads that variab
 
 import ast
 import inspect
+import itertools
 import re
 from collections.abc import Iterator
 from types import FunctionType
@@ -24,7 +25,7 @@ ACTIVATION_NOTE, _PRODUCT_NOTE = "activation and dropout", "dropout and the prod
 _PATTERNS = (
     (f"norm add (dropout|{ENDS_IN_DROPOUT})", "finish_norm", "dropout, add and norm"),
     (f"add (dropout|{ENDS_IN_DROPOUT})", "finish_add", "dropout and add"),
-    ("dropout activation( linear)?", "finish_dropout", ACTIVATION_NOTE),
+    ("dropout activation( linear)?", "finish_activation", ACTIVATION_NOTE),
     ("adapter dropout", "finish_adapter", "dropout and an adapter's first product"),
     ("product dropout softmax( add)*( scale)* product", "finish_attention", "attention"),
 )
@@ -35,7 +36,6 @@ _OPERATORS = {
     ast.MatMult: ("product", "matmul"),
 }
 _FUNCTIONS = {"dropout": DROPOUT, "softmax": "softmax", "matmul": "product", "bmm": "product"}
-_RESHAPES = ("view", "reshape")
 _LAZY_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -146,11 +146,17 @@ class _Chains(ast.NodeTransformer):
                 if not flag or path[0].kind == DROPOUT:
                     yield path
 
+    def _keeps_order(self, path: list[_Link]) -> bool:
+        """What is written after the dropout will be read before it. An attribute may draw, or be set by a hook."""
+        after = itertools.takewhile(lambda link: link.kind not in (DROPOUT, ENDS_IN_DROPOUT), path)
+        nodes = [link.node for link in path]
+        return all(isinstance(each, ast.Name) or each in nodes for link in after for each in self._operands(link.node))
+
     def _claim(self, node: Any, place: Place | None) -> None:
         paths = sorted(self._paths(node, place), key=len, reverse=True)
         for path in paths:
             for pattern, finisher, description in _PATTERNS:
-                if re.fullmatch(pattern, " ".join(link.kind for link in path)):
+                if re.fullmatch(pattern, " ".join(link.kind for link in path)) and self._keeps_order(path):
                     self._links |= {link.node: link for link in path}
                     self._finishers[node] = finisher
                     self.found.add(description)
@@ -158,21 +164,24 @@ class _Chains(ast.NodeTransformer):
 
     def _may_come_from(self, node: Any, *kinds: str) -> list[Any]:
         """A guess, that ignores the order of statements."""
-        if isinstance(node, ast.Call) and dotted(node.func)[1:] and node.func.attr in _RESHAPES:  # type: ignore[attr-defined]
-            node = node.func.value  # type: ignore[attr-defined]
-        values = [value for name, value in self._assignments if dotted(node) == (name,)] or [node]
+        node = flow.before_casts(node)
+        values = [flow.before_casts(value) for name, value in self._assignments if dotted(node) == (name,)] or [node]
         return [each for each in values if self.kind(each) in kinds]
 
     def _claim_products(self, nodes: list[Any]) -> None:
         """Those whose first factor is the dropped result of a softmax or an activation."""
-        for node in nodes:
-            if self.kind(node) in (LINEAR, "product"):
-                for dropout in self._may_come_from(self._operands(node)[0], DROPOUT):
-                    if self._may_come_from(self._operands(dropout)[0], "softmax", ACTIVATION):
-                        for each, finisher in ((dropout, "finish_dropout"), (node, "finish_product")):
-                            if each not in self._links:
-                                self._links[each], self._finishers[each] = _Link(each, self.kind(each)), finisher
-                                self.found.add(_PRODUCT_NOTE)
+        for product in [node for node in nodes if self.kind(node) in (LINEAR, "product")]:
+            factor = flow.before_casts(self._operands(product)[0])
+            for dropout in self._may_come_from(factor, DROPOUT):
+                is_held = self._may_come_from(self._operands(dropout)[0], "softmax", ACTIVATION)
+                if not is_held or not flow.arrives_untouched(dropout, factor, self._definition):
+                    continue
+                if self._finishers.get(dropout) == "finish_activation":
+                    self._finishers[dropout] = "finish_factor"
+                for each, finisher in ((dropout, "finish_factor"), (product, "finish_product")):
+                    if each not in self._links:
+                        self._links[each], self._finishers[each] = _Link(each, self.kind(each)), finisher
+                        self.found.add(_PRODUCT_NOTE)
 
     def find(self, is_opened: bool) -> None:
         last = self._definition.body[-1]
@@ -224,7 +233,7 @@ class _Chains(ast.NodeTransformer):
         link = self._links[node]
         new: Any = ast.copy_location(self._step(link), node)
         if link.flag:
-            new = _runtime("finish_dropout", new, ast.Name(link.flag, ast.Load()))
+            new = _runtime("finish_factor", new, ast.Name(link.flag, ast.Load()))
         if node in self._finishers:
             new = _runtime(self._finishers[node], new)
         return ast.copy_location(ast.Assign([node.target], new) if isinstance(node, ast.AugAssign) else new, node)

@@ -41,7 +41,7 @@ class Patched:
             return reduced
         patch = vars(cls)[ATTRIBUTE]
         recipe = tuple(patch.original if each is cls else each for each in (reduced[0], *reduced[1]))
-        return _restore_patched, (recipe, *patch.variant), *reduced[2:]
+        return _restore_patched, (recipe, *patch.variant[:-1]), *reduced[2:]
 
 
 def _restore_patched(recipe: tuple[Any, ...], *variant: Any) -> nn.Module:

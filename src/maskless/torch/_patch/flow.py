@@ -2,9 +2,11 @@
 
 import ast
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp)
+_CASTS = ("view", "reshape", "to", "type_as")
+_HARMLESS = (*_CASTS, "dtype", "device", "shape", "size")
 
 
 class Place(NamedTuple):
@@ -51,6 +53,30 @@ def evaluated_first(node: ast.AST | None) -> list[ast.AST | None]:
     """The expression, and those inside it before which nothing else of it runs."""
     is_plain_call = isinstance(node, ast.Call) and dotted(node.func) and node.args
     return [node, *evaluated_first(node.args[0])] if is_plain_call else [node]  # type: ignore[union-attr]
+
+
+def before_casts(node: ast.expr) -> ast.expr:
+    """Without the methods at its end, which may give the same memory."""
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _CASTS:
+        return before_casts(node.func.value)
+    return node
+
+
+def arrives_untouched(source: ast.expr, use: ast.expr, function: ast.AST) -> bool:
+    """Whether no code can edit the value on its way. Autograd does not notice an edit through `.data`."""
+    if not isinstance(use, ast.Name):
+        return use is source
+    nodes, start, stop = (
+        list(ast.walk(function)),
+        (source.end_lineno or 0, source.end_col_offset or 0),
+        (use.lineno, use.col_offset),
+    )
+    attributes = [each for each in nodes if isinstance(each, ast.Attribute)]
+    harmless = {each.value for each in attributes if each.attr in _HARMLESS}
+    harmless |= {part for each in nodes if isinstance(each, ast.BinOp) for part in (each.left, each.right)}
+    reads: list[Any] = reads_of(use.id, function)
+    between = {each for each in reads if start <= (each.lineno, each.col_offset) < stop}
+    return start < stop and between <= harmless and all(each.attr != "data" for each in attributes)
 
 
 def assigned_by(statement: ast.AST) -> str:

@@ -20,8 +20,10 @@ from maskless.torch._operations.norm import DropoutAddNorm
 from maskless.torch._patch import products
 from maskless.torch._patch.parts import activation_of, as_in_first_run, call_of, name_of
 from maskless.torch._patch.reach import torch_name
+from maskless.torch._runtime import sites
 from maskless.torch._runtime.checks import autocast_widens, obstacle, usual_draw
 from maskless.torch._runtime.dispatch import dispatch
+from maskless.torch._runtime.operation import Operation
 from maskless.torch._snapshots import snapshot
 from maskless.torch._transformer import autocast
 
@@ -94,6 +96,16 @@ def _rate(step: Any) -> float:
     return float(p) if not inplace and _stand_ins.is_dropping(p, training) and not torch.jit.is_tracing() else 0.0
 
 
+def _in_place_of(dropped: Step, function: Callable[..., Any], *args: Any) -> Any:
+    """Call what draws the mask of this step of dropout, whose module is not called."""
+    is_module = dropped.function is not dropout
+    return sites.run_in(dropped.function, function, *args) if is_module and sites.is_keying() else function(*args)
+
+
+def _launch(dropped: Step, p: float, operation: Operation, *inputs: Any) -> Tensor:
+    return _in_place_of(dropped, dispatch, operation, inputs, usual_draw(p), None)[0]
+
+
 def _suit_kernels(first: Any, *others: Any) -> bool:
     """The others may be None."""
     if type(first) not in PLAIN_TYPES or obstacle(first):
@@ -109,34 +121,42 @@ def _is_sum(step: Any) -> bool:
 
 
 def _dropped_sum(step: Any) -> tuple[Any, Any, float]:
-    """The input of dropout, the residual and the rate. That is 0 if the kernels cannot take the sum."""
+    """The step of dropout, the residual and the rate. That is 0 if the kernels cannot take the sum."""
     if not _is_sum(step):
         return None, None, 0.0
     dropped, residual = step.args if type(step.args[0]) is Step else step.args[::-1]
     p = _rate(dropped)
     x = dropped.args[0] if p else None
     suits = residual is not None and _suit_kernels(x, residual) and x.shape == residual.shape  # type: ignore[union-attr]
-    return x, residual, p if suits and (step.function is add or x.dtype is residual.dtype) else 0.0  # type: ignore[union-attr]
+    return dropped, residual, p if suits and (step.function is add or x.dtype is residual.dtype) else 0.0  # type: ignore[union-attr]
 
 
 def finish_add(step: Step) -> Any:
-    x, residual, p = _dropped_sum(step)
+    dropped, residual, p = _dropped_sum(step)
     if p:  # torch's sum has the layout of its first term, and models count on that
+        x = dropped.args[0]
         first = x if type(step.args[0]) is Step else residual
         if first.is_contiguous() or x.stride() == residual.stride():
-            return dispatch(BiasDropoutAdd(first.is_contiguous()), (x, None, residual), usual_draw(p), None)[0]
+            return _launch(dropped, p, BiasDropoutAdd(first.is_contiguous()), x, None, residual)
     return _run(step)
 
 
 def finish_norm(step: Step) -> Any:
     norm, (total,) = step.function, step.args
-    x, residual, p = _dropped_sum(total)
+    dropped, residual, p = _dropped_sum(total)
     name = call_of(norm) if p else ""
     if name in ("layer_norm", "rms_norm") and type(norm.eps) is float and norm.eps >= 0:
-        weight, bias = norm.weight, norm.bias if name == "layer_norm" else None
-        if _suit_kernels(x, weight, bias) and x.dim() and tuple(norm.normalized_shape) == tuple(x.shape[-1:]):
+        x, weight, bias = dropped.args[0], norm.weight, norm.bias if name == "layer_norm" else None
+        # Our result is contiguous. So is that of torch's layer norm, but its RMS norm keeps the layout.
+        keeps_layout = name == "layer_norm" or (x.is_contiguous() and residual.is_contiguous())
+        if (
+            keeps_layout
+            and _suit_kernels(x, weight, bias)
+            and x.dim()
+            and tuple(norm.normalized_shape) == tuple(x.shape[-1:])
+        ):
             operation = DropoutAddNorm(norm.eps, name == "layer_norm", autocast_widens(name, x))
-            return dispatch(operation, (x, None, residual, weight, bias), usual_draw(p), None)[0]
+            return _launch(dropped, p, operation, x, None, residual, weight, bias)
     return norm(finish_add(total) if _is_sum(total) else _run(total))
 
 
@@ -144,10 +164,13 @@ def _is_worth_remembering(x: Tensor) -> bool:
     return products.can_remember((x,)) and x.requires_grad and x.numel() >= _LEAST_REMEMBERED
 
 
-def finish_dropout(step: Any, is_wanted: Any = True) -> Any:
-    """Alone, or after an activation. Unless the result `is_wanted`, the step goes on."""
-    if not is_wanted:
-        return step
+def finish_factor(step: Any, is_wanted: Any = True) -> Any:
+    """A dropout whose result goes straight to a product. Unless that result `is_wanted`, the step goes on."""
+    return finish_activation(step, is_factor=True) if is_wanted else step
+
+
+def finish_activation(step: Any, is_factor: bool = False) -> Any:
+    """A dropout, and the activation before it if there is one."""
     p = _rate(step)
     if not p:
         return _run(step)
@@ -159,13 +182,13 @@ def finish_dropout(step: Any, is_wanted: Any = True) -> Any:
         is_private = type(inner) is Step and call_of(inner.function) == "linear"
         before = finish_product(inner) if type(inner) is Step else inner
         if (is_private or activation != "relu") and _suit_kernels(before):
-            if _is_worth_remembering(before):
-                return products.drop_and_remember(BiasActDropout(activation), before, usual_draw(p), is_held=True)
-            return dispatch(BiasActDropout(activation), (before, None), usual_draw(p), None)[0]
+            if is_factor and _is_worth_remembering(before):
+                return _in_place_of(step, products.drop_and_remember, BiasActDropout(activation), before, usual_draw(p))
+            return _launch(step, p, BiasActDropout(activation), before, None)
         x = Step(x.function, (before,), x.kwargs)
     x = _run(x)
-    if _suit_kernels(x) and _is_worth_remembering(x) and is_saved_by_its_producer(x):
-        return products.drop_and_remember(DROPOUT, x, usual_draw(p), is_held=True)
+    if is_factor and _suit_kernels(x) and _is_worth_remembering(x) and is_saved_by_its_producer(x):
+        return _in_place_of(step, products.drop_and_remember, DROPOUT, x, usual_draw(p))
     return step.function(x, *step.args[1:], **step.kwargs)
 
 
@@ -196,7 +219,7 @@ def finish_adapter(step: Step) -> Any:
         if _suit_kernels(x, weight, bias) and products.can_remember((x, weight, bias)) and x.numel():
             sample, weight, bias = autocast(x, x.new_empty(0), weight, bias)
             if sample.dtype is weight.dtype and x.shape[-1:] == weight.shape[1:]:
-                return dispatch(DROPOUT_LINEAR, (snapshot(x, weight.dtype), weight, bias), usual_draw(p), None)[0]
+                return _launch(dropped, p, DROPOUT_LINEAR, snapshot(x, weight.dtype), weight, bias)
     return _run(step)
 
 
@@ -223,7 +246,9 @@ def _attend(step: Step, p: float) -> Tensor | None:
     query, transposed_key = scores.args
     if query.dim() < 3 or not query.shape[:-2] == transposed_key.shape[:-2] == value.shape[:-2]:
         return None
-    return _stand_ins.attend_with_biases((query, transposed_key.mT, value), biases, p, scale)
+    return _in_place_of(
+        step.args[0], _stand_ins.attend_with_biases, (query, transposed_key.mT, value), biases, p, scale
+    )
 
 
 def finish_attention(step: Step) -> Any:
@@ -232,7 +257,7 @@ def finish_attention(step: Step) -> Any:
     out = _attend(step, p) if p and _is_product(step) and _is_softmax_of_rows(dropped.args[0]) else None
     if out is not None:
         return out
-    return finish_product(Step(step.function, (finish_dropout(dropped), *step.args[1:]), step.kwargs))
+    return finish_product(Step(step.function, (finish_factor(dropped), *step.args[1:]), step.kwargs))
 
 
 def run_sequence(self: nn.Sequential, input: Any) -> Any:
@@ -243,7 +268,8 @@ def run_sequence(self: nn.Sequential, input: Any) -> Any:
         if type(input) is Tensor and not torch.compiler.is_compiling() and input.numel() < _LEAST_SEQUENCED:
             input = module(input)
         elif drops[place]:
-            input = finish_dropout(Step(module, (input,), {}))
+            is_factor = place + 1 < len(modules) and call_of(modules[place + 1]) == "linear"
+            input = finish_activation(Step(module, (input,), {}), is_factor)
         elif drops[place + 1] or (drops[place + 2] and isinstance(module, nn.Linear)):
             input = Step(module, (input,), {})
         else:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from maskless.torch._internals import runs_while_tracing
+from maskless.torch._patch.bytecode import tests_identity
 from maskless.torch._patch.source import encloses, enclosing
+from maskless.torch._runtime import sites
 
 
 class Replacements:
@@ -65,12 +67,16 @@ def live_method(
 
     def replace_method(function: Any) -> Any:
         """Hugging Face's layers checkpoint only if `type(self).forward` is the function that is running."""
-        return enclosing(replace(function), function, method) if encloses(function, function) else replace(function)
+        looks_for_itself = encloses(function, function) and tests_identity(function.__code__)
+        return enclosing(replace(function), function, method) if looks_for_itself else replace(function)
 
     replacements = Replacements(lambda: [resolve()], replace_method)
 
+    is_keying, run_in = sites.is_keying, sites.run_in  # `call` gets other globals
+
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return (replacements.of(resolve()) if applies_to(self) else resolve())(self, *args, **kwargs)
+        function = replacements.of(resolve()) if applies_to(self) else resolve()
+        return run_in(self, function, self, *args, **kwargs) if is_keying() else function(self, *args, **kwargs)
 
     method = _looking_like(resolve(), call)
     method.__wrapped__ = replacements.of(resolve())  # accelerate's `unwrap_model` installs the innermost function

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from maskless.torch._patch import bytecode, chains, drop_paths, fusion, lora
+from maskless.torch._patch import bytecode, chains, drop_paths, fusion, lora, switches
 from maskless.torch._patch.parts import DROPOUT, ENDS_IN_DROPOUT, SEQUENCE_TO_FUSE, Parts
-from maskless.torch._patch.reach import is_stock_forward, reach
-from maskless.torch._patch.rebinding import rebind
+from maskless.torch._patch.reach import calls_our_dropout, is_stock_forward, reach
+from maskless.torch._patch.rebinding import FUSED, SAMPLING, rebind
 from maskless.torch._patch.source import edited
 
 # Pickles hold these strings.
@@ -32,6 +32,7 @@ class Variant(NamedTuple):
     role: str = ""
     format_1: bool = False  # replace only what a forward pass in training reaches, so that seeds give the same masks
     parts: Parts | None = None  # None if nothing is fused
+    sampling: bool = False  # dropout is on whatever `training` says. Pickles leave this out
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class _Fusing:
     def __call__(self, function: Any) -> Any:
         if is_stock_forward(function, "Sequential"):
             return functools.wraps(function)(lambda self, input: fusion.run_sequence(self, input))
-        return rebind(self.edit(function)[0], fuses=True)
+        return rebind(self.edit(function)[0], FUSED)
 
     def edit(self, function: Any) -> tuple[Any, frozenset[str]]:
         """Also say what was fused."""
@@ -58,6 +59,10 @@ class _Fusing:
         is_worth_reading = names_in(function) & dropouts and not is_stock_forward(function, "Dropout")
         changed = edited(function, edit) if is_worth_reading else function
         return changed, frozenset(() if changed is function else found)
+
+
+def _sampling(function: Any) -> Any:
+    return rebind(switches.turned_on(function), SAMPLING)
 
 
 class Method(NamedTuple):
@@ -119,8 +124,10 @@ def replaced_methods(cls: type, variant: Variant) -> list[Method]:
     for owner, name, function in methods_of(cls):
         if name == "forward" and variant.role and (variant.role != DROP_PATH or drop_paths.is_drop_path(function)):
             found.append(Method(owner, name, frozenset([variant.role]), _FORWARD_OF_ROLE[variant.role]))
-        elif (allowed is None or name in allowed) and (kinds := reach(function)):
-            found.append(Method(owner, name, kinds, rebind))
+        elif allowed is None or name in allowed:
+            kinds, is_switched = reach(function), variant.sampling and switches.turned_on(function) is not function
+            if kinds or is_switched or calls_our_dropout(function):
+                found.append(Method(owner, name, kinds, _sampling if variant.sampling else rebind))
     return found if variant.parts is None or variant.role else _with_fusions(cls, variant.parts, found)
 
 

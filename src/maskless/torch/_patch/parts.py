@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from maskless._core.mask import Activation
-from maskless.torch._internals import has_hooks, has_saved_tensor_hooks, runs_while_tracing
+from maskless.torch._internals import has_hooks, pack_hook, runs_while_tracing
 from maskless.torch._modules import Dropout
 from maskless.torch._patch.reach import is_stock_forward, torch_name
 from maskless.torch._patch.source import definition_of
@@ -69,7 +69,11 @@ def _read_call(forward: FunctionType) -> str:
 
 def as_in_first_run(place: Any, finding: _Finding) -> _Finding:
     """A checkpoint's two runs must save the same tensors, even if hooks or wrappers come or go in between."""
-    if torch.compiler.is_dynamo_compiling() or not has_saved_tensor_hooks():
+    if torch.compiler.is_dynamo_compiling():
+        return finding
+    if pack_hook() is None:
+        if not torch.is_grad_enabled() and not in_backward():  # a reentrant checkpoint runs this anew in backward
+            _FINDINGS.pop(place, None)
         return finding
     if in_backward():
         return _FINDINGS.get(place, finding)

@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from maskless._core.mask import Draw, Key
-from maskless.torch._internals import base_of, in_forward_mode, is_plain, is_real, version_of
+from maskless._core.mask import Draw
+from maskless.torch._internals import base_of, in_forward_mode, is_plain, is_real, pack_hook, version_of
 from maskless.torch._operations.linear import as_rows, product_dtype
+from maskless.torch._runtime import sites
 from maskless.torch._runtime.dispatch import dispatch
-from maskless.torch._runtime.keys import draw_key
+from maskless.torch._runtime.keys import Chosen, draw_key
 from maskless.torch._runtime.operation import Operation, Tensors
 from maskless.torch._snapshots import snapshot
 from maskless.torch._transformer import autocast
@@ -37,6 +38,7 @@ class _Source(NamedTuple):
     recipe: _Recipe
     is_held: bool  # whether autograd saves `x` anyway
     versions: tuple[int | None, int | None]  # of `x` and of the dropped tensor
+    scope: Any  # its pack hook. A checkpoint that starts later would not find this source again
 
 
 _SOURCES = WeakIdKeyDictionary()
@@ -46,11 +48,11 @@ def can_remember(tensors: Tensors) -> bool:
     return is_real(tensors) and torch.is_grad_enabled() and not in_forward_mode()
 
 
-def drop_and_remember(operation: Operation, x: Tensor, draw: Draw, is_held: bool) -> Tensor:
-    key = draw_key(None, x, is_plain((x,)))
-    recipe = _Recipe(operation, draw, Key(*key) if type(key) is tuple else key)
+def drop_and_remember(operation: Operation, x: Tensor, draw: Draw, is_held: bool = True) -> Tensor:
+    draw, rng = sites.placed(x.shape, draw, None) if sites.is_keying() else (draw, None)
+    recipe = _Recipe(operation, draw, Chosen(draw_key(rng, x, is_plain((x,)))))
     out = recipe.make(x)
-    _SOURCES[out] = _Source(x, recipe, is_held, (version_of(x), version_of(out)))
+    _SOURCES[out] = _Source(x, recipe, is_held, (version_of(x), version_of(out)), pack_hook())
     return out
 
 
@@ -65,7 +67,7 @@ def _take_source(dropped: Any, weight: Any, bias: Any = None) -> _Source | None:
     is_whole = whole is dropped or (
         whole.is_contiguous() and dropped.is_contiguous() and whole.numel() == dropped.numel()
     )
-    return source if is_whole else None
+    return source if is_whole and source.scope is pack_hook() else None
 
 
 def linear(dropped: Any, weight: Any, bias: Any) -> Tensor | None:

@@ -113,22 +113,34 @@ def is_opaque(function: FunctionType) -> bool:
     return is_tracers or is_compiled_function(function) or function.__code__.co_filename.startswith(_OUR_FOLDER)
 
 
-def reach(start: Any) -> frozenset[str]:
-    """The kinds of dropout that `rebind` would replace in this callable."""
-    kinds, seen, waiting = set(), set(), [start]
+def _reached(start: Any) -> Iterator[Any]:
+    """The callable, and all that it names through helpers."""
+    seen, waiting = set(), [start]
     while waiting:
         found = waiting.pop()
         if id(found) in seen:
             continue
         seen.add(id(found))
-        if kind_of(found):
-            kinds.add(kind_of(found))
-        elif huggingface.is_registry(found):
-            kinds.add(REGISTERED_ATTENTION)
-        elif type(found) is functools.partial:
+        yield found
+        if type(found) is functools.partial:
             waiting.append(found.func)
-        elif isinstance(found, FunctionType) and not is_opaque(found):
+        elif isinstance(found, FunctionType) and not kind_of(found) and not is_opaque(found):
             used = [each for _, each in used_by(found)]
             if bytecode.has_room(found.__code__, len(used)):
                 waiting += used + defaults_of(found)
-    return frozenset(kinds)
+
+
+def reach(start: Any) -> frozenset[str]:
+    """The kinds of dropout that `rebind` would replace in this callable."""
+    kinds = (REGISTERED_ATTENTION if huggingface.is_registry(each) else kind_of(each) for each in _reached(start))
+    return frozenset(filter(None, kinds))
+
+
+def functions_reached(start: Any) -> list[FunctionType]:
+    return [each for each in _reached(start) if isinstance(each, FunctionType)]
+
+
+def calls_our_dropout(start: Any) -> bool:
+    """There is nothing to replace in such a method, but `keyed` must know when it runs."""
+    codes = [each.__code__ for each in functions_reached(start)]
+    return any(code.co_filename.startswith(_OUR_FOLDER) and "shard" in code.co_varnames for code in codes)

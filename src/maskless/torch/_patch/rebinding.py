@@ -17,30 +17,36 @@ import torch.nn.functional as F
 from maskless.torch import _stand_ins
 from maskless.torch._functional import dropout_of_checked
 from maskless.torch._internals import UNTRACEABLE_CHECK
-from maskless.torch._patch import bytecode, chains, huggingface
+from maskless.torch._patch import bytecode, chains, huggingface, switches
 from maskless.torch._patch.bytecode import Reference
 from maskless.torch._patch.live import live_function
 from maskless.torch._patch.reach import MULTI_HEAD, is_stock_forward, kind_of, reach, torch_name, used_by
 from maskless.torch._patch.source import copy_of, edited
+from maskless.torch._runtime import sites
 
 _PREFIX = "_maskless_"
+FUSED, SAMPLING = "fused", "sampling"
+_EDITS: dict[str, Callable[[Any], Any]] = {
+    FUSED: functools.partial(edited, edit=functools.partial(chains.fuse, parts=())),
+    SAMPLING: switches.turned_on,
+}
 _USUAL_TYPES = (torch.Tensor, torch.nn.Parameter, type(None), bool, int, float)
 
 
-def rebind(function: Any, fuses: bool = False) -> Any:
-    """What to call in place of `function`: itself, if it reaches no dropout. `fuses` applies to its helpers."""
+def rebind(function: Any, edit: str = "") -> Any:
+    """What to call in place of `function`: itself, if it reaches no dropout. `edit` applies to its helpers."""
     if kind_of(function):
         return _stand_in(function)
     if not isinstance(function, FunctionType | functools.partial) or not reach(function):
         return function
     if isinstance(function, functools.partial):
-        return functools.partial(rebind(function.func, fuses), *function.args, **function.keywords)
-    return _dropout_forward(function) if is_stock_forward(function, "Dropout") else _copy(function, {}, fuses)
+        return functools.partial(rebind(function.func, edit), *function.args, **function.keywords)
+    return _dropout_forward(function) if is_stock_forward(function, "Dropout") else _copy(function, {}, edit)
 
 
-def _fuse_and_rebind(helper: Any) -> Any:
+def _edit_and_rebind(helper: Any, edit: str) -> Any:
     is_models = isinstance(helper, FunctionType) and not kind_of(helper) and reach(helper)
-    return rebind(edited(helper, functools.partial(chains.fuse, parts=())) if is_models else helper, fuses=True)
+    return rebind(_EDITS[edit](helper) if is_models else helper, edit)
 
 
 def _dropout_forward(stock: FunctionType) -> Callable[..., Any]:
@@ -70,7 +76,16 @@ def _stand_in(own: Any) -> Callable[..., Any]:
 
 def _multi_head_attention(own: FunctionType) -> Callable[..., Any]:
     """Dynamo takes torch's function whole, but must trace the copy."""
-    new_names = {}
+    new_names = {Reference(True, ("dropout",)): _PREFIX + "dropout_of_weights"}
+    drop = live_function(lambda: F.dropout, rebind)
+
+    def dropout_of_weights(weights: Any, p: Any) -> Any:
+        """The batch and the heads share an axis here, and ids need one of their own."""
+        if not sites.is_keying():
+            return drop(weights, p=p)
+        return drop(weights.unflatten(0, (-1, sites.merged_heads())), p=p).flatten(0, 1)
+
+    own.__globals__[_PREFIX + "dropout_of_weights"] = dropout_of_weights
     if UNTRACEABLE_CHECK in own.__globals__:
         check = own.__globals__[UNTRACEABLE_CHECK]
         new_names[Reference(True, (UNTRACEABLE_CHECK,))] = name = _PREFIX + UNTRACEABLE_CHECK
@@ -82,34 +97,38 @@ def _multi_head_attention(own: FunctionType) -> Callable[..., Any]:
         drops = _stand_ins.drops(given.get("query"), given.get("dropout_p"), given.get("training", True))
         unusual = [each for each in given.values() if type(each) not in _USUAL_TYPES]
         is_ours = drops and not any(_stand_ins.has_own_functions(each) for each in unusual)
+        if is_ours and sites.is_keying():
+            return sites.run_with_heads(given["num_heads"], copy, *args, **kwargs)
+        if drops and not is_ours:
+            sites.refuse("it gets a tensor subclass")
         return (copy if is_ours else own)(*args, **kwargs)
 
     return stand_in
 
 
-def _copy(function: FunctionType, new_names: dict[Reference, str], fuses: bool = False) -> FunctionType:
+def _copy(function: FunctionType, new_names: dict[Reference, str], edit: str = "") -> FunctionType:
     enclosed = defaultdict(list)
     for reference, found in used_by(function):
         if not reach(found):
             continue
         if reference.is_global:
-            new_names[reference] = _define_global(function.__globals__, reference, found, fuses)
+            new_names.setdefault(reference, _define_global(function.__globals__, reference, found, edit))
         else:
             enclosed[reference.path[0]].append(reference.path[1:])
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    closure = tuple(_rebind_cell(function, name, cell, enclosed[name], fuses) for name, cell in cells)
+    closure = tuple(_rebind_cell(function, name, cell, enclosed[name], edit) for name, cell in cells)
     copy = copy_of(function, bytecode.redirect(function.__code__, new_names), closure)
     copy.__defaults__ = function.__defaults__ and tuple(map(rebind, function.__defaults__))
     copy.__kwdefaults__ = {name: rebind(value) for name, value in (function.__kwdefaults__ or {}).items()} or None
     return copy
 
 
-def _define_global(scope: dict[str, Any], reference: Reference, found: Any, fuses: bool) -> str:
+def _define_global(scope: dict[str, Any], reference: Reference, found: Any, edit: str) -> str:
     """Put an object in `scope` from which the reference's other parts lead to a stand-in, and give its name."""
     path, is_registry = reference.path, huggingface.is_registry(found)
     name, replace = _PREFIX + "__".join(path), rebind
-    if fuses and not kind_of(found):
-        name, replace = f"{name}__fused", _fuse_and_rebind  # type: ignore[assignment]
+    if edit and not kind_of(found):
+        name, replace = f"{name}__{edit}", functools.partial(_edit_and_rebind, edit=edit)
     if name not in scope:
         if is_registry and path[-1] == "get_interface":
             path = path[:-1]
@@ -122,7 +141,7 @@ def _define_global(scope: dict[str, Any], reference: Reference, found: Any, fuse
 
 
 def _rebind_cell(
-    function: FunctionType, name: str, cell: CellType, paths: list[tuple[str, ...]], fuses: bool
+    function: FunctionType, name: str, cell: CellType, paths: list[tuple[str, ...]], edit: str
 ) -> CellType:
     if not paths:
         return cell
@@ -133,7 +152,7 @@ def _rebind_cell(
     # Decorators read their function's `__code__` and attributes, which only a copy has.
     uses = [reference for reference in bytecode.references(function.__code__) if reference.path[0] == name]
     is_inspected = any(len(reference.path) > 1 for reference in uses) and resolve() is not function
-    replace = functools.partial(rebind, fuses=fuses)
+    replace = functools.partial(rebind, edit=edit)
     return CellType(replace(resolve()) if is_inspected else live_function(resolve, replace))
 
 

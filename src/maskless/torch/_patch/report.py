@@ -1,6 +1,7 @@
 """What `patch` replaced, read back from the patched modules."""
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,10 +23,17 @@ from maskless.torch._patch.methods import (
     names_in,
     reached_from_forward,
 )
-from maskless.torch._patch.reach import ATTENTION, DROPOUT, REGISTERED_ATTENTION, kind_by_name, reach, used_by
+from maskless.torch._patch.reach import (
+    ATTENTION,
+    DROPOUT,
+    REGISTERED_ATTENTION,
+    kind_by_name,
+    reach,
+    used_by,
+)
 
 _DROPOUT_MODULES = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
-_OWN_DRAWS = {"bernoulli", "bernoulli_", "rand", "rand_like", "uniform_"}
+OWN_DRAWS = {"bernoulli", "bernoulli_", "rand", "rand_like", "uniform_"}
 
 
 @dataclass
@@ -62,7 +70,7 @@ def _held_by(function: Any) -> Iterator[Any]:
         yield from _held_by(inner)
 
 
-def _runs_replacement(module: nn.Module, name: str) -> bool:
+def runs_replacement(module: nn.Module, name: str) -> bool:
     """An attribute of the module hides its class's method, unless it hands on to that."""
     if name not in vars(module):
         return True
@@ -77,7 +85,7 @@ def _taken(module: nn.Module, patch: Patch) -> Iterator[tuple[bool, str]]:
     name = patch.original.__name__
     kinds: set[str] = set()
     for method in patch.methods:
-        if _runs_replacement(module, method.name):
+        if runs_replacement(module, method.name):
             kinds |= method.kinds
         elif method.kinds:
             yield False, f"{name}: its {method.name} was replaced on the module itself"
@@ -104,7 +112,7 @@ def _imports_dropout(function: FunctionType) -> bool:
     return "torch.nn.functional" in names and any(map(kind_by_name, names))
 
 
-def _left_in_class(cls: type, is_patched: bool) -> list[str]:
+def left_in_class(cls: type, ignores_own_draws: bool) -> list[str]:
     name, reasons = cls.__name__, []
     if cls.__module__.startswith("maskless.") or issubclass(cls, nn.RNNBase):
         return []
@@ -118,15 +126,26 @@ def _left_in_class(cls: type, is_patched: bool) -> list[str]:
         for member, value in vars(owner).items():
             if isinstance(value, classmethod | property) and any(map(reach, functions_in(value))):
                 reasons.append(f"{name}: its {member} is a {type(value).__name__}")
-    draws = reached_from_forward(cls) & _OWN_DRAWS
-    if draws and not is_patched:
+    draws = reached_from_forward(cls) & OWN_DRAWS
+    if draws and not ignores_own_draws:
         reasons.append(f"{name}: any mask that it draws with {' or '.join(sorted(draws))} stays its own")
     return reasons
 
 
-def _left_in_module(module: nn.Module) -> Iterator[str]:
+def has_recurrent_dropout(module: nn.Module) -> bool:
+    return isinstance(module, nn.RNNBase) and module.dropout > 0 and module.num_layers > 1
+
+
+def scripted_dropout_in(module: nn.Module) -> bool:
+    """In the module's own code, and not its children's."""
+    return isinstance(module, jit.ScriptModule) and bool(
+        re.search(r"(aten::|Function = prim::Constant.name=.)\w*dropout", str(getattr(module, "graph", "")))
+    )
+
+
+def left_in_module(module: nn.Module) -> Iterator[str]:
     name = own_class(module).__name__
-    if isinstance(module, nn.RNNBase) and module.dropout and module.num_layers > 1:
+    if has_recurrent_dropout(module):
         yield f"{name}: its dropout is inside torch's C++ code"
     for attribute, value in vars(module).items():
         function = value.__func__ if isinstance(value, MethodType) else value
@@ -136,17 +155,17 @@ def _left_in_module(module: nn.Module) -> Iterator[str]:
 
 
 def describe(model: nn.Module, find: Find) -> PatchReport:
-    report, left_in_class = PatchReport(), functools.cache(_left_in_class)
+    report, left_in = PatchReport(), functools.cache(left_in_class)
     for name, module in model.named_modules():
         cls, patch = own_class(module), patch_of(module)
         methods = [] if patch is None else patch.methods
-        if fused := {each for method in methods if _runs_replacement(module, method.name) for each in method.fused}:
+        if fused := {each for method in methods if runs_replacement(module, method.name) for each in method.fused}:
             report.fused[name] = "; ".join(sorted(fused))
         findings = [] if patch is None else list(_taken(module, patch))
         if isinstance(module, jit.ScriptModule) or (patch is None and find(cls, Variant())):
             findings.append((False, f"{cls.__name__}: {refusal(cls)}"))
         elif not is_compiled_wrapper(module):
-            reasons = [*left_in_class(cls, any(method.kinds for method in methods)), *_left_in_module(module)]
+            reasons = [*left_in(cls, any(method.kinds for method in methods)), *left_in_module(module)]
             findings += [(False, reason) for reason in reasons]
         for entries, wanted in ((report.taken, True), (report.left, False)):
             if texts := [text for is_taken, text in findings if is_taken == wanted]:

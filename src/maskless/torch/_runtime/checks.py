@@ -16,6 +16,7 @@ from maskless._core.mask import Draw, check_p, check_where, scale_of
 from maskless._front.rng import check_rng
 from maskless._ops.plan import MOST_PLANS
 from maskless.torch._internals import FLOAT32_UNDER_AUTOCAST, plain_layouts
+from maskless.torch._runtime import sites
 from maskless.torch._runtime.triton import triton_trouble
 
 FLOAT_DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
@@ -115,8 +116,13 @@ def _warn_once(message: str) -> None:
 
 
 def warn_left_to_torch(reason: str) -> None:
+    sites.refuse(f"it drops {reason}")
     if not torch.compiler.is_compiling():
         _warn_once(f"maskless leaves dropout on {reason} to torch")
+
+
+def any_given(*arguments: Any) -> bool:
+    return any(each is not None for each in arguments)
 
 
 def goes_to_torch(x: Any, drops: bool, customised: bool, name: str = "x") -> bool:

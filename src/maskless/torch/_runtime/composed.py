@@ -3,6 +3,7 @@
 This is slow. It serves what the kernels do not compute: forward mode, and derivatives of the backward pass.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from maskless._core.mask import Draw, Where
 from maskless._front import explicit
 from maskless.torch._runtime.launch import HOST
+from maskless.torch._runtime.mapped import mapped_key, mapped_where
 from maskless.torch._runtime.operation import Operation, Tensors, Wanted
 
 LIBRARY = torch.library.Library("maskless", "DEF")
@@ -23,7 +25,8 @@ def flatten_draw(draw: Draw) -> tuple[Any, ...]:
 
 
 def unflatten_draw(key: Any, p: float, scale: float, *where: Sequence[int]) -> Draw:
-    return Draw(key, p, scale, Where(*map(tuple, where)))
+    shared_axes, whole, start = map(tuple, where)
+    return Draw(key, p, scale, Where(shared_axes, whole, start))
 
 
 def write_mask(draw: Draw, shape: Sequence[int], packed: bool, out: Tensor) -> Tensor:
@@ -39,8 +42,17 @@ def _keep_mask(key: Tensor, shape: Sequence[int], dtype: torch.dtype, packed: bo
     return write_mask(unflatten_draw(key, *draw), shape, packed, _empty_mask(key, shape, dtype, packed))
 
 
-def _mapped_keep_mask(info: Any, in_dims: Any, keys: Tensor, *rest: Any) -> tuple[Tensor, int]:
-    return torch.stack([torch.ops.maskless.keep_mask(key, *rest) for key in keys.unbind(in_dims[0])]), 0
+def _mapped_keep_mask(
+    info: Any, in_dims: Any, keys: Tensor, shape: Sequence[int], dtype: torch.dtype, packed: bool, *settings: Any
+) -> tuple[Tensor, int]:
+    draw, size = unflatten_draw(None, *settings), math.prod(shape)
+    settings = flatten_draw(draw._replace(where=mapped_where(draw.where)))
+    sizes = [info.batch_size, *shape]
+    masks = torch.ops.maskless.keep_mask(mapped_key(keys, in_dims[0]), sizes, dtype, False, *settings)
+    if packed:  # each entry starts a new byte
+        flags = torch.nn.functional.pad(masks.view(info.batch_size, size), (0, -size % 8)).unflatten(1, (-1, 8))
+        masks = (flags << torch.arange(8, dtype=dtype, device=flags.device)).sum(-1, dtype=dtype)
+    return masks, 0
 
 
 LIBRARY.define(f"keep_mask(Tensor key, SymInt[] shape, ScalarType dtype, bool packed, {_DRAW_SCHEMA}) -> Tensor")

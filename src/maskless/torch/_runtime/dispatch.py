@@ -7,7 +7,8 @@ import torch
 from maskless._core.mask import Draw
 from maskless._ops.plan import backend_setting
 from maskless.torch._internals import is_plain, is_profiling, plain_layouts
-from maskless.torch._runtime.keys import draw_key
+from maskless.torch._runtime import sites
+from maskless.torch._runtime.keys import draw_key, tensors_in
 from maskless.torch._runtime.operation import Operation, Tensors
 from maskless.torch._runtime.routes import ROUTES, apply_fused, new_route
 from maskless.torch._runtime.tools import profiled
@@ -16,8 +17,11 @@ from maskless.torch._runtime.traced import apply_traced
 
 def dispatch(operation: Operation, inputs: Tensors, draw: Draw, rng: Any) -> Tensors:
     """`draw` has no key yet. Plain tensors are checked once for each layout."""
+    if draw.p and sites.is_keying():
+        operation.check(inputs)
+        draw, rng = sites.placed(operation.dropped_shape(inputs), draw, rng, operation.inner_axes)
     layouts = plain_layouts(inputs)
-    if layouts is None or not (rng is None or type(rng) is int or is_plain((), rng)):
+    if layouts is None or not (rng is None or type(rng) is int or is_plain(tensors_in(rng))):
         return _dispatch_unusual(operation, inputs, draw, rng)
     identity = layouts, draw, backend_setting(), type(operation), *operation.__dict__.values()
     route = ROUTES.get(identity)

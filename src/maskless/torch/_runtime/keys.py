@@ -5,18 +5,34 @@ import functools
 import struct
 import threading
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from maskless._core.mask import Key, host_key
+from maskless._core.mask import Draw, Key, host_key, signed
 from maskless._front.rng import TORCH_WORD_LIMIT, key_from
+from maskless._front.samples import check_id_array, checked_ids, key_table, sample_where
+from maskless.torch._internals import is_real
 
 Rng = int | Key | Tensor | torch.Generator | np.random.Generator | None
+Samples = Sequence[int] | np.ndarray | Tensor
+
+
+class Chosen(NamedTuple):
+    """In place of `rng`: a key that is ours already."""
+
+    key: Any
+
+
+class BySample(NamedTuple):
+    """In place of `rng`, when there are ids."""
+
+    rng: Any
+    ids: Any  # a checked array, or a tensor whose values cannot be read yet
 
 
 class _PerThread(threading.local):
@@ -32,8 +48,42 @@ class _PerThread(threading.local):
 _OWN = _PerThread()
 
 
+def tensors_in(rng: Any) -> tuple[Tensor, ...]:
+    if isinstance(rng, BySample | Chosen):
+        return tuple([tensor for each in rng for tensor in tensors_in(each)])
+    return (rng,) if isinstance(rng, Tensor) else ()
+
+
 def in_backward() -> bool:
     return bool(ModuleTracker().is_bw)
+
+
+def by_sample(shape: Sequence[int], draw: Draw, rng: Any, samples: Any, inner_axes: int = 0) -> tuple[Draw, Any]:
+    """Check the ids. Nothing is drawn yet."""
+    ids: Any
+    if hasattr(samples, "full_tensor"):
+        samples = samples.full_tensor()
+    if torch.compiler.is_dynamo_compiling() or (isinstance(samples, Tensor) and not is_real((samples,))):
+        check_id_array(ids := torch.as_tensor(samples))
+    else:
+        ids = checked_ids(samples)
+    where = sample_where(shape, draw.where, ids.shape[0], 0, inner_axes)
+    return Draw(None, draw.p, draw.scale, where), BySample(rng, ids)
+
+
+def key_tensor(key: Any, device: torch.device) -> Tensor | None:
+    if type(key) is tuple:
+        return torch.tensor([signed(key[0]), signed(key[1])], dtype=torch.int64, device=device)
+    return None if key is None else key.to(device)
+
+
+def _table_of(key: Any, ids: Any, device: torch.device) -> Tensor:
+    if type(key) is tuple and not isinstance(ids, Tensor):
+        return torch.from_numpy(key_table(key, ids)).to(device, non_blocking=True)
+    words, ids = key_tensor(key, device), torch.as_tensor(ids).to(device, torch.int64, non_blocking=True)
+    assert words is not None
+    pair = torch.nn.functional.pad(words, (0, 2 - words.shape[0]))
+    return torch.cat([pair.expand(ids.shape[0], 2), ids[:, None]], 1)
 
 
 def draw_key(rng: Any, like: Tensor, plain: bool) -> Any:
@@ -47,6 +97,10 @@ def draw_key(rng: Any, like: Tensor, plain: bool) -> Any:
     if plain and type(rng) is int:
         return rng, 0
     device = like.device
+    if type(rng) is BySample:
+        return _table_of(draw_key(rng.rng, like, plain), rng.ids, device)
+    if type(rng) is Chosen:
+        return rng.key.to(device, non_blocking=True) if isinstance(rng.key, Tensor) else rng.key
     if isinstance(rng, Tensor):
         if not rng.is_cpu and rng.device != device:
             raise ValueError(f"rng must be on the CPU or on {device} like the input, got {rng.device}")

@@ -48,7 +48,8 @@ class Operation:
     saved: ClassVar[tuple[str, ...]] = ()  # the inputs and outputs that backward needs
     outputs: ClassVar[tuple[str, ...]] = ("out",)  # one or two
     passes_gradient_to: ClassVar[str] = ""  # an input whose gradient is the output's own
-    reduces_rows: ClassVar[bool] = False  # whether the last axis must be whole on each device
+    inner_axes: ClassVar[int] = 0  # the last ones, along which the key cannot change. With any, rows must be whole
+    parameters: ClassVar[tuple[str, ...]] = ()  # the inputs that are the same along all leading axes
 
     passed_place: ClassVar[int | None]
     to_save: ClassVar[Any]  # picks the saved tensors from the inputs, followed by the outputs
@@ -89,7 +90,7 @@ class Operation:
 
     def can_split(self, inputs: Tensors, axis: int, pieces: int) -> bool:
         """Whether devices can each take a part of the first input along this axis, counted from the end."""
-        return axis != -1 or not self.reduces_rows
+        return axis != -1 or not self.inner_axes
 
     def follows(self, name: str, axis: int) -> bool:
         """Whether this input lines up with the first on this axis, as in broadcasting."""

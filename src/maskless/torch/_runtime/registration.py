@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,16 @@ from torch.autograd import Function
 
 from maskless._core.mask import Activation
 from maskless.torch._internals import OLD_VMAP_KEY, TRANSFORM_KEY, below_autograd, in_forward_mode, is_real
-from maskless.torch._runtime.composed import LIBRARY, composed_backward, composed_forward, unflatten_draw, vjp
+from maskless.torch._runtime.composed import (
+    LIBRARY,
+    composed_backward,
+    composed_forward,
+    flatten_draw,
+    unflatten_draw,
+    vjp,
+)
 from maskless.torch._runtime.launch import Run, launch, only_allocate
+from maskless.torch._runtime.mapped import entry_shape, mapped_key, mapped_where, with_leading_axis
 from maskless.torch._runtime.operation import Operation, Tensors
 from maskless.torch._runtime.routes import Route
 from maskless.torch._runtime.tools import OVERLOAD, operator_named
@@ -86,14 +95,29 @@ class Registered(Function):
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, direction: _Direction, *tensors: Any) -> tuple[Any, Any]:
-        """Sample by sample, because each may have its own key, and each has the mask of its own shape."""
-        results = []
-        for sample in range(info.batch_size):
-            pairs = zip(tensors, in_dims[1:], strict=True)
-            results.append(
-                Registered.apply(direction, *(t if dim is None else t.select(dim, sample) for t, dim in pairs))
-            )
-        return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
+        results = _apply_mapped(direction, tensors, in_dims[1:], info.batch_size)
+        return tuple(results), (0,) * len(results)
+
+
+def _apply_mapped(direction: _Direction, tensors: Tensors, dims: Sequence[int | None], size: int) -> Tensors:
+    operation, (*operands, key) = direction.operation, tensors
+    names = (*operation.saved, *operation.outputs) if direction.backward else operation.inputs
+    wanted = [name for name, dtype in zip(operation.inputs, direction.wanted, strict=False) if dtype]
+    mapped = [name for name, dim in zip(names, dims, strict=False) if dim is not None]
+    if key is None or {*mapped, *wanted} & {*operation.parameters}:  # kernels take one weight, and sum its gradient
+        return torch.vmap(lambda *entries: direction.compute(None, entries), tuple(dims))(*tensors)
+    data = [None if name in operation.parameters else each for name, each in zip(names, operands, strict=True)]
+    pairs = zip(operands, with_leading_axis(data, dims[:-1], size), strict=True)
+    arguments = [given if moved is None else moved for given, moved in pairs]
+    arguments += [mapped_key(key, dims[-1])]
+    draw = direction.draw._replace(where=mapped_where(direction.draw.where))
+    settings = *flatten_draw(draw), *direction.settings[len(_DRAW) :]
+    results = Registered.apply(_Direction(type(operation), direction.backward, (*arguments, *settings)), *arguments)
+    if not direction.backward:
+        return results
+    given = zip(names, operands, dims, strict=False)
+    shapes = {name: entry_shape(each, dim) for name, each, dim in given if each is not None}
+    return [each.reshape(size, *shapes.get(name, each.shape[1:])) for name, each in zip(wanted, results, strict=True)]
 
 
 def _name(kind: type[Operation], backward: bool) -> str:

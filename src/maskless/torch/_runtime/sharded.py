@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from maskless._core.mask import Draw, Key, Where
+from maskless._core.mask import Draw, Key
 from maskless.torch._internals import broadcast_from_first
-from maskless.torch._runtime.keys import draw_key
+from maskless.torch._runtime.keys import BySample, Chosen, draw_key, key_tensor
 from maskless.torch._runtime.operation import Operation, Tensors
-from maskless.torch._runtime.traced import key_tensor
 
 Splits = list[int | None]  # for each mesh dimension, the axis that it splits, counted from the end
 
@@ -21,8 +20,8 @@ def apply_sharded(
     operation: Operation, draw: Draw, inputs: Tensors, rng: Any, dispatch: Callable[..., Tensors]
 ) -> Tensors:
     mesh = next(tensor.device_mesh for tensor in inputs if isinstance(tensor, DTensor))
-    if draw.where.whole:
-        raise ValueError(f"shard must be None for a DTensor, which has its own, got shape {draw.where.whole}")
+    if draw.where.whole and (type(rng) not in (BySample, Chosen) or any(draw.where.start)):
+        raise ValueError(f"shard must be None for a DTensor, which has its own, got start {draw.where.start}")
     if mesh.get_coordinate() is None:
         raise ValueError(f"{operation.inputs[0]} must be on a mesh that includes this rank, got {mesh}")
     inputs = [_on_mesh(name, tensor, mesh) for name, tensor in zip(operation.inputs, inputs, strict=True)]
@@ -32,8 +31,12 @@ def apply_sharded(
     ]
 
     whole = tuple(operation.dropped_shape(inputs))
-    draw = draw._replace(where=Where(draw.where.shared_axes, whole, _start(whole, splits, mesh)))
-    outputs = dispatch(operation, pieces, draw, _common_key(rng, mesh, pieces[0]) if draw.p else None)
+    start, axis = _start(whole, splits, mesh), draw.where.sample_axis
+    rng = _common_key(rng, mesh, pieces[0]) if draw.p else None
+    if draw.p and axis is not None:
+        rng = Chosen(draw_key(rng, pieces[0], plain=False).narrow(axis, start[axis], pieces[0].shape[axis]))
+    draw = draw._replace(where=draw.where._replace(whole=draw.where.whole or whole, start=start))
+    outputs = dispatch(operation, pieces, draw, rng)
 
     placements = [Replicate() if axis is None else Shard(first.dim() + axis) for axis in splits]
     results = []
@@ -103,7 +106,9 @@ def _start(whole: Sequence[int], splits: Splits, mesh: Any) -> tuple[int, ...]:
 
 def _common_key(rng: Any, mesh: Any, like: Tensor) -> Any:
     """Every rank draws, so that generators stay in step, and all use the key of the mesh's first rank."""
-    if isinstance(rng, Key | numbers.Integral | Tensor):
+    if isinstance(rng, BySample):
+        return BySample(_common_key(rng.rng, mesh, like), rng.ids)
+    if isinstance(rng, Chosen | Key | numbers.Integral | Tensor):
         return rng.full_tensor() if isinstance(rng, DTensor) else rng
     key = key_tensor(draw_key(rng, like, plain=False), like.device)
     assert key is not None

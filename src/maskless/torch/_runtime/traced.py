@@ -7,11 +7,11 @@ each drew their own.
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from maskless._core.mask import Draw, signed
+from maskless._core.mask import Draw
 from maskless.torch._internals import in_forward_mode
 from maskless.torch._runtime.composed import composed_forward, flatten_draw
+from maskless.torch._runtime.keys import key_tensor
 from maskless.torch._runtime.operation import Operation, Tensors, Wanted
 from maskless.torch._runtime.tools import operator_named
 
@@ -33,12 +33,6 @@ def traced_gradients(operation: Operation, draw: Draw, wanted: Wanted, tensors: 
     settings = *_flatten(operation, draw, device), [WANTED.index(dtype) for dtype in wanted]
     found = iter(operator_named(f"{operation.name}_backward")(*tensors, *settings))
     return [next(found) if dtype else None for dtype in wanted]
-
-
-def key_tensor(key: Any, device: torch.device) -> Tensor | None:
-    if type(key) is tuple:
-        return torch.tensor([signed(key[0]), signed(key[1])], dtype=torch.int64, device=device)
-    return None if key is None else key.to(device)
 
 
 def _flatten(operation: Operation, draw: Draw, device: torch.device) -> tuple[Any, ...]:

@@ -1,0 +1,200 @@
+"""Gives a draw that has no `rng` the key of its site, while a keyed pass runs or is recomputed."""
+
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from maskless._core.mask import Draw, Where
+from maskless._front.samples import key_table, padded_where, sample_where
+from maskless.torch._internals import is_vmapping, runs_while_tracing, with_side_effects
+from maskless.torch._runtime import passes
+from maskless.torch._runtime.composed import LIBRARY
+from maskless.torch._runtime.keys import BySample, Chosen, draw_key, key_tensor
+from maskless.torch._runtime.passes import NO_MODULE, NO_SAMPLES, OTHER_MODULE, PASSES, UNBATCHED, Site, label
+
+ATTRIBUTE = "_maskless_site"
+_CPU = torch.device("cpu")
+_OCCURRENCES = itertools.count()
+
+
+class Mark(NamedTuple):
+    """On a keyed module. Its id is in a tensor, so that layers can share one compiled graph."""
+
+    module: Tensor
+    axis: int
+
+    def __reduce__(self) -> Any:
+        """A copy of the module has another id."""
+        return tuple, ()
+
+
+class _Running:
+    def __init__(self) -> None:
+        self.module: Any = None
+        self.heads = 0  # of attention weights whose first axis holds both the batch and the heads
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.running = _Running()
+
+
+_OWN = _PerThread()
+
+
+def is_keying() -> bool:
+    return passes.IS_KEYING if is_dynamo_compiling() else bool(PASSES) and passes.is_keying()
+
+
+def _swap(name: str, value: Any) -> Any:
+    earlier = getattr(_OWN.running, name)
+    setattr(_OWN.running, name, value)
+    return earlier
+
+
+def _run_with(name: str, value: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    outer = with_side_effects(_swap, name, value)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        with_side_effects(_swap, name, outer)
+
+
+def run_in(module: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Draws inside this call are that module's."""
+    return _run_with("module", module, function, args, kwargs)
+
+
+def run_with_heads(heads: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return _run_with("heads", heads, function, args, kwargs)
+
+
+def merged_heads() -> int:
+    return _OWN.running.heads
+
+
+def is_keyed_here() -> bool:
+    """Whether the running module is one of a keyed model's."""
+    if not is_keying():
+        return False
+    module = _OWN.running.module
+    return _has_mark(module) if is_dynamo_compiling() else passes.name_of(_id_of(module)) is not None
+
+
+def _has_mark(module: Any) -> bool:
+    return len(getattr(module, ATTRIBUTE, ())) > 0
+
+
+def _id_of(module: Any) -> int:
+    return NO_MODULE if module is None else id(module)
+
+
+def refuse(reason: str) -> None:
+    """Call before torch draws a mask in our place."""
+    if is_keyed_here():
+        name = "a compiled module" if is_dynamo_compiling() else passes.name_of(_id_of(_OWN.running.module))
+        raise RuntimeError(f"keyed cannot choose the mask of {label(name or '')}, which is left to torch: {reason}")
+
+
+def _axis_of(axis: int, where: Where, inner_axes: int) -> int:
+    if axis < 0:
+        return axis
+    if inner_axes == 2 or _OWN.running.heads:  # attention weights have the batch first in every layout
+        return 0
+    return UNBATCHED if axis in where.shared_axes else axis
+
+
+def _where_of(shape: Sequence[int], where: Where, axis: int, inner_axes: int, count: int | None = None) -> Where:
+    if axis == NO_SAMPLES:
+        return where
+    if axis == UNBATCHED:
+        return padded_where(shape, where, len(shape))
+    own_count = shape[axis] if axis < len(shape) else 0
+    return sample_where(shape, where, own_count if count is None else count, axis, inner_axes)
+
+
+def _misfit(site: Site, reason: object) -> ValueError:
+    return ValueError(
+        f"{label(site.name)} does not fit the ids: {reason}. If it has no batch axis, list it in unbatched. "
+        "A model that folds the batch and another axis into one can be keyed only without ids"
+    )
+
+
+def _key_of(site: Site, axis: int) -> Any:
+    assert site.key is not None
+    return site.key if axis < 0 or site.ids is None else torch.from_numpy(key_table(site.key, site.ids, axis))
+
+
+def placed(shape: Sequence[int], draw: Draw, rng: Any, inner_axes: int = 0) -> tuple[Draw, Any]:
+    """The draw and the `rng` to go on with. A call that has ids of its own keeps them."""
+    has_ids, module = type(rng) is BySample, _OWN.running.module
+    if (rng.rng if has_ids else rng) is not None:
+        return draw, rng
+    find = _traced_key if is_dynamo_compiling() else _eager_key
+    where, key = find(module, shape, draw.where, inner_axes, has_ids)
+    if key is None:
+        return draw, rng
+    return Draw(None, draw.p, draw.scale, where), BySample(Chosen(key), rng.ids) if has_ids else Chosen(key)
+
+
+def _eager_key(module: Any, shape: Sequence[int], where: Where, inner_axes: int, has_ids: bool) -> tuple[Where, Any]:
+    site = passes.next_site(_id_of(module))
+    if site.key is None:
+        return where, None
+    if is_vmapping():
+        raise RuntimeError(f"keyed cannot choose the mask of {label(site.name)} under vmap")
+    axis = NO_SAMPLES if has_ids else _axis_of(site.axis, where, inner_axes)
+    try:
+        where = _where_of(shape, where, axis, inner_axes, 0 if site.ids is None else len(site.ids))
+    except ValueError as error:
+        raise _misfit(site, error) from None
+    return where, _key_of(site, axis)
+
+
+@runs_while_tracing
+def _occurrence() -> int:
+    """A compiler merges calls with equal arguments."""
+    return next(_OCCURRENCES)
+
+
+def _traced_key(module: Any, shape: Sequence[int], where: Where, inner_axes: int, has_ids: bool) -> tuple[Where, Any]:
+    if _has_mark(module):
+        mark, given_axis = getattr(module, ATTRIBUTE)
+    else:
+        mark, given_axis = torch.full((), NO_MODULE if module is None else OTHER_MODULE, device=_CPU), NO_SAMPLES
+    axis = NO_SAMPLES if has_ids else _axis_of(given_axis, where, inner_axes)
+    where, count = _where_of(shape, where, axis, inner_axes), shape[axis] if axis >= 0 else 0
+    return where, torch.ops.maskless.site_key(mark, given_axis, axis, count, _occurrence())
+
+
+def _site_key(mark: Tensor, given_axis: int, axis: int, count: int, occurrence: int) -> Any:
+    module = int(mark)
+    site = passes.next_site(module, given_axis)
+    if site.key is None:  # it may have been keyed earlier, and now run in another model's block
+        site = site._replace(key=draw_key(None, mark, plain=True), ids=np.arange(count))
+    for block in passes.blocks_of(module):
+        block.has_compiled_sites = True
+    if site.axis != given_axis:
+        raise RuntimeError(f"{label(site.name)} is recomputed in compiled code that was not traced for its keyed pass")
+    if axis >= 0 and site.ids is not None and len(site.ids) != count:
+        raise _misfit(site, f"there are {len(site.ids)}, and axis {axis} has {count} entries")
+    return key_tensor(_key_of(site, axis), _CPU)
+
+
+def _empty_site_key(mark: Tensor, given_axis: int, axis: int, count: int, occurrence: int) -> Tensor:
+    return mark.new_empty((2,) if axis < 0 else (*(1,) * axis, count, 3))
+
+
+# The tag makes a compiled checkpoint restore the generator, and with it the cursor, when it calls this again.
+LIBRARY.define(
+    "site_key(Tensor mark, int given_axis, int axis, SymInt count, int occurrence) -> Tensor",
+    tags=(torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe),
+)
+LIBRARY.impl("site_key", _site_key, "CompositeExplicitAutograd")
+torch.library.register_fake("maskless::site_key", _empty_site_key, lib=LIBRARY)
