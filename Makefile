@@ -10,24 +10,29 @@ TORCH_TESTS := $(wildcard tests/test_patch*.py) $(addprefix tests/test_,$(addsuf
 	audit gpu_launch install internals readme stored tools transforms))
 LAUNCH_TEST := tests/test_gpu_launch.py::test_every_call_reaches_the_driver
 AVX2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c
+# To stay under 25 minutes on two cores, `make test` repeats only some cases of each test. `make test-all` runs all.
+one-in = $(if $(ALL),,--one-in $(1))
 GPU_DEVICE ?= cuda
 GPU_OUTPUT ?= build
 
 # The environments are installed without bytecode, so that only the modules in use are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-latest lint demo bench soak gpu gpu-tests gpu-bench gpu-sweep gpu-rehearsal
+.PHONY: test test-all test-latest lint demo bench soak gpu gpu-tests gpu-bench gpu-sweep gpu-rehearsal
 
 test:
 	$(MAKE) --jobs 2 lint .venv-vision/ready build/oldest-triton/ready
-	$(TEST)/pytest -q $(WORKERS) -m "not vision"
+	$(TEST)/pytest -q $(WORKERS) -m "not vision$(if $(ALL),, and not slow)"
 	PYTHONPATH=build/oldest-triton $(TEST)/pytest -q $(LAUNCH_TEST) & oldest=$$!; \
-		$(VISION)/pytest -q $(WORKERS) $(TORCH_TESTS) --deselect $(LAUNCH_TEST) && wait $$oldest
-	NUMBA_CPU_NAME=generic $(TEST)/pytest -q $(WORKERS) $(KERNEL_TESTS)
+		$(VISION)/pytest -q $(WORKERS) $(call one-in,4) $(TORCH_TESTS) --deselect $(LAUNCH_TEST) && wait $$oldest
+	NUMBA_CPU_NAME=generic $(TEST)/pytest -q $(WORKERS) $(call one-in,4) $(KERNEL_TESTS)
 ifeq ($(shell uname -m),x86_64)
-	$(AVX2) $(TEST)/pytest -q $(WORKERS) $(KERNEL_TESTS)
+	$(AVX2) $(TEST)/pytest -q $(WORKERS) $(call one-in,2) $(KERNEL_TESTS)
 endif
-	$(MAKE) gpu-rehearsal
+	PYTEST_ADDOPTS="$(call one-in,2)" $(MAKE) gpu-rehearsal
+
+test-all:
+	$(MAKE) test ALL=1
 
 # Nothing is pinned here: this is what a new user gets.
 test-latest:

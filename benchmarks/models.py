@@ -63,7 +63,9 @@ MODELS = {
     "timm ViT-S/16": vit,
     "nn.TransformerEncoder": encoder,
 }
-CASES = [(128, "float32"), (512, "float32"), (512, "bfloat16")]
+CASES = [(128, "float32"), (512, "float32")]
+AUTOCAST_CASES = {"all-MiniLM-L6-v2": [(512, "bfloat16")], "distilgpt2 with LoRA": [(128, "bfloat16")]}
+UNFUSED = "`fuse=False`"
 
 
 def without_dropout(model: nn.Module) -> nn.Module:
@@ -87,8 +89,8 @@ def step(loss: Callable[[nn.Module], torch.Tensor], model: nn.Module) -> None:
 def measure(name: str, models: dict[str, nn.Module], tokens: int, precision: str) -> Iterator[Row]:
     make_step = image_step if MODELS[name] is vit else text_step
     loss, case = partial(loss_of, make_step(models[OURS], tokens), precision), f"{name}, {tokens} tokens, {precision}"
-    steps = {who: partial(step, loss, model) for who, model in models.items()}
-    yield row("step time", case, *races(steps, 4, 2, slow="stock"))
+    steps = {who: partial(step, loss, model) for who, model in models.items() if who != UNFUSED}
+    yield row("step time", case, *races(steps, 4, 3, slow="stock"))
     saved = {}
     for who, model in models.items():
         with torch.profiler.profile() as profile:
@@ -99,15 +101,15 @@ def measure(name: str, models: dict[str, nn.Module], tokens: int, precision: str
 
 def variants(name: str) -> dict[str, nn.Module]:
     stock = MODELS[name]().train()
-    models = {who: copy.deepcopy(stock) for who in ("all rates 0", OURS, "`fuse=False`")}
+    models = {who: copy.deepcopy(stock) for who in ("all rates 0", OURS, UNFUSED)}
     without_dropout(models["all rates 0"])
     ml.patch(models[OURS])
-    ml.patch(models["`fuse=False`"], fuse=False)
+    ml.patch(models[UNFUSED], fuse=False)
     return models | {"stock": stock}
 
 
 def rows() -> Iterator[Row]:
     for name in MODELS:
         models = variants(name)
-        for tokens, precision in CASES:
+        for tokens, precision in CASES + AUTOCAST_CASES.get(name, []):
             yield from measure(name, models, tokens, precision)

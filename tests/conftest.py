@@ -1,3 +1,6 @@
+import dataclasses
+import zlib
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -10,7 +13,10 @@ settings.register_profile(
 settings.load_profile("quick")
 
 if INTERPRETED:
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    # It would compute each integer sum and product twice, for an assertion that is only made when debugging.
+    interpreter_builder.options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
 
     def _call(self, *arguments, own=InterpretedFunction.__call__, **keywords):
         """The launch has patched `triton.language` for our helpers. Doing so for each takes a third of the time."""
@@ -19,6 +25,22 @@ if INTERPRETED:
         return own(self, *arguments, **keywords)
 
     InterpretedFunction.__call__ = _call
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-in", type=int, default=1, help="run each test, but only about one in so many of its cases")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """The choice is the same in every run. Tests that only one environment can run are all kept."""
+    seen, kept, left = set(), [], []
+    for item in items:
+        test, is_chosen = item.nodeid.partition("[")[0], not zlib.crc32(item.nodeid.encode()) % config.option.one_in
+        (kept if is_chosen or test not in seen or item.get_closest_marker("vision") else left).append(item)
+        seen.add(test)
+    config.hook.pytest_deselected(items=left)
+    items[:] = kept
 
 
 # The interpreter is slow, and test_numpy.py already takes NumPy arrays through it.

@@ -11,7 +11,7 @@ from support import array, assert_equal, output_of, start_python
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("size", [2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_ranks_agree_with_one_process(size, tmp_path):
     environment = {"PYTHONPATH": os.pathsep.join(map(str, [HERE, HERE.parent / "examples"])), "OMP_NUM_THREADS": 1}
     code = "import runpy; runpy.run_module('ranks', run_name='__main__')"

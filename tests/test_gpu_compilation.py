@@ -58,7 +58,7 @@ CALLS["linear"] = partial(with_gradients, ours.dropout_linear, leaf(64, 4096), l
 OTHERS = {"paths": other_paths, "options": other_options, "attention": other_attention}
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("target", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90", "gfx942"])
 @pytest.mark.parametrize("name", [*CALLS, *OTHERS])
 def test_kernels_compile(name, target):
     assert_compiles((CALLS | OTHERS)[name], target)
@@ -70,9 +70,9 @@ def test_kernels_with_ids_compile_for_amd():
 
 
 @pytest.mark.parametrize(
-    ("size", "dtype"),
-    [*((size, torch.bfloat16) for size in (64, 128, 256)), *((size, torch.float32) for size in (64, 128, 256))],
+    "size", [pytest.param(64, marks=pytest.mark.slow), 128, pytest.param(256, marks=pytest.mark.slow)]
 )
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_each_attention_block_fits_the_smallest_shared_memory(size, dtype):
     """Without a mask a 16-bit kernel has its largest blocks. A float32 mask takes most beside them."""
     mask = None if dtype is torch.bfloat16 and size < 256 else leaf(4, 64, 64, dtype=torch.float32)

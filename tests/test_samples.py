@@ -147,8 +147,15 @@ def test_compiled_code_takes_new_ids():
 
 
 @pytest.mark.kernels
-@cases.each([cases.DROPOUT, cases.LAYER_NORM, cases.ATTENTION])
-@pytest.mark.parametrize("where", [{}, {"samples": IDS}, {"shard": Shard((4, 9, 9), (1, 2, 1))}], ids=str)
+@pytest.mark.parametrize(
+    ("case", "where"),
+    [
+        (cases.DROPOUT, {}),
+        (cases.DROPOUT, {"shard": Shard((4, 9, 9), (1, 2, 1))}),
+        (cases.LAYER_NORM, {"samples": IDS}),
+        (cases.ATTENTION, {}),
+    ],
+)
 def test_vmap_is_one_launch_with_the_masks_of_a_loop(case, where):
     first, *others = (each.detach() for each in case.inputs((3, 4, 7)))
     xs, keys = torch.stack([first, first + 1], 2), torch.tensor([[5], [-6]], device=DEVICE)

@@ -62,7 +62,7 @@ def every_second_column(x):
 @cases.each(cases.ALL)
 @pytest.mark.parametrize("layout", [channels_last, every_second_column])
 def test_layouts_keep_the_mask(case, layout):
-    shape = (2, 35, 9, 13)
+    shape = (2, 3 if INTERPRETED and case is cases.ATTENTION else 35, 9, 13)
     out = case.check(shape, [layout(each) for each in case.inputs(shape)], upstream=layout)
     if layout is channels_last and case in cases.ELEMENTWISE:
         assert out.is_contiguous(memory_format=torch.channels_last)

@@ -33,9 +33,10 @@ def _has_dropout(cls: type) -> bool:
 
 def is_unpatched(module: nn.Module) -> bool:
     """Whether it has dropout that `patch` would have replaced."""
-    if patch_of(module) or is_compiled_wrapper(module) or getattr(module, "p", None) == 0:
+    cls = own_class(module)
+    if not _has_dropout(cls) or patch_of(module) or is_compiled_wrapper(module):
         return False
-    return _has_dropout(own_class(module)) and not refusal(own_class(module))
+    return getattr(module, "p", None) != 0 and not refusal(cls)
 
 
 def _draws_a_mask(function: FunctionType) -> bool:

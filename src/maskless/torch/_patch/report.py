@@ -144,13 +144,14 @@ def scripted_dropout_in(module: nn.Module) -> bool:
 
 
 def left_in_module(module: nn.Module) -> Iterator[str]:
-    name = own_class(module).__name__
+    cls = own_class(module)
+    name = cls.__name__
     if has_recurrent_dropout(module):
         yield f"{name}: its dropout is inside torch's C++ code"
-    for attribute, value in vars(module).items():
+    for attribute, value in [each for each in vars(module).items() if callable(each[1])]:
         function = value.__func__ if isinstance(value, MethodType) else value
-        is_own_method = function is getattr(own_class(module), attribute, None)
-        if callable(value) and not is_own_method and (reach(function) or reach(type(value).__call__)):
+        is_own_method = function is getattr(cls, attribute, None)
+        if not is_own_method and (reach(function) or reach(type(value).__call__)):
             yield f"{name}: its attribute {attribute} holds a function with dropout"
 
 
