@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from maskless._core.layout import Layout
 from maskless._core.mask import Ints, Where
 from maskless._ops.signature import Form, Role, row
@@ -68,7 +70,7 @@ def table_steps(table: Layout, shape: Ints, where: Where, device: str) -> Ints:
 
 def check_table_ids(table: Any) -> None:
     """For ids that a traced call could not look at. On a GPU, looking would make the host wait."""
-    if getattr(table, "is_cpu", True) and (table[..., 2:] < 0).any():
+    if getattr(table, "is_cpu", True) and np.asarray(table)[..., 2:].min(initial=0) < 0:
         raise ValueError(f"each entry of samples must be in [0, {2**63}), got {int(table[..., 2:].min())}")
 
 
