@@ -29,7 +29,7 @@ def check_torch():
 
 def test_imports_and_calls_leave_the_process_alone(tmp_path):
     code = """
-import os, sys, random
+import os, sys, random, time
 from pathlib import Path
 import maskless
 assert not {"torch", "triton", "numba"} & set(sys.modules)
@@ -38,19 +38,22 @@ assert not {"torch", "triton"} & set(sys.modules)
 import torch
 torch.set_num_threads(1)
 def state():
-    threads = len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0
     generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist(), random.getstate()
-    return dict(os.environ), torch.get_num_threads(), threads, generators
-before = state()
+    return dict(os.environ), torch.get_num_threads(), generators
+threads = lambda: set(os.listdir("/proc/self/task") if sys.platform == "linux" else ())
+before, threads_before = state(), threads()
 import maskless.numpy
 import maskless.torch
 assert not {"triton", "torch._dynamo"} & set(sys.modules)
 kernels = lambda: len(list(Path(sys.argv[1]).rglob("*.nbc")))
 assert kernels() == 0
 maskless.torch.dropout(torch.ones(1 << 22), 0.3, rng=1)
-print(kernels(), state() == before)
+deadline = time.monotonic() + 10
+while threads() - threads_before and time.monotonic() < deadline:  # Linux still lists a joined thread for a moment
+    time.sleep(0.01)
+print(kernels(), state() == before, threads() == threads_before)
 """
-    assert run_python(code, tmp_path, NUMBA_CACHE_DIR=tmp_path) == "1 True"
+    assert run_python(code, tmp_path, NUMBA_CACHE_DIR=tmp_path) == "1 True True"
 
 
 def test_workers_threads_and_exit(tmp_path):
@@ -115,7 +118,7 @@ def test_nowhere_to_write_a_cache(own_copy):
 
 def test_raced_damaged_and_stale_caches(own_copy):
     environment = {"PYTHONPATH": own_copy.parent, "NUMBA_CACHE_DIR": own_copy.parent / "cache"}
-    code = NUMPY + "check()\nprint(ml.keep_mask(999, 0.3, rng=1).mean() > 0.5)"
+    code = NUMPY + "check()\nprint(ml.keep_mask(999, 0.3, rng=1).mean() > 0.6)"
     assert [output_of(each) for each in [start_python(code, **environment) for _ in range(4)]] == ["True"] * 4
     files = sorted(environment["NUMBA_CACHE_DIR"].rglob("*.nbc"))
     os.truncate(files[0], 100)
@@ -123,7 +126,7 @@ def test_raced_damaged_and_stale_caches(own_copy):
     assert run_python(code, **environment) == "True"
     assert (len(files), files[1].stat().st_mtime_ns) == (2, written)
     with (own_copy / "_cpu" / "kernels" / "philox.py").open("a") as helper:
-        helper.write("\noriginal = keep_bytes\nkeep_bytes = lambda *arguments: original(*arguments) ^ 1\n")
+        helper.write("\nPHILOX_MULTIPLIERS = 0, 0\n")  # for every width of vector, half of the draws become 0
     assert run_python(code.replace("check()\nprint", "print"), **environment) == "False"
 
 
