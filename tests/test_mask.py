@@ -35,6 +35,18 @@ def test_known_draws_decide_to_the_last_bit(front, vector):
         assert not front.keep_mask(8, (draw + 1) / 2**32, rng=key)[place]
 
 
+def test_draws_at_the_ends_of_their_range_decide_to_the_last_bit(front):
+    """With AVX2, a draw's upper half decides by itself, in saturating arithmetic, unless it is the threshold's."""
+    count = 1 << 20
+    draws = reference.draws(np.arange(count, dtype=np.uint64), Key(1))
+    for upper in (0, 1, 0x7FFF, 0x8000, 0xFFFF):
+        place = int(np.flatnonzero(draws >> 16 == upper)[0])
+        start = place // 128 * 128
+        for threshold in (int(draws[place]), int(draws[place]) + 1):
+            mask = front.keep_mask(128, threshold / 2**32, rng=1, shard=Shard([count], [start]))
+            assert_equal(mask, draws[start : start + 128] >= threshold)
+
+
 @pytest.mark.parametrize("vector", VECTORS["keep_mask"], ids=lambda vector: vector["sha256"][:6])
 def test_known_masks(front, vector):
     shape, p = vector["shape"], vector["p"]

@@ -20,7 +20,7 @@ from maskless._cpu.codegen.simd import (
     while_true,
 )
 from maskless._cpu.codegen.target import LANES, PHILOX_LANES
-from maskless._cpu.kernels.philox import bits_of_bytes, keep_bytes, keep_bytes_in_narrow_lanes, sample_stream
+from maskless._cpu.kernels.philox import bits_of_bytes, keep_bytes, keep_bytes_for_avx2, sample_stream
 from maskless._cpu.runtime.launch import Arguments
 from maskless._cpu.runtime.tiling import Strip, Walk
 from maskless._ops.elementwise import ApplyBits
@@ -46,8 +46,7 @@ class Drawn:
     def block(self, first_counter: Value) -> Value:
         """A byte per decision, for consecutive counters."""
         if target.VECTOR_NAME == "AVX2":  # its sixteen registers do not hold enough counters in 64-bit lanes
-            draw = self._seed.value, self._stream.value, self._threshold
-            return keep_bytes_in_narrow_lanes(first_counter, PHILOX_LANES, *draw)
+            return keep_bytes_for_avx2(first_counter, self._seed.value, self._stream.value, self._threshold)
         return self._bytes(first_counter | lane_numbers(PHILOX_LANES), first_counter >> 32)
 
     def bits(self, counters: Value) -> Value:

@@ -1,10 +1,23 @@
 """Philox4x32 on vectors, and the keep decisions that it yields."""
 
-import functools
 import operator
 
 from maskless._core.mask import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS
-from maskless._cpu.codegen.simd import I8, I16, I32, I64, Value, Variable, constant, lane_numbers, minimum, select, when
+from maskless._cpu.codegen.simd import (
+    I8,
+    I16,
+    I32,
+    I64,
+    Value,
+    Variable,
+    call,
+    constant,
+    intrinsic,
+    minimum,
+    select,
+    vector_type,
+    when,
+)
 
 _LOW = 0xFFFFFFFF
 
@@ -61,33 +74,42 @@ def _halves_of_products(word: Value, factor: int) -> tuple[Value, Value]:
     return even.shuffle([lane + 1 for lane in low], odd), even.shuffle(low, odd)
 
 
-def _middles_swapped(lanes: int) -> list[int]:
-    return [four + lane for four in range(0, lanes, 4) for lane in (0, 2, 1, 3)]
+def _middles_swapped(count: int) -> list[int]:
+    return [four + place for four in range(0, count, 4) for place in (0, 2, 1, 3)]
 
 
-def keep_bytes_in_narrow_lanes(first: Value, lanes: int, seed: Value, stream: Value, threshold: Value) -> Value:
-    """`keep_bytes` for consecutive counters from a multiple of `lanes`, in half the registers. Any byte but 0 keeps.
+def _narrowed(first: Value, second: Value) -> Value:
+    """The halves of two words, as the four bytes of each 32-bit lane. Only 0 gives 0, and only 1 gives 1."""
+    registers = [[each.shuffle(range(at, at + 16)).ir for each in (first, second)] for at in (0, 16)]
+    low, high = (Value(call("llvm.x86.avx2.packsswb", vector_type(I8, 32), *pair)).view(I16) for pair in registers)
+    order = [eight + lane + word for eight in range(0, 32, 8) for lane in range(4) for word in (0, 4)]
+    return low.shuffle(order, high).view(I32)
+
+
+def keep_bytes_for_avx2(first: Value, seed: Value, stream: Value, threshold: Value) -> Value:
+    """`keep_bytes` for 16 consecutive counters from a multiple of 16, in half the registers. Any byte but 0 keeps.
 
     A product changes the order of the lanes, and a second one changes it back. So words 0 and 1 always have the
-    counters' own order, and words 2 and 3 the other.
+    order that the counters start in, and words 2 and 3 the other.
     """
-    words = [first.to(I32) | lane_numbers(lanes, I32), *(each.to(I32) for each in (first >> 32, stream, stream >> 32))]
+    # With this start, the last shuffle moves nothing between the halves of a register, which is slow.
+    lanes, swapped = [2 * pair + lane for pair in _middles_swapped(8) for lane in (0, 1)], _middles_swapped(16)
+    words = [first.to(I32) | constant(I32, lanes), *(each.to(I32) for each in (first >> 32, stream, stream >> 32))]
     keys = [seed.to(I32), (seed >> 32).to(I32)]
     for _ in range(10):
         (high_0, low_0), (high_2, low_2) = map(_halves_of_products, words[::2], PHILOX_MULTIPLIERS)
         words = [high_2 ^ (words[1] ^ keys[0]), low_2, high_0 ^ (words[3] ^ keys[1]), low_0]
         keys = [key + step for key, step in zip(keys, PHILOX_KEY_STEPS, strict=True)]
-    swapped = _middles_swapped(lanes)
-    order = [place for lane in range(lanes) for place in (lane, lanes + swapped[lane])]
     # An element's own half of its word decides, unless that equals the threshold's upper half: once in 65,536.
-    halves, upper = [word.view(I16) for word in words], minimum(threshold >> 16, 0xFFFF).to(I16)
-    above = [select((half ^ -0x8000) > (upper ^ -0x8000), constant(I16, -1), 0) for half in halves]
-    quick = [((above[pair] & 0xFF) | (above[pair + 1] & -0x100)).view(I8) for pair in (0, 2)]
-    first_four, last_four = (Variable(each.shuffle(_middles_swapped(4 * lanes)).view(I32)) for each in quick)
-    ties = functools.reduce(operator.or_, (half.equals(upper) for half in halves))
-    with when(ties.fold(operator.or_)):
-        first_four.value, last_four.value = _four_bytes(words[:2], threshold), _four_bytes(words[2:], threshold)
-    return first_four.value.shuffle(order, last_four.value).view(I8)
+    upper = minimum(threshold >> 16, 0xFFFF)
+    tie = minimum(upper, 1)  # the excess of such a half: lower ones have 0, and higher ones more
+    excess = [intrinsic("usub.sat", word.view(I16), (upper - tie).to(I16)) for word in words]
+    first_four, last_four = Variable(_narrowed(*excess[:2])), Variable(_narrowed(*excess[2:]).shuffle(swapped))
+    first_ties, last_ties = (each.value.view(I8).equals(tie.to(I8)) for each in (first_four, last_four))
+    with when((first_ties | last_ties).fold(operator.or_)):
+        first_four.value = _four_bytes(words[:2], threshold)
+        last_four.value = _four_bytes(words[2:], threshold).shuffle(swapped)
+    return first_four.value.shuffle([lane + word for lane in lanes for word in (0, 16)], last_four.value).view(I8)
 
 
 def bits_of_bytes(decisions: Value) -> Value:
