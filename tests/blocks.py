@@ -120,6 +120,40 @@ class EditsThroughData(Block):
         return self.down(h)
 
 
+class EditsAView(Block):
+    def forward(self, x):
+        h = self.drop(self.act(self.up(x)))
+        binarise(h.view(-1))
+        return self.down(h)
+
+
+class EditsInAClosure(Block):
+    def forward(self, x):
+        def edit():
+            binarise(h)
+
+        h = self.drop(self.act(self.up(x)))
+        edit()
+        return self.down(h)
+
+
+class EditsForTheNextTurn(Block):
+    def forward(self, x):
+        h = self.drop(self.act(self.up(x)))
+        for turn in range(2):
+            if turn:
+                x = self.down(h)
+            else:
+                binarise(h)
+        return x
+
+
+class EditsAsAnArgument(Block):
+    def forward(self, x):
+        h = self.drop(x.softmax(-1))
+        return torch.matmul(h, binarise(h) or x.mT)
+
+
 class AddsAProperty(Block):
     @property
     def noise(self):

@@ -20,6 +20,10 @@ from blocks import (
     AddsInPlace,
     Attends,
     Broadcasts,
+    EditsAsAnArgument,
+    EditsAView,
+    EditsForTheNextTurn,
+    EditsInAClosure,
     EditsInBetween,
     EditsTheInputOfRelu,
     EditsThroughData,
@@ -173,7 +177,7 @@ def test_on_each_back_end(make, kernel):
         (lambda: Feeds(act=F.silu), ACTIVATION),
         (lambda: Feeds(act=nn.ReLU(inplace=True)), ACTIVATION),
         (sequence, ACTIVATION),
-        (EditsThroughData, ACTIVATION),
+        *((make, ACTIVATION) for make in (EditsThroughData, EditsAView, EditsInAClosure, EditsForTheNextTurn)),
         (lambda: NormsChannelsLast(norm=nn.RMSNorm(8, 0.1)), ADD),
         (Attends, ATTENTION),
         (lambda: PostNorm(drop=nn.Dropout(0.3, inplace=True)), None),
@@ -182,7 +186,7 @@ def test_on_each_back_end(make, kernel):
         (lambda: Attends(dim=1), None),
         (lambda: Attends(bias=torch.eye(6, dtype=torch.bool)), None),
         *((make, None) for make in (ReadsTheDroppedAgain, ReadsItInTheNextTurn, ReadsItInAClosure)),
-        *((make, None) for make in (EditsInBetween, EditsTheInputOfRelu, Broadcasts, AddsAProperty)),
+        *((make, None) for make in (EditsInBetween, EditsTheInputOfRelu, EditsAsAnArgument, Broadcasts, AddsAProperty)),
     ],
 )
 def test_only_the_same_computation_is_fused(make, kernel):

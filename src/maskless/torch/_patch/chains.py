@@ -174,7 +174,7 @@ class _Chains(ast.NodeTransformer):
             factor = flow.before_casts(self._operands(product)[0])
             for dropout in self._may_come_from(factor, DROPOUT):
                 is_held = self._may_come_from(self._operands(dropout)[0], "softmax", ACTIVATION)
-                if not is_held or not flow.arrives_untouched(dropout, factor, self._definition):
+                if not is_held or not flow.arrives_untouched(dropout, factor, product, self._definition):
                     continue
                 if self._finishers.get(dropout) == "finish_activation":
                     self._finishers[dropout] = "finish_factor"

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp)
 _CASTS = ("view", "reshape", "to", "type_as")
-_HARMLESS = (*_CASTS, "dtype", "device", "shape", "size")
+_METADATA = ("dtype", "device", "shape", "size")
+_CLOSURES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.GeneratorExp)
 
 
 class Place(NamedTuple):
@@ -62,21 +63,32 @@ def before_casts(node: ast.expr) -> ast.expr:
     return node
 
 
-def arrives_untouched(source: ast.expr, use: ast.expr, function: ast.AST) -> bool:
-    """Whether no code can edit the value on its way. Autograd does not notice an edit through `.data`."""
+def _end_of(node: ast.expr) -> tuple[int, int]:
+    return node.end_lineno or 0, node.end_col_offset or 0
+
+
+def _reads_on_the_way(name: str, source: ast.expr, user: ast.expr, function: ast.AST) -> set[ast.AST]:
+    """Those that are written in between, or that a loop or a closure can run there."""
+    reads: list[Any] = reads_of(name, function)
+    found = {each for each in reads if _end_of(source) < _end_of(each) <= _end_of(user)}
+    for node in list(ast.walk(function))[1:]:
+        is_repeated = isinstance(node, ast.For | ast.While) and user in ast.walk(node) and source not in ast.walk(node)
+        if is_repeated or isinstance(node, _CLOSURES):
+            found.update(reads_of(name, node))
+    return found
+
+
+def arrives_untouched(source: ast.expr, use: ast.expr, user: ast.expr, function: ast.AST) -> bool:
+    """Whether no code can edit the value before `user` runs. Autograd does not notice an edit through `.data`."""
     if not isinstance(use, ast.Name):
         return use is source
-    nodes, start, stop = (
-        list(ast.walk(function)),
-        (source.end_lineno or 0, source.end_col_offset or 0),
-        (use.lineno, use.col_offset),
-    )
+    nodes: list[Any] = list(ast.walk(function))
     attributes = [each for each in nodes if isinstance(each, ast.Attribute)]
-    harmless = {each.value for each in attributes if each.attr in _HARMLESS}
+    harmless = {use, *(each.value for each in attributes if each.attr in _METADATA)}
+    harmless |= {before_casts(each.value) for each in nodes if assigned_by(each) == use.id}
     harmless |= {part for each in nodes if isinstance(each, ast.BinOp) for part in (each.left, each.right)}
-    reads: list[Any] = reads_of(use.id, function)
-    between = {each for each in reads if start <= (each.lineno, each.col_offset) < stop}
-    return start < stop and between <= harmless and all(each.attr != "data" for each in attributes)
+    is_unread = _reads_on_the_way(use.id, source, user, function) <= harmless
+    return _end_of(source) < _end_of(use) and is_unread and all(each.attr != "data" for each in attributes)
 
 
 def assigned_by(statement: ast.AST) -> str:
