@@ -318,11 +318,24 @@ def test_an_adapters_dropped_input_is_an_ordinary_tensor(when):
         assert_close(actual, expected, "float32")
 
 
-def test_a_hook_may_edit_an_adapters_dropped_input():
+@pytest.mark.parametrize("edit", [lambda x: x.mul_(3), lambda x: (x.data.mul_(3), x)[1]], ids=["tracked", "data"])
+@pytest.mark.parametrize("hooked", ["lora_dropout", "lora_A"])
+def test_a_hook_may_edit_an_adapters_dropped_input(hooked, edit):
     stock, patched = adapted()
-    for model in (stock, patched):
-        model.first.lora_A.default.register_forward_pre_hook(lambda module, inputs: inputs[0].mul_(3))
+    for layer in (stock.first, patched.first):
+        if hooked == "lora_A":
+            layer.lora_A.default.register_forward_pre_hook(lambda module, inputs: edit(inputs[0]))
+        else:
+            layer.lora_dropout.default.register_forward_hook(lambda module, inputs, out: edit(out))
     assert_same_results(patched, stock, randoms((5, 8)))
+
+
+def test_code_may_edit_an_adapters_dropped_input():
+    stock, patched = adapted(lambda self, h: self.first.lora_A.default(self.first.lora_dropout.default(h).mul_(3)))
+    found = []
+    for model in (stock, patched):
+        found += torch.autograd.grad(model(*randoms((5, 8))).sin().sum(), model.first.lora_A.default.weight)
+    assert_close(*found, "float32")
 
 
 @pytest.mark.parametrize("run", [lambda self, h: self.first(h) + self.second(h), lambda self, h: self.first(h.relu())])

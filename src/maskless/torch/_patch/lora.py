@@ -1,15 +1,18 @@
-"""PEFT's LoRA adapters: those on one input save one copy of it, and not a dropped tensor each."""
+"""PEFT's LoRA adapters: those on one input save one copy of it, and not a dropped tensor each.
+
+Modules with hooks are left to save as torch does, since a hook could edit the dropped tensor through `.data`.
+"""
 
 import functools
 from collections.abc import Iterator
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskless.torch._operations.elementwise import DROPOUT
 from maskless.torch._patch import products
-from maskless.torch._patch.reach import is_stock_forward, torch_name
+from maskless.torch._patch.parts import call_of
+from maskless.torch._patch.reach import is_stock_forward
 from maskless.torch._patch.rebinding import rebind
 from maskless.torch._runtime.checks import usual_draw
 from maskless.torch._stand_ins import drops
@@ -28,7 +31,7 @@ def replace_dropout(forward: Any) -> Any:
 
     @functools.wraps(forward)
     def stand_in(self: Any, input: Any) -> Tensor:
-        is_usual = products.can_remember((input,)) and torch_name(F.dropout) and not self.inplace
+        is_usual = products.can_remember((input,)) and call_of(self) == "dropout" and not self.inplace
         if not (is_usual and drops(input, self.p, self.training)):
             return rebound(self, input)
         return products.drop_and_remember(DROPOUT, input, usual_draw(float(self.p)), is_held=False)
@@ -39,7 +42,7 @@ def replace_dropout(forward: Any) -> Any:
 def replace_linear(forward: Any) -> Any:
     @functools.wraps(forward)
     def stand_in(self: Any, input: Any) -> Tensor:
-        is_usual = products.can_remember((input,)) and torch_name(F.linear)
+        is_usual = products.can_remember((input,)) and call_of(self) == "linear"
         out = products.linear(input, self.weight, self.bias) if is_usual else None
         return forward(self, input) if out is None else out
 
