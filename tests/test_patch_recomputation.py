@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointError, CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
+import maskless.torch as ours
 from families import lora, patched, who_draws
 from support import assert_close
 
@@ -171,11 +173,22 @@ def test_checkpointed_adapters(kind, around):
     assert_close(results(layer, kind, AROUND[around]), results(layer))
 
 
-def test_adapters_raise_if_only_one_run_is_wrapped():
-    layer = patched(lora().train()).base_model.model.bert.encoder.layer[0]
-    assert_close(results(layer, CHECKPOINTS["reentrant"], wrapped_functions), results(layer))
+@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("kind", ["reentrant", "torch's hooks"])
+def test_adapters_of_which_only_one_run_is_wrapped(kind, fuse):
+    model = lora().train()
+    ours.patch(model, fuse=fuse)
+    layer = model.base_model.model.bert.encoder.layer[0]
+    assert_close(results(layer, CHECKPOINTS[kind], wrapped_functions), results(layer))
+
+
+def test_adapters_with_and_without_a_hook_in_one_backward_pass_raise():
+    layer = patched(lora().train()).base_model.model.bert.encoder.layer[0].attention.self.query
+    run = partial(CHECKPOINTS["torch's hooks"], layer, torch.randn(4, layer.in_features, requires_grad=True))
+    with layer.lora_A.default.register_forward_hook(lambda *args: None):
+        hooked = run()
     with pytest.raises(CheckpointError):
-        results(layer, CHECKPOINTS["torch's hooks"], wrapped_functions)
+        (hooked + run()).sum().backward()
 
 
 def test_compiling_across_a_graph_break():
