@@ -12,6 +12,7 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
+import honesty
 import maskless.numpy as mn
 import maskless.torch as ml
 import reporting
@@ -143,9 +144,8 @@ def huge_tensor() -> Iterator[Finding]:
 
 
 def main() -> int:
-    findings = [
-        finding for check in (mixed_calls, statistics, keyed_statistics, scaling, huge_tensor) for finding in check()
-    ]
+    checks = mixed_calls, statistics, keyed_statistics, scaling, huge_tensor, honesty.findings
+    findings = [finding for check in checks for finding in check()]
     cells = [(check, result, "pass" if passed else "**fail**") for check, result, passed in findings]
     table = tabulate(cells, ["check", "result", "verdict"], "github")
     print(table)

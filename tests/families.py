@@ -90,6 +90,12 @@ def llama():
     return transformers.LlamaForCausalLM(config)
 
 
+def opt():
+    sizes = {"hidden_size": 16, "word_embed_proj_dim": 16, "ffn_dim": 32, "num_attention_heads": 2}
+    config = transformers.OPTConfig(vocab_size=50, num_hidden_layers=1, dropout=RATE, attention_dropout=RATE, **sizes)
+    return transformers.OPTForCausalLM(config)
+
+
 def swin():
     rates = dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob", "drop_path_rate"), RATE)
     sizes = {"image_size": 16, "patch_size": 4, "embed_dim": 8, "depths": [2], "num_heads": [2], "window_size": 2}

@@ -136,6 +136,32 @@ def check_fully_sharded(mesh):
         assert_close(results(model), results(make()))
 
 
+def check_models_of_one_class_are_sharded_apart(mesh):
+    """FSDP2 keeps one wrapper class for each class, and Hugging Face's layers give that a `forward` of its own."""
+    import families
+
+    def shard(model):
+        for module in (*model.model.decoder.layers, model):
+            fully_shard(module, mesh=mesh)
+
+    def draws(make, *steps):
+        model = make().train()
+        for step in steps:
+            step(model)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        found, runs = ours.audit(model, lambda: families.output(model)).sites, []
+        model.model.decoder.layers[0].fc1.register_forward_pre_hook(lambda *args: runs.append(None))
+        families.output(model).sum().backward()
+        assert len(runs) == 2
+        return {site.drawn_by for site in found if site.rate}
+
+    stock, patched = ((shard,), {"torch"}), ((ours.patch, shard), {"maskless"})
+    others = [((shard, ours.patch), {"maskless"}), ((ours.patch, shard, ours.unpatch), {"torch"})]
+    for make, order in ((families.opt, [stock, patched, *others]), (families.bart, [patched, stock])):
+        for steps, expected in order:
+            assert draws(make, *steps) == expected
+
+
 def check_masks_by_sample(mesh):
     for case in (cases.LAYER_NORM, cases.ATTENTION):
         inputs, options = case.inputs((4, 6, 8)), {"rng": 3, "samples": [9, 2, 7, 4]}
@@ -180,6 +206,7 @@ if __name__ == "__main__":
     if size == 2:
         check_data_parallel()
         check_fully_sharded(line)
+        check_models_of_one_class_are_sharded_apart(line)
         parallel.compare(rank)
         check_masks_by_sample(line)
         check_any_layout()

@@ -165,7 +165,8 @@ def test_compiling_checkpointed_layers():
 def test_exporting_a_patched_model():
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.3)), torch.ones(2, 4)
     ours.patch(model)
-    assert "ops.maskless" in torch.export.export(model, (x,)).graph_module.code
+    with pytest.warns(ours.MasklessWarning):
+        assert "ops.maskless" in torch.export.export(model, (x,)).graph_module.code
     assert "ops.maskless" not in torch.export.export(model.eval(), (x,)).graph_module.code
 
 

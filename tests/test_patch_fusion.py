@@ -4,14 +4,15 @@ import copy
 import importlib
 import pickle
 from collections import Counter
-from functools import partial
+from contextlib import nullcontext
+from functools import partial, wraps
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import CheckpointError, checkpoint, checkpoint_sequential
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import families
 import maskless.torch as ours
@@ -37,7 +38,7 @@ from blocks import (
     ViewsTheSum,
 )
 from families import PADDING, TOKENS, gradients, output, patched, step
-from maskless.torch._patch import fusion, products
+from maskless.torch._fusion import fusion, products
 from measuring import saved_bytes
 from support import DEVICE, assert_close, assert_equal
 
@@ -272,12 +273,28 @@ def test_a_hook_that_is_added_between_steps_of_nested_checkpoints():
     assert_close(*found)
 
 
-def test_checkpoints_with_and_without_a_hook_in_one_backward_pass_raise():
-    model, x = patched(Feeds()), torch.randn(8, 8, requires_grad=True)
-    with model.down.register_forward_hook(lambda *args: None):
-        hooked = checkpoint(model, x, use_reentrant=False)
-    with pytest.raises(CheckpointError):
-        (hooked + checkpoint(model, x, use_reentrant=False)).sum().backward()
+@pytest.mark.parametrize("hooked_pass", [0, 1])
+@pytest.mark.parametrize("make", [Attends, Feeds, PostNorm])
+def test_checkpoints_with_and_without_a_hook_in_one_backward_pass(make, hooked_pass):
+    found = []
+    for model in both(make()):
+        torch.manual_seed(1)
+        x, total = torch.randn(3, 8, 8, requires_grad=True), 0
+        for number in range(2):
+            with model.drop.register_forward_hook(lambda *args: None) if number == hooked_pass else nullcontext():
+                total = total + checkpoint(model, x, use_reentrant=False).sin().sum()
+        found += torch.autograd.grad(total, x)
+    assert_close(*found)
+
+
+@pytest.mark.parametrize("name", ["_ff_block", "_sa_block"])
+def test_a_wrapper_that_is_put_around_a_block_method_later_gets_a_tensor(name):
+    found, own = [], getattr(nn.TransformerEncoderLayer, name)
+    for layer in both(nn.TransformerEncoderLayer(8, 2, 16, 0.3)):
+        for wrap in (wraps(own), lambda function: function):
+            with mock.patch.object(nn.TransformerEncoderLayer, name, wrap(lambda *a, **k: own(*a, **k).cos())):
+                found.append(results(layer))
+    assert_close(torch.cat(found[:2]), torch.cat(found[2:]))
 
 
 def test_attention_weights_that_are_asked_for_are_in_the_graph():

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import hashlib
+import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -265,52 +266,6 @@ def test_other_models_and_nested_blocks():
                     pool.submit(call).result()
 
 
-def own_drop_path(x):
-    return x * x.new_empty(len(x), 1, 1).bernoulli_(0.5)
-
-
-class DrawsInAHelper(nn.Module):
-    def forward(self, x):
-        return own_drop_path(x)
-
-
-class HoldsAFunction(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.function = F.dropout
-
-    def forward(self, x):
-        return self.function(x)
-
-
-class DropsComplexNumbers(nn.Module):
-    def forward(self, x):
-        return F.dropout(x + 1j)
-
-
-@pytest.mark.parametrize(
-    "make", [DrawsInAHelper, HoldsAFunction, DropsComplexNumbers, partial(nn.GRU, 8, 8, 2, dropout=0.5), None]
-)
-def test_a_site_that_is_left_to_torch_is_named(make):
-    model = nn.Sequential(nn.Identity(), (make or nn.Dropout)())
-    if make:
-        ours.patch(model)
-    with pytest.raises(RuntimeError, match=r"the dropout in 1\b.*left to torch"), keyed(model, 1, IDS):
-        model(X)
-    assert not model[1]._forward_hooks
-
-
-class AddsNoise(Block):
-    def forward(self, x):
-        return self.drop(x + torch.rand_like(x))
-
-
-def test_other_randomness_is_allowed():
-    model = patched(AddsNoise())
-    first, second = (keyed(model, 1, IDS)(model)(X) for _ in range(2))
-    assert_equal(first == 0, second == 0)
-
-
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_scripted_dropout_is_named():
     model = nn.Sequential(torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.Dropout())))
@@ -361,3 +316,62 @@ def test_the_trainer_of_the_docs(tmp_path):
         return nn.utils.parameters_to_vector(scope["model"].parameters())
 
     assert_close(weights(1), weights(4))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_plain_checkpoint_on_another_thread_after_keyed_steps(reentrant):
+    """Each new thread numbers its autograd nodes from 0, so these two use the same numbers."""
+    model = patched(Stack(partial(checkpoint, use_reentrant=reentrant)))
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        first.submit(results, model).result()
+        found = second.submit(results, model, keys=()).result()
+    assert_close(found, results(patched(Stack()), keys=()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("saved", ["at the start", "halfway", "at the end", "long ago"])
+@pytest.mark.parametrize("rows", [4, 3])
+def test_a_generator_state_from_inside_a_block_that_is_restored_outside(saved, rows, reentrant, monkeypatch):
+    def gradient(run):
+        model, states = patched(Stack()), {}
+        torch.manual_seed(7)
+        with keyed(model, 1, IDS):
+            states["at the start"], x = torch.get_rng_state(), model.blocks[0](X)
+            states["halfway"] = torch.get_rng_state()
+            model.blocks[1](x)
+            states["at the end"] = states["long ago"] = torch.get_rng_state()
+        if saved == "long ago":
+            monkeypatch.setattr(passes, "PASSES", {0: next(iter(passes.PASSES.values()))})
+        torch.set_rng_state(states[saved])
+        model.run, x = run, X[:rows].clone().requires_grad_()
+        model(x).sum().backward()
+        assert not model(X).equal(model(X))
+        assert saved == "long ago" or torch.initial_seed() == 7
+        monkeypatch.undo()
+        return x.grad
+
+    assert_close(gradient(partial(checkpoint, use_reentrant=reentrant)), gradient(lambda block, x: block(x)))
+
+
+def test_a_generator_state_from_inside_a_block_replays_its_masks_outside():
+    """Cached contrastive losses do this."""
+    model = patched(Stack())
+    with keyed(model, 1, IDS), torch.no_grad():
+        state, expected = torch.get_rng_state(), model(X)
+    torch.set_rng_state(state)
+    assert_close(model(X), expected)
+    with keyed(model, 2):
+        pass
+    assert torch.initial_seed() == 0
+
+
+def test_the_advice_for_ids_that_do_not_fit_keeps_micro_batches_apart():
+    model = patched(nn.Dropout(0.3))
+    with pytest.raises(ValueError, match="each rank then needs a key of its own") as error, keyed(model, 1, IDS):
+        model(X.flatten(0, 1))
+    recipe, masks = re.search(r"such as (Key\(.*\)), or", str(error.value))[1], set()
+    for step, micro_step, rank in itertools.product(range(2), range(4), range(2)):
+        place = {"step": step, "micro_step": micro_step, "rank": rank}
+        with keyed(model, eval(recipe, {"Key": Key, "seed": 0, "micro_steps": 4, "ranks": 2} | place)):
+            masks.add(model(torch.ones(200)).numpy().tobytes())
+    assert len(masks) == 16

@@ -127,12 +127,20 @@ def test_regional_compilation():
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("make", [Block, functools.partial(nn.TransformerEncoderLayer, 8, 2, 16)])
+def sequence(*middle):
+    return nn.Sequential(nn.Linear(8, 8), *middle, nn.Dropout(0.3), nn.Linear(8, 8))
+
+
+@pytest.mark.parametrize(
+    "make", [Block, functools.partial(nn.TransformerEncoderLayer, 8, 2, 16), sequence, lambda: sequence(nn.GELU())]
+)
 def test_equal_blocks_compile_once(make):
     torch.compiler.reset()
     counter, x = CompileCounter(), X.clone().requires_grad_()
-    for block in [patched(make()) for _ in range(12)]:
-        torch.compile(block, backend=counter, fullgraph=True)(x)
+    for number in range(12):
+        torch.compile(patched(make()), backend=counter, fullgraph=True)(x)
+        if number < 2:
+            gc.collect()  # this must not take the patched class with it
     assert counter.frame_count == 1
 
 
@@ -327,3 +335,43 @@ def test_a_tracer_records_the_helpers_that_it_wraps():
     assert swin_transformer.shifted_window_attention in [
         each.target for each in torch.fx.symbolic_trace(model).graph.nodes
     ]
+
+
+class Rebuilds(nn.Dropout):
+    """As baal's layers do, to undo its own change of a model."""
+
+    def forward(self, x):
+        return F.dropout(x, self.p, True)
+
+    def undone(self):
+        return self.__class__.__bases__[0](self.p), type(self).__base__(self.p)
+
+
+def test_a_modules_class_has_the_originals_bases():
+    assert all(type(each) is nn.Dropout for each in patched(Rebuilds(0.3)).undone())
+
+
+def test_a_program_that_is_exported_in_training_says_that_it_cannot_be_switched_off():
+    for strict in (False, True):
+        model = patched(Block())
+        with pytest.warns(ours.MasklessWarning, match=r"unpatch\(model\)"):
+            torch.export.export(model, (X,), strict=strict)
+        torch.export.export(model.eval(), (X,), strict=strict)
+
+
+@pytest.mark.vision
+def test_torchao_switches_off_what_was_unpatched_before_the_export():
+    from torchao.quantization.pt2e import move_exported_model_to_eval
+
+    model = patched(nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5)))
+    ours.unpatch(model)
+    assert_equal(move_exported_model_to_eval(torch.export.export(model, (X,)).module())(X), model[0](X))
+
+
+def test_a_pickle_of_an_unpatched_model_does_not_need_us():
+    model = patched(Block())
+    with ours.keyed(model, 1), ours.monte_carlo(model):
+        model(X)
+    assert b"maskless" in pickle.dumps(model)
+    ours.unpatch(model)
+    assert b"maskless" not in pickle.dumps(model)

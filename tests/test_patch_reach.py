@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn.functional import dropout as imported_dropout
 
 import maskless.torch as ours
@@ -286,3 +287,80 @@ def test_an_attention_function_that_is_registered_later(monkeypatch):
         assert (who_draws(output, model), len(seen)) == (expected, 2)
     finally:
         del registry["sdpa"]
+
+
+def doubled(x):
+    return 2 * x
+
+
+def chooses_and_compares(self, x):
+    function = helper if x.dim() else doubled
+    return function(x) * 0 if function is helper else x
+
+
+def compares_a_default(self, x, function=helper):
+    return function(x) * 0 if function == helper else x
+
+
+def is_the_helper(function):
+    return function in (helper, recursive)
+
+
+def lets_a_helper_compare(self, x):
+    return helper(x) * 0 if is_the_helper(helper) else x
+
+
+def compares_torchs(self, x):
+    function = F.dropout
+    return function(x, 0.3) * 0 if F.dropout is function else x
+
+
+def looks_up(self, x):
+    function = helper
+    return function(x) * {helper: 0}.get(function, 1) * {doubled: 1, helper: 0}[function]
+
+
+class ComparesInAMethod(nn.Module):
+    def forward(self, x):
+        return self.apply_one(helper, x)
+
+    def apply_one(self, function, x):
+        return helper(x) * 0 if function is helper else x
+
+
+@pytest.mark.parametrize(
+    "forward", [chooses_and_compares, compares_a_default, lets_a_helper_compare, compares_torchs, looks_up, None]
+)
+def test_a_function_that_is_compared_stays_itself(forward):
+    module = module_with(forward) if forward else ComparesInAMethod()
+    report = ours.patch(module)
+    assert not module(X).any()
+    assert not module.eval()(X).any()
+    assert report.left or who_draws(module, X) == (1, 0)
+
+
+def test_the_report_claims_no_more_than_it_knows():
+    text = str(ours.patch(nn.Linear(2, 2)))
+    assert "nothing found" not in text
+    assert "Nothing was taken over" in text
+    assert "audit" in text
+
+
+def test_a_model_that_the_kernels_cannot_take_is_reported_so():
+    with FakeTensorMode():
+        elsewhere = nn.Sequential(nn.Sequential(nn.Dropout()))
+        elsewhere.weight = nn.Parameter(torch.empty(2, device="mps"), requires_grad=False)
+    for model, reason in (
+        (elsewhere, "on mps"),
+        (nn.Sequential(nn.Linear(2, 2, dtype=torch.cfloat), nn.Dropout()), "complex"),
+    ):
+        report = ours.patch(model)
+        assert not report.taken
+        assert reason in "".join(report.left.values())
+
+
+def test_the_masks_of_sew_d_are_listed():
+    from transformers.models.sew_d.modeling_sew_d import StableDropout
+
+    report = ours.patch(StableDropout(0.3))
+    assert (report.taken, "bernoulli_" in report.left[""]) == ({}, True)

@@ -2,14 +2,13 @@
 
 import contextlib
 import copy
-from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import CheckpointError, CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 import maskless.torch as ours
@@ -182,13 +181,20 @@ def test_adapters_of_which_only_one_run_is_wrapped(kind, fuse):
     assert_close(results(layer, CHECKPOINTS[kind], wrapped_functions), results(layer))
 
 
-def test_adapters_with_and_without_a_hook_in_one_backward_pass_raise():
+def test_adapters_with_and_without_a_hook_in_one_backward_pass():
     layer = patched(lora().train()).base_model.model.bert.encoder.layer[0].attention.self.query
-    run = partial(CHECKPOINTS["torch's hooks"], layer, torch.randn(4, layer.in_features, requires_grad=True))
-    with layer.lora_A.default.register_forward_hook(lambda *args: None):
-        hooked = run()
-    with pytest.raises(CheckpointError):
-        (hooked + run()).sum().backward()
+
+    def twice(run):
+        def function(layer, x):
+            with layer.lora_A.default.register_forward_hook(lambda *args: None):
+                hooked = run(layer, x)
+            return hooked + run(layer, x)
+
+        return results(layer, function)
+
+    assert_close(twice(CHECKPOINTS["torch's hooks"]), twice(plainly))
+    with pytest.raises(RuntimeError, match=r"checkpoint that is not torch's.*fuse=False"):
+        twice(hooks_checkpoint)
 
 
 def test_compiling_across_a_graph_break():

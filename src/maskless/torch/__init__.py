@@ -1,10 +1,9 @@
 """Dropout on torch tensors, with autograd. See docs/interface.md for the arguments that all functions share."""
 
-from maskless.torch._audit import Audit, AuditSite, audit
 from maskless.torch._family import alpha_dropout, drop_path, dropout1d, dropout2d, dropout3d, feature_alpha_dropout
 from maskless.torch._functional import apply_mask, bias_act_dropout, bias_dropout_add, dropout, keep_mask
 from maskless.torch._install import install, uninstall
-from maskless.torch._keyed import keyed
+from maskless.torch._keyed.block import keyed
 from maskless.torch._modules import (
     AlphaDropout,
     Dropout,
@@ -14,18 +13,20 @@ from maskless.torch._modules import (
     DropPath,
     FeatureAlphaDropout,
 )
-from maskless.torch._monte_carlo import monte_carlo
 from maskless.torch._norms import dropout_add_layer_norm, dropout_add_rms_norm
 from maskless.torch._operations import format_1 as _format_1  # noqa: F401  (exported programs call it)
 from maskless.torch._patch.classes import _restore_patched  # noqa: F401  (pickles name it)
 from maskless.torch._patch.format_1 import _PatchedForward  # noqa: F401  (pickles name it)
 from maskless.torch._patch.model import patch, unpatch
 from maskless.torch._patch.report import PatchReport
+from maskless.torch._sampling.block import monte_carlo
+from maskless.torch._sites.audit import Audit, AuditSite, audit
 from maskless.torch._transformer import (
     dropout_linear,
     scaled_dot_product_attention,
     softmax_dropout,
 )
+from maskless.torch._warnings import MasklessWarning
 
 __all__ = [
     "AlphaDropout",
@@ -37,6 +38,7 @@ __all__ = [
     "Dropout2d",
     "Dropout3d",
     "FeatureAlphaDropout",
+    "MasklessWarning",
     "PatchReport",
     "alpha_dropout",
     "apply_mask",

@@ -97,7 +97,7 @@ def _dropout_in_place(x: Tensor, draw: Draw, rng: Any) -> Tensor:
     if not x.is_contiguous() and layout_of("x", describe(x), FLOATS).may_overlap_itself():
         raise ValueError(f"x must not overlap itself when inplace is true, got strides {x.stride()}")
     if draw.p and sites.is_keying():
-        draw, rng = sites.placed(x.shape, draw, rng)
+        draw, rng = sites.placed(x.shape, x.device, draw, rng)
     key = draw_key(rng, x, plain=True) if draw.p else None
     _InPlace.apply(x, draw, key)
     launch(DropoutForward(x=x, out=x), draw._replace(key=key))
@@ -184,7 +184,7 @@ def keep_mask(
         _check_mask("out", out, None if device is None else torch.empty(0, device=device), sizes, packed)
         result = out
     if draw.p and sites.is_keying():
-        draw, rng = sites.placed(sizes, draw, rng)
+        draw, rng = sites.placed(sizes, result.device, draw, rng)
     plain = is_plain((result, *tensors_in(rng)))
     key = draw_key(rng, result, plain) if draw.p else None
     if plain:

@@ -13,6 +13,7 @@ from maskless.torch._family import feature_axes
 from maskless.torch._functional import dropout
 from maskless.torch._internals import check_installable, forget_kernel_choices, is_real
 from maskless.torch._runtime.keys import in_backward
+from maskless.torch._warnings import MasklessWarning
 
 # Autograd's key comes first, and inference mode skips it.
 _CPU_KEYS, _GPU_KEYS = ("AutogradCPU", "CPU"), ("AutogradCUDA", "CUDA")
@@ -55,7 +56,7 @@ def _register(library: torch.library.Library, name: str, key: str, make_stand_in
             return make_stand_in(own)(*args, **kwargs)
         # A compiled graph is cached under a key that says nothing of `install`, so it must not depend on it.
         if _drops(name, args):
-            warnings.warn(_NOT_REACHED, stacklevel=1)
+            warnings.warn(_NOT_REACHED, MasklessWarning, stacklevel=1)
         return own(*args, **kwargs)
 
     library.impl(name, kernel, key, with_keyset=True)

@@ -2,9 +2,12 @@
 
 import ctypes
 import functools
+import inspect
 import operator
 import pkgutil
+import sys
 from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -35,6 +38,8 @@ _require("torch:Tensor._base")
 _require("torch.nn.modules.module:_global_backward_pre_hooks")
 _saved_tensor_hooks = _require("torch:_C._autograd._top_saved_tensors_default_hooks")
 _current_node = _require("torch:_C._current_autograd_node")
+_is_forward_mode_allowed = _require("torch:_C._is_fwd_grad_enabled")
+without_dispatch_modes = _require("torch:_C._DisableTorchDispatch")
 next_node_number: Callable[[], int] = _require("torch:_C._autograd._get_sequence_nr")
 _transforms = _require("torch:_C._functorch.get_interpreter_stack")
 below_autograd = _require("torch:_C._AutoDispatchBelowAutograd")
@@ -150,6 +155,27 @@ def set_reported_seed(seed: int) -> None:
     torch.default_generator.set_state(state)
 
 
+def cpu_generator_state() -> bytes:
+    """Where the generator's stream stands. That leaves out the first word, which is only the seed that it reports."""
+    state = torch.default_generator.get_state()
+    return ctypes.string_at(state.data_ptr() + 8, state.nbytes - 8)
+
+
+def words_between(before: bytes, after: bytes) -> int:
+    """How many words were drawn between two of those states, modulo the 624 that the generator makes at a time."""
+    return (int.from_bytes(before[:4], sys.byteorder) - int.from_bytes(after[:4], sys.byteorder)) % 624
+
+
+def is_inductors_seed(name: str, arguments: dict[str, Any]) -> bool:
+    """Inductor's kernels make their own random numbers, from seeds that are drawn like this."""
+    return name == "randint" and arguments.get("low") == -(2**63)
+
+
+def is_inductors_mask_kernel(name: str) -> bool:
+    """Inductor names a kernel after the operators in it."""
+    return "_fused_" in name and ("native_dropout" in name or "bernoulli" in name)
+
+
 def check_installable() -> None:
     if not _HAS_KEYS or not hasattr(torch.ops.aten.dropout.default, "_dispatch_cache"):
         raise RuntimeError(f"install needs dispatch key sets and caches, which torch {torch.__version__} does not have")
@@ -188,9 +214,30 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """The module's own hooks on its forward pass."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
 def pack_hook() -> Any:
     """The innermost one for saved tensors, or None. Each run of a checkpoint has its own."""
     return (_saved_tensor_hooks(True) or (None,))[0]
+
+
+def checkpoint_of(hook: Any) -> tuple[Any, bool]:
+    """Torch's record of the checkpoint that set this pack hook, or else None; and whether this is its second run."""
+    hook = inspect.unwrap(hook)
+    if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
+        return None, False
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return cells["frame"].cell_contents if "frame" in cells else None, False
+
+
+def may_be_checkpointed() -> bool:
+    """Whether code runs under a pack hook, or inside the `forward` of a `Function`, as in a reentrant checkpoint."""
+    return pack_hook() is not None or not (_is_forward_mode_allowed() or torch.is_inference_mode_enabled())
 
 
 def is_saved_by_its_producer(tensor: Tensor) -> bool:
@@ -240,3 +287,16 @@ def arguments_by_name(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]
     schema = overload._schema.arguments
     defaults = {each.name: each.default_value for each in schema}
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def has_dropout_argument(operator: Any) -> bool:
+    return "dropout" in str(getattr(operator, "_schema", ""))
+
+
+def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Unlike `named_children`, this gives a child under each of its names."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def enters_compiled_code(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"

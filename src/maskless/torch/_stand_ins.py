@@ -36,7 +36,7 @@ def drops(x: Any, p: Any, training: Any = True) -> bool:
     """Whether the call drops anything, and is one that our kernels take."""
     if not is_dropping(p, training) or (type(x) is not Tensor and not isinstance(x, Tensor)):
         if training and isinstance(p, Tensor):
-            sites.refuse("its rate is a tensor")
+            sites.refuse("its rate is a tensor", "Give the rate as a float")
         return False
     is_foreign = type(x) is not Tensor and has_own_functions(x)
     reason = "a tensor subclass with its own __torch_function__" if is_foreign else obstacle(x)
@@ -79,7 +79,10 @@ def attention(own: Function) -> Function:
         if out is not None:
             return out
         if is_dropping(dropout_p, True):
-            sites.refuse("our attention does not take its arguments")
+            sites.refuse(
+                "our attention does not take its arguments",
+                "Call maskless.torch's own function there, whose error says why",
+            )
         return own(query, key, value, attn_mask, dropout_p, is_causal, **options)
 
     return stand_in
@@ -88,7 +91,7 @@ def attention(own: Function) -> Function:
 def _attend(inputs: Any, p: Any, is_causal: Any, options: dict[str, Any]) -> Tensor | None:
     query, *_, attn_mask = inputs
     # On a GPU, torch's flash kernel already draws its mask in registers, but it takes no key.
-    if not (isinstance(query, Tensor) and (query.is_cpu or sites.is_keyed_here()) and drops(query, p)):
+    if not (isinstance(query, Tensor) and (query.is_cpu or sites.is_keyed_here(query.device)) and drops(query, p)):
         return None
     if any(map(has_own_functions, inputs)) or (is_causal and attn_mask is not None):
         return None

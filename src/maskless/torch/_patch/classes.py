@@ -4,21 +4,21 @@ Nothing is stored on the module, so copies, collection and compilation work as t
 """
 
 import abc
+import collections
 import sys
 import weakref
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import fx, jit, nn
 
-from maskless.torch._patch import bytecode
-from maskless.torch._patch.disguise import metaclass_for, original_of
-from maskless.torch._patch.fusion import OPENED
+from maskless.torch._code import bytecode
+from maskless.torch._code.members import functions_in
+from maskless.torch._fusion.fusion import OPENED
+from maskless.torch._fusion.parts import ATTRIBUTE
+from maskless.torch._patch.disguise import KEEPS_PATCH, is_wrapper_name, metaclass_for, original_of
 from maskless.torch._patch.live import live_function, live_method
-from maskless.torch._patch.methods import Find, Method, Variant, functions_in, replaced_methods
-from maskless.torch._patch.parts import ATTRIBUTE
-
-# Torch itself gives modules classes with these prefixes, and counts on finding the module's own as the last base.
-_WRAPPER_PREFIXES = ("FSDP", "Parametrized", "Replicate", "DDP")
+from maskless.torch._patch.methods import Find, Method, Variant, replaced_methods
 
 
 class Patch(NamedTuple):
@@ -33,6 +33,12 @@ class Patched:
     def __init_subclass__(cls, **options: Any) -> None:
         if ATTRIBUTE not in vars(cls):  # the original's hook may register each subclass somewhere
             super().__init_subclass__(**options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__class__" and _is_wrapper(value) and KEEPS_PATCH not in vars(value):
+            own = _beneath_wrappers(type(self))
+            value = _with_base(value, own) if _beneath_wrappers(value) is original_of(own) else value
+        super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle finds a class by its name, which is the original's."""
@@ -82,11 +88,15 @@ def _replacement(method: Method, variant: Variant) -> Any:
     owner, name = method.owner, method.name
     if isinstance(vars(owner)[name], staticmethod):
         return staticmethod(live_function(lambda: getattr(owner, name), method.replace))
+    if isinstance(member := vars(owner)[name], property):
+        return member.getter(method.replace(member.fget))
     applies_to = _is_patched_and_training if variant.format_1 else _is_patched
     return live_method(lambda: getattr(owner, name), method.replace, applies_to)
 
 
 _CLASSES: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
+# A class that was collected and made again would make compiled code compile again, so the latest ones are kept.
+_LATEST: collections.deque[type] = collections.deque(maxlen=1024)
 
 
 def _patched_class(cls: type, variant: Variant, methods: list[Method]) -> type:
@@ -107,13 +117,13 @@ def _patched_class(cls: type, variant: Variant, methods: list[Method]) -> type:
     kept = {name: vars(cls)[name] for name in ("__doc__", "__annotations__", "__firstlineno__") if name in vars(cls)}
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, ATTRIBUTE: Patch(cls, variant, methods)}
     _CLASSES[key] = patched = metaclass_for(cls)(cls.__name__, tuple(bases), kept | names)
+    _LATEST.append(patched)
     return patched
 
 
 def _is_wrapper(cls: type) -> bool:
-    is_named_so = any(cls.__name__ == prefix + cls.__bases__[-1].__name__ for prefix in _WRAPPER_PREFIXES)
     is_written = "." in cls.__qualname__ or getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
-    return is_named_so and not is_written
+    return is_wrapper_name(cls.__name__, cls.__bases__) and not is_written
 
 
 def _beneath_wrappers(cls: type) -> type:
@@ -121,9 +131,20 @@ def _beneath_wrappers(cls: type) -> type:
 
 
 def _with_base(cls: type, base: type) -> type:
+    """Make the wrappers of `cls` again, around `base`."""
     if not _is_wrapper(cls):
         return base
-    return type(cls.__name__, (*cls.__bases__[:-1], _with_base(cls.__bases__[-1], base)), dict(vars(cls)))
+    old, new = cls.__bases__[-1], _with_base(cls.__bases__[-1], base)
+    if (known := _CLASSES.get((cls, id(new)))) is not None:
+        return known
+    # A base's `__init_subclass__` may have given the wrapper methods around the old base's. It will make new ones.
+    members = {name: each for name, each in vars(cls).items() if not _wraps(each, getattr(old, name, None))}
+    _CLASSES[cls, id(new)] = wrapper = type(cls.__name__, (*cls.__bases__[:-1], new), members | {KEEPS_PATCH: True})
+    return wrapper
+
+
+def _wraps(member: Any, inner: Any) -> bool:
+    return isinstance(member, FunctionType) and inner is not None and getattr(member, "__wrapped__", None) is inner
 
 
 def own_class(module: nn.Module) -> type:

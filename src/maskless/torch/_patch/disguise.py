@@ -5,8 +5,12 @@ import copyreg
 import operator
 from typing import Any
 
-from maskless.torch._patch.methods import functions_in, names_in
-from maskless.torch._patch.parts import ATTRIBUTE
+from maskless.torch._code.members import functions_in, names_in
+from maskless.torch._fusion.parts import ATTRIBUTE
+
+# Torch itself gives modules classes with these prefixes, and counts on finding the module's own as the last base.
+_WRAPPER_PREFIXES = ("FSDP", "Parametrized", "Replicate", "DDP")
+KEEPS_PATCH = "_maskless_wrapper"  # in the dictionary of a wrapper class that we have made again
 
 
 def original_of(cls: type) -> type:
@@ -19,7 +23,28 @@ def _home_of(cls: type, name: str) -> type:
     return cls if is_replaced or name.startswith(("__", "_abc_")) else original_of(cls)
 
 
+def is_wrapper_name(name: str, bases: tuple[type, ...]) -> bool:
+    return any(name == prefix + bases[-1].__name__ for prefix in _WRAPPER_PREFIXES)
+
+
 class _Disguised(type):
+    def __new__(metaclass, name: str, bases: tuple[type, ...], members: dict[str, Any], **options: Any) -> Any:
+        """Torch keeps its wrapper classes in tables, where a patched class and the original are one key.
+
+        So a wrapper is always made for the original. A patched module that is given it puts its patch back beneath.
+        """
+        if is_wrapper_name(name, bases) and ATTRIBUTE in vars(bases[-1]) and KEEPS_PATCH not in members:
+            return type(name, (*bases[:-1], original_of(bases[-1])), members, **options)
+        return super().__new__(metaclass, name, bases, members, **options)
+
+    @property
+    def __bases__(cls) -> tuple[type, ...]:  # type: ignore[override]
+        return vars(type)["__bases__"].__get__(original_of(cls))
+
+    @property
+    def __base__(cls) -> type:  # type: ignore[override]
+        return vars(type)["__base__"].__get__(original_of(cls))
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if ATTRIBUTE not in vars(cls):
             return super().__call__(*args, **kwargs)

@@ -1,67 +1,63 @@
-"""Libraries' drop-path modules, which draw with `rand` or `bernoulli_`, and so need a forward of ours."""
+"""Stand-ins for drop paths that are written by hand. A call runs ours only where a trial showed no difference."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from maskless.torch._family import drop_path
 from maskless.torch._functional import dropout
-from maskless.torch._patch import bytecode
-from maskless.torch._patch.reach import package_of
-from maskless.torch._patch.rebinding import rebind
-from maskless.torch._stand_ins import drops
+from maskless.torch._internals import runs_while_tracing
+from maskless.torch._sites.probing import Settings, Subject, attributes_read_by, drop_path_form, settings_of, values_in
+from maskless.torch._stand_ins import drops, has_own_functions
 
-Draw = Callable[[Any, Any], Tensor | None]  # of a module and its input; None leaves the call to the library
-
-
-def _timm(module: Any, x: Any) -> Tensor | None:
-    if not drops(x, module.drop_prob, module.training) or not x.dim():
-        return None
-    return drop_path(x, float(module.drop_prob), True, bool(module.scale_by_keep))
+# It takes the input and the other values, and gives None where the call is left to the original.
+Attempt = Callable[[Any, Iterable[tuple[str | int, Any]]], Tensor | None]
 
 
-def _transformers(module: Any, x: Any) -> Tensor | None:
-    if not drops(x, module.drop_prob, module.training) or not x.dim():
-        return None
-    return drop_path(x, float(module.drop_prob), True)
+def _attempt_for(subject: Subject) -> Attempt:
+    @runs_while_tracing
+    def form_of(settings: Settings, rank: int, dtype: torch.dtype) -> tuple[Any, ...]:
+        return tuple(drop_path_form(subject, settings, rank, dtype) or ())
+
+    def attempt(x: Any, values: Iterable[tuple[str | int, Any]]) -> Tensor | None:
+        settings, value = settings_of(values)
+        if settings is None or not isinstance(x, Tensor) or has_own_functions(x) or not x.dim():
+            return None
+        if not (form := form_of(settings, x.dim(), x.dtype)):
+            return None
+        has_keep_rate, scales, by_sample, dtype = form
+        p = 1 - value if has_keep_rate else value
+        if not drops(x, p):
+            return None
+        shared_axes = tuple(range(1 if by_sample else 0, x.dim()))
+        out = dropout(x, p, shared_axes=shared_axes, mode="upscale_in_train" if scales else "downscale_in_infer")
+        return out if dtype is x.dtype else out.to(dtype)
+
+    return attempt
 
 
-def _torchvision(module: Any, x: Any) -> Tensor | None:
-    if not drops(x, module.p, module.training) or not x.dim() or module.mode not in ("row", "batch"):
-        return None
-    return dropout(x, float(module.p), shared_axes=tuple(range(module.mode == "row", x.dim())))
+def function_stand_in(function: FunctionType) -> Callable[..., Any]:
+    attempt = _attempt_for(Subject(function))
+
+    @functools.wraps(function)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        out = attempt(args[0], [*enumerate(args[1:]), *kwargs.items()]) if args else None
+        return function(*args, **kwargs) if out is None else out
+
+    return stand_in
 
 
-# A forward is known by its package and by every name in it, so one that gains an option is left alone.
-_FORMS: dict[tuple[str, str], Draw] = {
-    ("timm", "drop_path drop_prob scale_by_keep training"): _timm,
-    ("transformers", "device div drop_prob dtype floor ndim rand shape torch training"): _transformers,
-    ("torchvision", "mode p stochastic_depth training"): _torchvision,
-}
+def forward_stand_in(subject: Subject, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+    attempt, names = _attempt_for(subject), attributes_read_by(subject)
 
-
-def _form_of(forward: Any) -> Draw | None:
-    if not isinstance(forward, FunctionType):
-        return None
-    return _FORMS.get((package_of(forward), " ".join(sorted(bytecode.names(forward.__code__)))))
-
-
-def is_drop_path(forward: Any) -> bool:
-    return _form_of(forward) is not None
-
-
-def replace_forward(forward: Any) -> Any:
-    draw = _form_of(forward)
-    if draw is None:
-        return rebind(forward)
-
-    @functools.wraps(forward)
+    @functools.wraps(subject.function)
     def stand_in(self: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = (*args, *kwargs.values())
-        out = draw(self, inputs[0]) if len(inputs) == 1 else None
-        return forward(self, *args, **kwargs) if out is None else out
+        may_drop = len(inputs) == 1 and (self.training or "training" not in names)
+        out = attempt(inputs[0], values_in(self, names)) if may_drop else None
+        return otherwise(self, *args, **kwargs) if out is None else out
 
     return stand_in

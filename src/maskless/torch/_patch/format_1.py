@@ -7,8 +7,9 @@ from typing import Any
 from torch import nn
 
 from maskless.torch._patch.classes import patch_of
-from maskless.torch._patch.methods import DROP_PATH, Find, Variant, replaced_methods
+from maskless.torch._patch.methods import Find, Variant, replaced_methods
 from maskless.torch._patch.model import adapter_roles, patch_module
+from maskless.torch._sites.catalogue import DROP_PATH
 
 
 class _PatchedForward:

@@ -8,11 +8,6 @@ from torch import nn
 from maskless.torch._patch.live import Replacements
 
 
-def is_registry(value: Any) -> bool:
-    kind = type(value)
-    return kind.__name__ == "AttentionInterface" and kind.__module__.startswith("transformers.")
-
-
 def chooses_known_attention(module: nn.Module) -> bool:
     """Flash and flex attention, and kernels from the hub, drop in code of their own."""
     return getattr(getattr(module, "config", None), "_attn_implementation", None) in (None, "eager", "sdpa")

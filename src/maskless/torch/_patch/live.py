@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from maskless.torch._code.bytecode import tests_identity
+from maskless.torch._code.source import encloses, enclosing
 from maskless.torch._internals import runs_while_tracing
-from maskless.torch._patch.bytecode import tests_identity
-from maskless.torch._patch.source import encloses, enclosing
 from maskless.torch._runtime import sites
 
 

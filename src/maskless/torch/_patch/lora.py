@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from maskless.torch._fusion import products
+from maskless.torch._fusion.parts import call_of
 from maskless.torch._operations.elementwise import DROPOUT
-from maskless.torch._patch import products
-from maskless.torch._patch.parts import call_of
-from maskless.torch._patch.reach import is_stock_forward
 from maskless.torch._patch.rebinding import rebind
 from maskless.torch._runtime.checks import usual_draw
+from maskless.torch._sites.catalogue import is_stock_forward
 from maskless.torch._stand_ins import drops
 
 

@@ -2,28 +2,27 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from maskless.torch._patch import bytecode, chains, drop_paths, fusion, lora, switches
-from maskless.torch._patch.parts import DROPOUT, ENDS_IN_DROPOUT, SEQUENCE_TO_FUSE, Parts
-from maskless.torch._patch.reach import calls_our_dropout, is_stock_forward, reach
-from maskless.torch._patch.rebinding import FUSED, SAMPLING, rebind
-from maskless.torch._patch.source import edited
+from maskless.torch._code.members import methods_of, names_in, reached_from_forward
+from maskless.torch._code.source import edited
+from maskless.torch._fusion import chains, fusion
+from maskless.torch._fusion.parts import DROPOUT, ENDS_IN_DROPOUT, SEQUENCE_TO_FUSE, Parts
+from maskless.torch._patch import drop_paths, lora
+from maskless.torch._patch.rebinding import HelperEdit, rebind
+from maskless.torch._sites.catalogue import DROP_PATH, is_stock_forward
+from maskless.torch._sites.probing import Subject, is_drop_path_forward, is_worth_trying
+from maskless.torch._sites.reach import calls_our_dropout, reach
 
-# Pickles hold these strings.
-DROP_PATH, LORA_DROPOUT, LORA_LINEAR = "drop path", "LoRA dropout", "LoRA linear"
-_FORWARD_OF_ROLE = {
-    DROP_PATH: drop_paths.replace_forward,
-    LORA_DROPOUT: lora.replace_dropout,
-    LORA_LINEAR: lora.replace_linear,
-}
-_DESCRIPTORS = (classmethod, staticmethod, property, functools.cached_property)
-_FUNCTION_FIELDS = ("__func__", "fget", "fset", "func")
+# Pickles hold these strings, and `DROP_PATH`, as roles.
+LORA_DROPOUT, LORA_LINEAR = "LoRA dropout", "LoRA linear"
+_FORWARD_OF_ROLE = {LORA_DROPOUT: lora.replace_dropout, LORA_LINEAR: lora.replace_linear}
+_FUSED = HelperEdit("fused", functools.partial(edited, edit=functools.partial(chains.fuse, parts=())))
 
 
 class Variant(NamedTuple):
@@ -32,7 +31,7 @@ class Variant(NamedTuple):
     role: str = ""
     format_1: bool = False  # replace only what a forward pass in training reaches, so that seeds give the same masks
     parts: Parts | None = None  # None if nothing is fused
-    sampling: bool = False  # dropout is on whatever `training` says. Pickles leave this out
+    overlay: "Overlay | None" = None  # a change for the time of a block, such as `monte_carlo`'s. Pickles leave it out
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class _Fusing:
     def __call__(self, function: Any) -> Any:
         if is_stock_forward(function, "Sequential"):
             return functools.wraps(function)(lambda self, input: fusion.run_sequence(self, input))
-        return rebind(self.edit(function)[0], FUSED)
+        return rebind(self.edit(function)[0], _FUSED)
 
     def edit(self, function: Any) -> tuple[Any, frozenset[str]]:
         """Also say what was fused."""
@@ -57,12 +56,22 @@ class _Fusing:
 
         dropouts = {"dropout", *(name for name, kind in self.parts if kind in (DROPOUT, ENDS_IN_DROPOUT))}
         is_worth_reading = names_in(function) & dropouts and not is_stock_forward(function, "Dropout")
-        changed = edited(function, edit) if is_worth_reading else function
+        # A wrapper that someone puts around the method later expects a tensor from it, and not a step.
+        is_wrapped = self.is_opened and hasattr(function, "__wrapped__")
+        changed = edited(function, edit) if is_worth_reading and not is_wrapped else function
         return changed, frozenset(() if changed is function else found)
 
 
-def _sampling(function: Any) -> Any:
-    return rebind(switches.turned_on(function), SAMPLING)
+@dataclass(frozen=True)
+class _DroppingPaths:
+    """Makes the replacement of a drop path's `forward`."""
+
+    cls: type
+
+    def __call__(self, function: Any) -> Any:
+        subject = Subject(function, self.cls)
+        is_known = isinstance(function, FunctionType) and is_worth_trying(subject)
+        return drop_paths.forward_stand_in(subject, rebind(function)) if is_known else rebind(function)
 
 
 class Method(NamedTuple):
@@ -74,61 +83,37 @@ class Method(NamedTuple):
     opened: Callable[[Any], Any] | None = None  # makes the twin that `fusion.opened` looks for
 
 
+Overlay = Callable[[type, list[Method]], list[Method]]  # from a class and the methods that `patch` would replace
 Find = Callable[[type, Variant], list[Method]]  # `replaced_methods`, perhaps behind a cache
 
 
-def methods_of(cls: type) -> Iterator[tuple[type, str, FunctionType]]:
-    """Those that can run: an overridden one counts only if a method before it mentions `super` and its name."""
-    defined: set[str] = set()
-    handed_up: set[str] = set()
-    for owner in cls.__mro__:
-        if owner in (nn.Module, object):
-            continue
-        for name, value in vars(owner).items():
-            function = value.__func__ if isinstance(value, staticmethod) else value
-            is_special = name.startswith("__") and name.endswith("__") and name != "__call__"
-            if isinstance(function, FunctionType) and not is_special and (name not in defined or name in handed_up):
-                yield owner, name, function
-        defined |= vars(owner).keys()
-        for value in vars(owner).values():
-            if "super" in (names := names_in(value)):
-                handed_up |= names
+@functools.lru_cache(maxsize=4096)
+def _own_forwards(cls: type) -> list[Subject]:
+    """Those of the class's `forward`s that may be drop paths."""
+    subjects = (Subject(function, cls) for _, name, function in methods_of(cls) if name == "forward")
+    return list(filter(is_worth_trying, subjects))
 
 
-def functions_in(member: Any) -> list[FunctionType]:
-    """Those behind any kind of member of a class."""
-    parts = [member, *(getattr(member, name, None) for name in _FUNCTION_FIELDS if isinstance(member, _DESCRIPTORS))]
-    return [each for each in parts if isinstance(each, FunctionType)]
-
-
-def names_in(function: Any) -> set[str]:
-    """The names in a function, beneath its decorators."""
-    inner = inspect.unwrap(function) if isinstance(function, FunctionType) else None
-    return bytecode.names(inner.__code__) if isinstance(inner, FunctionType) else set()
-
-
-def reached_from_forward(cls: type) -> set[str]:
-    """The names that a call of the module may come to mention."""
-    mentions = [(name, names_in(function)) for _, name, function in methods_of(cls)]
-    reached: set[str] = set()
-    more = {"forward", "__call__"}
-    while more:
-        reached |= more
-        more = {each for name, names in mentions if name in more for each in names} - reached
-    return reached
+def is_drop_path(module: nn.Module, cls: type) -> bool:
+    """`cls` is the class that the module was made with."""
+    return any(is_drop_path_forward(subject, module) for subject in _own_forwards(cls))
 
 
 def replaced_methods(cls: type, variant: Variant) -> list[Method]:
     found = []
     allowed = reached_from_forward(cls) if variant.format_1 else None
     for owner, name, function in methods_of(cls):
-        if name == "forward" and variant.role and (variant.role != DROP_PATH or drop_paths.is_drop_path(function)):
+        if name == "forward" and variant.role in _FORWARD_OF_ROLE:
             found.append(Method(owner, name, frozenset([variant.role]), _FORWARD_OF_ROLE[variant.role]))
+        elif variant.role == DROP_PATH and Subject(function, cls) in _own_forwards(cls):
+            found.append(Method(owner, name, frozenset([DROP_PATH]), _DroppingPaths(cls)))
         elif allowed is None or name in allowed:
-            kinds, is_switched = reach(function), variant.sampling and switches.turned_on(function) is not function
-            if kinds or is_switched or calls_our_dropout(function):
-                found.append(Method(owner, name, kinds, _sampling if variant.sampling else rebind))
-    return found if variant.parts is None or variant.role else _with_fusions(cls, variant.parts, found)
+            kinds = reach(function)
+            if (kinds - {DROP_PATH} if variant.format_1 else kinds) or calls_our_dropout(function):
+                found.append(Method(owner, name, kinds, rebind))
+    if variant.parts is not None and not variant.role:
+        found = _with_fusions(cls, variant.parts, found)
+    return found if variant.overlay is None else variant.overlay(cls, found)
 
 
 def _with_fusions(cls: type, parts: Parts, unfused: list[Method]) -> list[Method]:
@@ -156,7 +141,3 @@ def _with_fusions(cls: type, parts: Parts, unfused: list[Method]) -> list[Method
 def _fused_in_sequence(function: FunctionType, parts: Parts) -> frozenset[str]:
     is_fused = is_stock_forward(function, "Sequential") and parts == SEQUENCE_TO_FUSE
     return frozenset([chains.ACTIVATION_NOTE] if is_fused else ())
-
-
-def has_drop_path(cls: type) -> bool:
-    return any(name == "forward" and drop_paths.is_drop_path(function) for _, name, function in methods_of(cls))

@@ -7,20 +7,20 @@ from typing import Any
 
 from torch import jit, nn
 
+from maskless.torch._fusion.parts import parts_of
 from maskless.torch._patch import lora
 from maskless.torch._patch.classes import own_class, patch_of, set_patch
 from maskless.torch._patch.methods import (
-    DROP_PATH,
     LORA_DROPOUT,
     LORA_LINEAR,
     Find,
     Variant,
-    has_drop_path,
+    is_drop_path,
     replaced_methods,
 )
-from maskless.torch._patch.parts import parts_of
 from maskless.torch._patch.report import PatchReport, describe
 from maskless.torch._runtime.checks import check_model
+from maskless.torch._sites.catalogue import DROP_PATH
 
 
 def adapter_roles(layer: nn.Module) -> list[tuple[nn.Module, str]]:
@@ -37,7 +37,8 @@ def _replacements(module: nn.Module) -> list[tuple[Any, Any]]:
     if patch is None:
         return []
     before = {id(owner): layer for layer, owner in itertools.pairwise(order)}
-    return [(getattr(each.owner, each.name), getattr(before[id(each.owner)], each.name)) for each in patch.methods]
+    pairs = [(getattr(each.owner, each.name), getattr(before[id(each.owner)], each.name)) for each in patch.methods]
+    return [pair for pair in pairs if callable(pair[0])]
 
 
 def patch_module(module: nn.Module, variant: Variant | None, find: Find = replaced_methods) -> None:
@@ -61,10 +62,10 @@ def patch(model: nn.Module, *, fuse: bool = True) -> PatchReport:
     if not isinstance(fuse, bool):
         raise TypeError(f"fuse must be True or False, got {fuse!r}")
     roles = {id(module): role for layer in model.modules() for module, role in adapter_roles(layer)}
-    find, is_drop_path = functools.cache(replaced_methods), functools.cache(has_drop_path)
+    find = functools.cache(replaced_methods)
     for module in model.modules():
         cls = own_class(module)
-        role = DROP_PATH if is_drop_path(cls) else roles.get(id(module), "")
+        role = DROP_PATH if is_drop_path(module, cls) else roles.get(id(module), "")
         adapters = [each for each, its_role in adapter_roles(module) if its_role == LORA_LINEAR]
         is_fused = fuse and not role and not isinstance(module, jit.ScriptModule)
         patch_module(module, Variant(role, parts=parts_of(module, cls, adapters) if is_fused else None), find)

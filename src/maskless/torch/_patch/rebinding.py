@@ -9,31 +9,35 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from types import BuiltinFunctionType, CellType, FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from maskless.torch import _stand_ins
+from maskless.torch._code import bytecode
+from maskless.torch._code.bytecode import Reference
+from maskless.torch._code.source import copy_of
 from maskless.torch._functional import dropout_of_checked
 from maskless.torch._internals import UNTRACEABLE_CHECK
-from maskless.torch._patch import bytecode, chains, huggingface, switches
-from maskless.torch._patch.bytecode import Reference
+from maskless.torch._patch import drop_paths, huggingface
 from maskless.torch._patch.live import live_function
-from maskless.torch._patch.reach import MULTI_HEAD, is_stock_forward, kind_of, reach, torch_name, used_by
-from maskless.torch._patch.source import copy_of, edited
 from maskless.torch._runtime import sites
+from maskless.torch._sites.catalogue import DROP_PATH, MULTI_HEAD, is_stock_forward, torch_name
+from maskless.torch._sites.reach import is_registry, kind_of, may_stand_in, reach, replaceable_defaults, used_by
 
 _PREFIX = "_maskless_"
-FUSED, SAMPLING = "fused", "sampling"
-_EDITS: dict[str, Callable[[Any], Any]] = {
-    FUSED: functools.partial(edited, edit=functools.partial(chains.fuse, parts=())),
-    SAMPLING: switches.turned_on,
-}
 _USUAL_TYPES = (torch.Tensor, torch.nn.Parameter, type(None), bool, int, float)
 
 
-def rebind(function: Any, edit: str = "") -> Any:
+class HelperEdit(NamedTuple):
+    """A change to each helper that reaches dropout, made before it is rebound."""
+
+    name: str  # it ends the names of the new globals, which keeps them apart from those of other edits
+    apply: Callable[[FunctionType], FunctionType]
+
+
+def rebind(function: Any, edit: HelperEdit | None = None) -> Any:
     """What to call in place of `function`: itself, if it reaches no dropout. `edit` applies to its helpers."""
     if kind_of(function):
         return _stand_in(function)
@@ -44,9 +48,9 @@ def rebind(function: Any, edit: str = "") -> Any:
     return _dropout_forward(function) if is_stock_forward(function, "Dropout") else _copy(function, {}, edit)
 
 
-def _edit_and_rebind(helper: Any, edit: str) -> Any:
+def _edit_and_rebind(helper: Any, edit: HelperEdit) -> Any:
     is_models = isinstance(helper, FunctionType) and not kind_of(helper) and reach(helper)
-    return rebind(_EDITS[edit](helper) if is_models else helper, edit)
+    return rebind(edit.apply(helper) if is_models else helper, edit)
 
 
 def _dropout_forward(stock: FunctionType) -> Callable[..., Any]:
@@ -65,6 +69,8 @@ def _dropout_forward(stock: FunctionType) -> Callable[..., Any]:
 @functools.cache
 def _stand_in(own: Any) -> Callable[..., Any]:
     name = torch_name(own)
+    if kind_of(own) == DROP_PATH:
+        return drop_paths.function_stand_in(own)
     if name == MULTI_HEAD:
         return _multi_head_attention(own)
     if name == "scaled_dot_product_attention":
@@ -100,15 +106,15 @@ def _multi_head_attention(own: FunctionType) -> Callable[..., Any]:
         if is_ours and sites.is_keying():
             return sites.run_with_heads(given["num_heads"], copy, *args, **kwargs)
         if drops and not is_ours:
-            sites.refuse("it gets a tensor subclass")
+            sites.refuse("it gets a tensor subclass", "Give it plain tensors, or set the rate to 0")
         return (copy if is_ours else own)(*args, **kwargs)
 
     return stand_in
 
 
-def _copy(function: FunctionType, new_names: dict[Reference, str], edit: str = "") -> FunctionType:
+def _copy(function: FunctionType, new_names: dict[Reference, str], edit: HelperEdit | None = None) -> FunctionType:
     enclosed = defaultdict(list)
-    for reference, found in used_by(function):
+    for reference, found in used_by(function).items():
         if not reach(found):
             continue
         if reference.is_global:
@@ -117,23 +123,26 @@ def _copy(function: FunctionType, new_names: dict[Reference, str], edit: str = "
             enclosed[reference.path[0]].append(reference.path[1:])
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     closure = tuple(_rebind_cell(function, name, cell, enclosed[name], edit) for name, cell in cells)
-    copy = copy_of(function, bytecode.redirect(function.__code__, new_names), closure)
-    copy.__defaults__ = function.__defaults__ and tuple(map(rebind, function.__defaults__))
-    copy.__kwdefaults__ = {name: rebind(value) for name, value in (function.__kwdefaults__ or {}).items()} or None
+    code = bytecode.redirect(function.__code__, new_names, functools.partial(may_stand_in, function))
+    copy, new = copy_of(function, code, closure), {id(each): rebind(each) for each in replaceable_defaults(function)}
+    copy.__defaults__ = function.__defaults__ and tuple(new.get(id(each), each) for each in function.__defaults__)
+    copy.__kwdefaults__ = {
+        name: new.get(id(each), each) for name, each in (function.__kwdefaults__ or {}).items()
+    } or None
     return copy
 
 
-def _define_global(scope: dict[str, Any], reference: Reference, found: Any, edit: str) -> str:
+def _define_global(scope: dict[str, Any], reference: Reference, found: Any, edit: HelperEdit | None) -> str:
     """Put an object in `scope` from which the reference's other parts lead to a stand-in, and give its name."""
-    path, is_registry = reference.path, huggingface.is_registry(found)
+    path, is_looked_up = reference.path, is_registry(found)
     name, replace = _PREFIX + "__".join(path), rebind
     if edit and not kind_of(found):
-        name, replace = f"{name}__{edit}", functools.partial(_edit_and_rebind, edit=edit)
+        name, replace = f"{name}__{edit.name}", functools.partial(_edit_and_rebind, edit=edit)
     if name not in scope:
-        if is_registry and path[-1] == "get_interface":
+        if is_looked_up and path[-1] == "get_interface":
             path = path[:-1]
         resolve = eval(f"lambda: {'.'.join(path)}", scope)  # real code, so that Dynamo guards on the real name
-        value: Any = huggingface.RegistryStandIn(resolve, replace) if is_registry else live_function(resolve, replace)
+        value: Any = huggingface.RegistryStandIn(resolve, replace) if is_looked_up else live_function(resolve, replace)
         for step in reversed(path[1:]):
             value = SimpleNamespace(**{step: value})
         scope[name] = value
@@ -141,7 +150,7 @@ def _define_global(scope: dict[str, Any], reference: Reference, found: Any, edit
 
 
 def _rebind_cell(
-    function: FunctionType, name: str, cell: CellType, paths: list[tuple[str, ...]], edit: str
+    function: FunctionType, name: str, cell: CellType, paths: list[tuple[str, ...]], edit: HelperEdit | None
 ) -> CellType:
     if not paths:
         return cell
@@ -150,7 +159,7 @@ def _rebind_cell(
     if () not in paths:
         return CellType(_ModuleStandIn(resolve, paths))
     # Decorators read their function's `__code__` and attributes, which only a copy has.
-    uses = [reference for reference in bytecode.references(function.__code__) if reference.path[0] == name]
+    uses = [load.reference for load in bytecode.loads(function.__code__) if load.reference.path[0] == name]
     is_inspected = any(len(reference.path) > 1 for reference in uses) and resolve() is not function
     replace = functools.partial(rebind, edit=edit)
     return CellType(replace(resolve()) if is_inspected else live_function(resolve, replace))

@@ -18,6 +18,7 @@ from maskless._ops.plan import MOST_PLANS
 from maskless.torch._internals import FLOAT32_UNDER_AUTOCAST, plain_layouts
 from maskless.torch._runtime import sites
 from maskless.torch._runtime.triton import triton_trouble
+from maskless.torch._warnings import MasklessWarning
 
 FLOAT_DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
 _Value = TypeVar("_Value")
@@ -49,11 +50,13 @@ def obstacle(x: Tensor) -> str:
         return "a nested tensor" if x.is_nested else f"a tensor of layout {x.layout}"
     if x.dtype not in FLOAT_DTYPES:
         return f"a tensor of dtype {x.dtype}"
-    if x.is_cpu or x.is_meta:
-        return ""
-    if not x.is_cuda:
-        return f"a tensor on {x.device.type}"
-    trouble = triton_trouble(x.device.index or 0)
+    return "" if x.is_cpu else device_obstacle(x.device)
+
+
+def device_obstacle(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "" if device.type in ("cpu", "meta") else f"a tensor on {device.type}"
+    trouble = triton_trouble(device.index or 0)
     return f"a tensor on cuda, where {trouble}" if trouble else ""
 
 
@@ -112,11 +115,11 @@ def check_optional(x: Tensor, residual: Any = None, **rows: Any) -> None:
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=4)
+    warnings.warn(message, MasklessWarning, stacklevel=4)
 
 
 def warn_left_to_torch(reason: str) -> None:
-    sites.refuse(f"it drops {reason}")
+    sites.refuse(f"it drops {reason}", "Drop a plain float tensor there, or set the rate to 0")
     if not torch.compiler.is_compiling():
         _warn_once(f"maskless leaves dropout on {reason} to torch")
 

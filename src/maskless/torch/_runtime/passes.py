@@ -2,6 +2,9 @@
 
 A checkpoint restores the default generator before it recomputes. During a keyed pass, the seed that the CPU's generator
 reports is therefore a cursor: it names the pass and its next draw. The generator's stream is not touched.
+
+Each GPU recomputes on a thread of its own, and those threads overwrite one another's cursor. So with several GPUs, a
+checkpointed draw is known by its stamp instead: the state of its own device's generator, which it then moves on.
 """
 
 import contextlib
@@ -10,23 +13,29 @@ import itertools
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from maskless.torch._internals import next_node_number, running_node_number, set_reported_seed
+from maskless.torch._internals import (
+    may_be_checkpointed,
+    next_node_number,
+    running_node_number,
+    set_reported_seed,
+    without_dispatch_modes,
+)
+from maskless.torch._runtime import generators
 
 MOST_PASSES = 1024
 UNBATCHED, NO_SAMPLES = -1, -2  # in place of a batch axis
 # In place of a module's id. A checkpoint that starts inside a method recomputes with no module around its draws.
 NO_MODULE, OTHER_MODULE = 0, 1
 _DRAW_BITS = 24
-_FIRST_NUMBER = 2**38 + secrets.randbits(
-    38
-)  # so that no user's seed, or other process's cursor, passes for one of ours
+# It is random so that no user's seed, or other process's cursor, passes for one of ours.
+_FIRST_NUMBER = 2**38 + secrets.randbits(38)
 
 
 class Site(NamedTuple):
@@ -38,6 +47,16 @@ class Site(NamedTuple):
     key: tuple[int, int] | None = None
     ids: np.ndarray | None = None
     block: int | None = None  # its number
+    stamp: int | None = None
+
+
+class Request(NamedTuple):
+    """A draw that is about to be made."""
+
+    module: int
+    device: torch.device
+    fits: Callable[[Site], bool]  # whether the tensor suits the ids of an earlier site
+    axis: int = NO_SAMPLES  # the one that compiled code was traced for
 
 
 @dataclass(eq=False)
@@ -47,8 +66,10 @@ class Block:
     key: tuple[int, int]
     ids: np.ndarray | None
     modules: dict[int, tuple[str, int]]  # by id: each one's name and batch axis
+    states: generators.States = field(default_factory=dict)  # where the generators stand unless someone else has drawn
     counts: Counter[int] = field(default_factory=Counter)
     has_compiled_sites: bool = False
+    has_unkeyed_sites: bool = False  # of other models, which draw their keys from the generators
     number: int = field(default_factory=itertools.count().__next__)
 
     def next_site(self, module: int) -> Site:
@@ -58,29 +79,55 @@ class Block:
         return Site(module, axis, name, (seed, int.from_bytes(digest[:8], "little")), self.ids, self.number)
 
 
+class _Thread:
+    """Stands for a thread, since the system gives a new thread the number of one that has ended."""
+
+    passes_disowned = 0
+    last_stamped: "tuple[_Pass, int] | None" = None  # the pass that it recomputed last, and `_plain_calls` then
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.thread = _Thread()
+
+
+_OWN = _PerThread()
+
+
 @dataclass(eq=False)
 class _Pass:
     """An outermost block. Those inside it add to its sites."""
 
     number: int
     own_seed: int
-    nodes: range  # the numbers of the autograd nodes that it made
-    opened_in: int | None  # the node that was running then
-    thread: int = field(default_factory=threading.get_ident)
+    opened_in: int | None  # the autograd node that was running then
+    thread: _Thread = field(default_factory=lambda: _OWN.thread)
+    nodes: range = range(0)  # the numbers of the autograd nodes that it made, while they can be no other thread's
     sites: list[Site] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
+    has_stamps: bool = False
+    stamps: dict[int, int] = field(default_factory=dict)  # the place that has each
+    was_seeded: bool = False
     forks: set[int] = field(default_factory=set)  # the places at which a restored generator went on with another draw
 
 
 PASSES: dict[int, _Pass] = {}  # the latest, by number. Reentrant checkpoints leave no graph that could own them
 _OPEN: list[_Pass] = []
+_OUTLIVED: set[int] = set()  # the cursors that were restored after their block, and met by an ordinary draw
 _lock = threading.RLock()
-_count = 0
+_numbers = itertools.count(_FIRST_NUMBER)
+_newest = _FIRST_NUMBER - 1
+_are_stamps_in_use, _plain_calls, keyed_draws = False, 0, 0
 
 
 def _cursor() -> tuple[int, int] | None:
     number, place = divmod(torch.initial_seed(), 1 << _DRAW_BITS)
-    return (number, place) if 0 <= number - _FIRST_NUMBER < _count else None
+    return (number, place) if _FIRST_NUMBER <= number <= _newest else None
+
+
+def _users_seed() -> int:
+    cursor = _cursor()
+    return torch.initial_seed() if cursor is None else PASSES[cursor[0]].own_seed if cursor[0] in PASSES else 0
 
 
 def _move_cursor(current: _Pass, place: int) -> None:
@@ -89,15 +136,28 @@ def _move_cursor(current: _Pass, place: int) -> None:
     set_reported_seed((current.number << _DRAW_BITS) + place)
 
 
+def _drop_cursor() -> None:
+    if _cursor() is not None:
+        _OUTLIVED.add(torch.initial_seed())
+        set_reported_seed(_users_seed())
+
+
+def is_undisturbed() -> bool:
+    """This is false once the open pass's generator has been seeded, or given a state from before the block."""
+    live, cursor = _live_pass(), _cursor()
+    return live is not None and cursor is not None and cursor[0] == live.number and not live.was_seeded
+
+
 @contextlib.contextmanager
 def opened(block: Block) -> Iterator[None]:
-    if not _lock.acquire(blocking=False):
+    live, in_backward = _live_pass(), running_node_number() is not None
+    if live is None and in_backward and (_cursor() is not None or _is_at_stamp()):
+        yield  # a checkpoint repeats this block, whose draws the outer one has recorded
+        return
+    # A device's thread runs backward for a thread that is waiting, and that may be inside a block.
+    if not in_backward and not _lock.acquire(blocking=False):
         raise RuntimeError("keyed is open on another thread. Its checkpoints and ours would share torch's generator")
     try:
-        live = _live_pass()
-        if live is None and running_node_number() is not None and _cursor() is not None:
-            yield  # a checkpoint repeats this block, whose draws the outer one has recorded
-            return
         with contextlib.nullcontext(live) if live else _new_pass() as current:
             _move_cursor(current, len(current.sites))
             current.blocks.append(block)
@@ -106,23 +166,26 @@ def opened(block: Block) -> Iterator[None]:
             finally:
                 current.blocks.remove(block)
     finally:
-        _lock.release()
+        if not in_backward:
+            _lock.release()
 
 
 @contextlib.contextmanager
 def _new_pass() -> Iterator[_Pass]:
-    global _count
-    current = _Pass(
-        _FIRST_NUMBER + _count, torch.initial_seed(), range(next_node_number(), 2**63), running_node_number()
-    )
-    _count += 1
+    global _newest
+    current, first_node = _Pass(next(_numbers), _users_seed(), running_node_number()), next_node_number()
+    _newest = max(_newest, current.number)
+    if current.opened_in is None:
+        current.nodes = range(first_node, 2**63)
+        # A block inside a checkpoint is opened again, and makes its keys anew.
+        current.has_stamps = not may_be_checkpointed() and len(generators.accelerators()) > 1
     PASSES[current.number] = current
     _OPEN.append(current)
     try:
         yield current
     finally:
         _OPEN.remove(current)
-        current.nodes = range(current.nodes.start, next_node_number())
+        current.nodes = current.nodes[: next_node_number() - first_node]
         if _cursor() is not None:
             set_reported_seed(current.own_seed)
         if len(PASSES) > MOST_PASSES:
@@ -131,23 +194,43 @@ def _new_pass() -> Iterator[_Pass]:
 
 def _live_pass() -> _Pass | None:
     """The one that is open, unless this is a backward pass inside it."""
-    return next((each for each in _OPEN if running_node_number() == each.opened_in), None)
+    if not _OPEN:
+        return None
+    node = running_node_number()
+    return next(
+        (each for each in _OPEN if node == each.opened_in and (node is None or each.thread is _OWN.thread)), None
+    )
 
 
 def _pass_being_recomputed() -> _Pass | None:
     node = running_node_number()
     if node is None:
         return None
-    earlier = (each for each in reversed(list(PASSES.values())) if each.nodes.start <= node)
+    earlier = (each for each in reversed(list(PASSES.values())) if each.nodes and each.nodes.start <= node)
     return latest if (latest := next(earlier, None)) and node in latest.nodes else None
+
+
+def _disown_nodes() -> None:
+    """Each thread numbers its nodes from 0. Once this one drops without a key, others' numbers may also be its own."""
+    thread = _OWN.thread
+    for each in itertools.takewhile(lambda each: each.number > thread.passes_disowned, reversed(list(PASSES.values()))):
+        if each.thread is not thread:
+            each.nodes = range(0)
+    thread.passes_disowned = _newest
 
 
 def is_keying() -> bool:
     """Whether a draw now may be a keyed one, or repeat one."""
-    return _cursor() is not None or bool(_live_pass() or _pass_being_recomputed())
+    global _plain_calls
+    if _cursor() is not None or _live_pass() or _pass_being_recomputed() or _is_at_stamp():
+        return True
+    _plain_calls += running_node_number() is None
+    if _OWN.thread.passes_disowned != _newest:
+        _disown_nodes()
+    return False
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> bool:
     """Dynamo reads a module's attribute again before each call of compiled code, which is how it guards on this."""
     if name == "IS_KEYING":
         return bool(PASSES) and is_keying()
@@ -160,17 +243,64 @@ def blocks_of(module: int) -> list[Block]:
     return [] if live is None else [each for each in reversed(live.blocks) if module in each.modules]
 
 
+def _stamp_of(device: torch.device) -> int:
+    return hash((device, generators.state_of(device)))
+
+
+def _stamped(device: torch.device) -> tuple[_Pass, int] | None:
+    """The pass and the place that the device's generator points at.
+
+    Seeding repeats stamps. So they count only in a pass that something else points at too: the running node, a
+    recomputation around this one, or the cursor.
+    """
+    if not _are_stamps_in_use or device.type == "cpu":
+        return None
+    last, plain_calls = _OWN.thread.last_stamped or (None, 0)
+    around = last if running_node_number() is not None and plain_calls == _plain_calls else None
+    stamp, passes = _stamp_of(device), (_pass_being_recomputed(), around, _at_cursor()[0])
+    return next(((each, each.stamps[stamp]) for each in passes if each and stamp in each.stamps), None)
+
+
+def _is_at_stamp() -> bool:
+    is_possible = _are_stamps_in_use and running_node_number() is not None
+    return is_possible and _stamped(generators.current_accelerator()) is not None
+
+
+def _move_device_on(device: torch.device) -> None:
+    before = generators.state_of(device)
+    with without_dispatch_modes():
+        torch.empty(1, device=device).uniform_()
+    for block in (block for each in _OPEN for block in each.blocks if block.states.get(device) == before):
+        block.states[device] = generators.state_of(device)
+
+
 def _at_cursor() -> tuple[_Pass | None, int, Site | None]:
     number, place = _cursor() or (0, 0)
     found = PASSES.get(number)
     return found, place, found.sites[place] if found and place < len(found.sites) else None
 
 
-def name_of(module: int) -> str | None:
-    """If the module is a keyed one of the pass that is running or being recomputed."""
+def _restored(device: torch.device) -> tuple[_Pass | None, int, Site | None]:
+    """The pass, the place and the site that the generators point at."""
+    if stamped := _stamped(device):
+        return *stamped, stamped[0].sites[stamped[1]]
+    earlier, place, site = _at_cursor()
+    return (earlier, place, site) if site is None or site.stamp is None else (None, 0, None)
+
+
+def _repeated(earlier: _Pass, place: int, device: torch.device) -> Site:
+    _move_cursor(earlier, place + 1)
+    if earlier.sites[place].stamp is not None:
+        _OWN.thread.last_stamped = earlier, _plain_calls
+        _move_device_on(device)
+    return earlier.sites[place]
+
+
+def name_of(module: int, device: torch.device) -> str | None:
+    """The module's name, if it is a keyed one of the pass that is running or being recomputed."""
     if _live_pass():
         return next((block.modules[module][0] for block in blocks_of(module)), None)
-    site = _at_cursor()[2]
+    site = _restored(device)[2]
     return site.name if site and site.key and module in (site.module, NO_MODULE) else None
 
 
@@ -178,41 +308,55 @@ def label(name: str) -> str:
     return f"the dropout in {name or 'the model itself'}"
 
 
-def next_site(module: int, axis: int = NO_SAMPLES) -> Site:
-    """For a draw in this module. If that is no keyed model's, the site has no key, and this axis."""
-    live, block, unkeyed = _live_pass(), next(iter(blocks_of(module)), None), Site(module, axis)
+def next_site(request: Request) -> Site:
+    """If the module is no keyed model's, the site has no key."""
+    global keyed_draws, _are_stamps_in_use
+    module, device = request.module, request.device
+    live, block, unkeyed = _live_pass(), next(iter(blocks_of(module)), None), Site(module, request.axis)
     if live is None and running_node_number() is not None:
-        return _recomputed_site(unkeyed)
-    if live is not None and live.thread != threading.get_ident():
+        return _recomputed_site(request)
+    if live is not None and live.thread is not _OWN.thread:
         if block is not None:
             name = label(block.modules[module][0])
             raise RuntimeError(f"{name} runs on another thread than the one that entered keyed")
         return unkeyed
     if live is not None and module == NO_MODULE:
         raise RuntimeError("inside keyed, a call outside the patched modules needs an rng. Is the model patched?")
-    earlier, place, site = _at_cursor()
+    keyed_draws += 1
+    earlier, place, site = _restored(device)
     if earlier is not None and site is not None:  # the user has restored the generator
-        if site.module == module and (live is None or site.block == (block and block.number)):
-            _move_cursor(earlier, place + 1)
-            return site
-        earlier.forks.add(place)
+        if site.module == module and (request.fits(site) if live is None else site.block == (block and block.number)):
+            return _repeated(earlier, place, device)
+        if live is not None and site.stamp is None:
+            earlier.forks.add(place)
     if live is None:
+        _drop_cursor()
         return unkeyed
-    live.sites.append(block.next_site(module) if block else unkeyed)
-    _move_cursor(live, len(live.sites))
-    return live.sites[-1]
+    live.was_seeded |= earlier is not live
+    site = block.next_site(module) if block else unkeyed
+    for each in () if block else live.blocks:
+        each.has_unkeyed_sites = True
+    if live.has_stamps and device.type != "cpu" and may_be_checkpointed():
+        site, _are_stamps_in_use = site._replace(stamp=(stamp := _stamp_of(device))), True
+        live.stamps[stamp] = len(live.sites)
+    live.sites.append(site)
+    return _repeated(live, len(live.sites) - 1, device)
 
 
-def _recomputed_site(unkeyed: Site) -> Site:
-    module, (earlier, place, site) = unkeyed.module, _at_cursor()
-    if earlier is None and _cursor() is not None:
+def _recomputed_site(request: Request) -> Site:
+    module, unkeyed = request.module, Site(request.module, request.axis)
+    (earlier, place, site), recomputed = _restored(request.device), _pass_being_recomputed()
+    was_ordinary = torch.initial_seed() in _OUTLIVED and (earlier is None or earlier is not recomputed)
+    if was_ordinary and (site is None or (site.stamp is None and not (site.module == module and request.fits(site)))):
+        _drop_cursor()  # as the first run did
+        return unkeyed
+    if (cursor := _cursor()) is not None and cursor[0] not in PASSES:
         raise RuntimeError(f"a checkpoint recomputes a keyed pass that is not among the last {MOST_PASSES}")
     if earlier is not None and site is not None and place not in earlier.forks:
         is_same = module in (site.module, NO_MODULE, OTHER_MODULE) or site.module == OTHER_MODULE
         if is_same and (site.key or site.axis == unkeyed.axis):
-            _move_cursor(earlier, place + 1)
-            return site
-    sites = [site for each in (_pass_being_recomputed(), earlier) if each for site in each.sites]
+            return _repeated(earlier, place, request.device)
+    sites = [site for each in (recomputed, earlier) if each for site in each.sites]
     name = next((each.name for each in sites if module in (each.module, NO_MODULE, OTHER_MODULE)), None)
     if earlier is None and name is None:
         return unkeyed

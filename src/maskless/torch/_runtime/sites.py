@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,14 +14,18 @@ from torch.compiler import is_dynamo_compiling
 from maskless._core.mask import Draw, Where
 from maskless._front.samples import key_table, padded_where, sample_where
 from maskless.torch._internals import is_vmapping, runs_while_tracing, with_side_effects
-from maskless.torch._runtime import passes
+from maskless.torch._runtime import generators, passes
 from maskless.torch._runtime.composed import LIBRARY
 from maskless.torch._runtime.keys import BySample, Chosen, draw_key, key_tensor
-from maskless.torch._runtime.passes import NO_MODULE, NO_SAMPLES, OTHER_MODULE, PASSES, UNBATCHED, Site, label
+from maskless.torch._runtime.passes import NO_MODULE, NO_SAMPLES, OTHER_MODULE, PASSES, UNBATCHED, Request, Site, label
+from maskless.torch._warnings import MasklessWarning
 
 ATTRIBUTE = "_maskless_site"
 _CPU = torch.device("cpu")
 _OCCURRENCES = itertools.count()
+_CAPTURED = (
+    "a CUDA graph that is captured inside keyed repeats this block's masks on every replay, whatever the key then"
+)
 
 
 class Mark(NamedTuple):
@@ -79,12 +84,12 @@ def merged_heads() -> int:
     return _OWN.running.heads
 
 
-def is_keyed_here() -> bool:
+def is_keyed_here(device: torch.device) -> bool:
     """Whether the running module is one of a keyed model's."""
     if not is_keying():
         return False
     module = _OWN.running.module
-    return _has_mark(module) if is_dynamo_compiling() else passes.name_of(_id_of(module)) is not None
+    return _has_mark(module) if is_dynamo_compiling() else passes.name_of(_id_of(module), device) is not None
 
 
 def _has_mark(module: Any) -> bool:
@@ -95,11 +100,13 @@ def _id_of(module: Any) -> int:
     return NO_MODULE if module is None else id(module)
 
 
-def refuse(reason: str) -> None:
+def refuse(reason: str, cure: str) -> None:
     """Call before torch draws a mask in our place."""
-    if is_keyed_here():
-        name = "a compiled module" if is_dynamo_compiling() else passes.name_of(_id_of(_OWN.running.module))
-        raise RuntimeError(f"keyed cannot choose the mask of {label(name or '')}, which is left to torch: {reason}")
+    if is_keyed_here(_CPU):
+        name = "a compiled module" if is_dynamo_compiling() else passes.name_of(_id_of(_OWN.running.module), _CPU)
+        raise RuntimeError(
+            f"keyed cannot choose the mask of {label(name or '')}, which is left to torch: {reason}. {cure}"
+        )
 
 
 def _axis_of(axis: int, where: Where, inner_axes: int) -> int:
@@ -122,7 +129,9 @@ def _where_of(shape: Sequence[int], where: Where, axis: int, inner_axes: int, co
 def _misfit(site: Site, reason: object) -> ValueError:
     return ValueError(
         f"{label(site.name)} does not fit the ids: {reason}. If it has no batch axis, list it in unbatched. "
-        "A model that folds the batch and another axis into one can be keyed only without ids"
+        "A model that folds the batch and another axis into one can be keyed only without ids. Each micro-batch "
+        "on each rank then needs a key of its own, such as Key(seed, (step * micro_steps + micro_step) * ranks + "
+        "rank), or they will all get the same masks"
     )
 
 
@@ -131,30 +140,40 @@ def _key_of(site: Site, axis: int) -> Any:
     return site.key if axis < 0 or site.ids is None else torch.from_numpy(key_table(site.key, site.ids, axis))
 
 
-def placed(shape: Sequence[int], draw: Draw, rng: Any, inner_axes: int = 0) -> tuple[Draw, Any]:
+def placed(shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inner_axes: int = 0) -> tuple[Draw, Any]:
     """The draw and the `rng` to go on with. A call that has ids of its own keeps them."""
     has_ids, module = type(rng) is BySample, _OWN.running.module
     if (rng.rng if has_ids else rng) is not None:
         return draw, rng
     find = _traced_key if is_dynamo_compiling() else _eager_key
-    where, key = find(module, shape, draw.where, inner_axes, has_ids)
+    where, key = find(module, shape, device, draw.where, inner_axes, has_ids)
     if key is None:
         return draw, rng
     return Draw(None, draw.p, draw.scale, where), BySample(Chosen(key), rng.ids) if has_ids else Chosen(key)
 
 
-def _eager_key(module: Any, shape: Sequence[int], where: Where, inner_axes: int, has_ids: bool) -> tuple[Where, Any]:
-    site = passes.next_site(_id_of(module))
+def _eager_key(
+    module: Any, shape: Sequence[int], device: torch.device, where: Where, inner_axes: int, has_ids: bool
+) -> tuple[Where, Any]:
+    def axis_for(site: Site) -> int:
+        return NO_SAMPLES if has_ids else _axis_of(site.axis, where, inner_axes)
+
+    def fits(site: Site) -> bool:
+        axis = axis_for(site)
+        return axis < 0 or site.ids is None or tuple(shape[axis : axis + 1]) == (len(site.ids),)
+
+    site = passes.next_site(Request(_id_of(module), device, fits))
     if site.key is None:
         return where, None
     if is_vmapping():
         raise RuntimeError(f"keyed cannot choose the mask of {label(site.name)} under vmap")
-    axis = NO_SAMPLES if has_ids else _axis_of(site.axis, where, inner_axes)
+    if device.type == "cuda" and generators.is_capturing():
+        warnings.warn(_CAPTURED, MasklessWarning, stacklevel=1)
+    axis = axis_for(site)
     try:
-        where = _where_of(shape, where, axis, inner_axes, 0 if site.ids is None else len(site.ids))
+        return _where_of(shape, where, axis, inner_axes, 0 if site.ids is None else len(site.ids)), _key_of(site, axis)
     except ValueError as error:
         raise _misfit(site, error) from None
-    return where, _key_of(site, axis)
 
 
 @runs_while_tracing
@@ -163,37 +182,45 @@ def _occurrence() -> int:
     return next(_OCCURRENCES)
 
 
-def _traced_key(module: Any, shape: Sequence[int], where: Where, inner_axes: int, has_ids: bool) -> tuple[Where, Any]:
+def _traced_key(
+    module: Any, shape: Sequence[int], device: torch.device, where: Where, inner_axes: int, has_ids: bool
+) -> tuple[Where, Any]:
     if _has_mark(module):
         mark, given_axis = getattr(module, ATTRIBUTE)
     else:
         mark, given_axis = torch.full((), NO_MODULE if module is None else OTHER_MODULE, device=_CPU), NO_SAMPLES
     axis = NO_SAMPLES if has_ids else _axis_of(given_axis, where, inner_axes)
     where, count = _where_of(shape, where, axis, inner_axes), shape[axis] if axis >= 0 else 0
-    return where, torch.ops.maskless.site_key(mark, given_axis, axis, count, _occurrence())
+    return where, torch.ops.maskless.site_key(mark, device, given_axis, axis, count, _occurrence())
 
 
-def _site_key(mark: Tensor, given_axis: int, axis: int, count: int, occurrence: int) -> Any:
+def _site_key(mark: Tensor, device: torch.device, given_axis: int, axis: int, count: int, occurrence: int) -> Any:
     module = int(mark)
-    site = passes.next_site(module, given_axis)
+
+    def fits(site: Site) -> bool:
+        return site.axis == given_axis and (axis < 0 or site.ids is None or len(site.ids) == count)
+
+    site = passes.next_site(Request(module, device, fits, given_axis))
     if site.key is None:  # it may have been keyed earlier, and now run in another model's block
         site = site._replace(key=draw_key(None, mark, plain=True), ids=np.arange(count))
     for block in passes.blocks_of(module):
         block.has_compiled_sites = True
     if site.axis != given_axis:
         raise RuntimeError(f"{label(site.name)} is recomputed in compiled code that was not traced for its keyed pass")
-    if axis >= 0 and site.ids is not None and len(site.ids) != count:
+    if site.ids is not None and not fits(site):
         raise _misfit(site, f"there are {len(site.ids)}, and axis {axis} has {count} entries")
     return key_tensor(_key_of(site, axis), _CPU)
 
 
-def _empty_site_key(mark: Tensor, given_axis: int, axis: int, count: int, occurrence: int) -> Tensor:
+def _empty_site_key(
+    mark: Tensor, device: torch.device, given_axis: int, axis: int, count: int, occurrence: int
+) -> Tensor:
     return mark.new_empty((2,) if axis < 0 else (*(1,) * axis, count, 3))
 
 
 # The tag makes a compiled checkpoint restore the generator, and with it the cursor, when it calls this again.
 LIBRARY.define(
-    "site_key(Tensor mark, int given_axis, int axis, SymInt count, int occurrence) -> Tensor",
+    "site_key(Tensor mark, Device device, int given_axis, int axis, SymInt count, int occurrence) -> Tensor",
     tags=(torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe),
 )
 LIBRARY.impl("site_key", _site_key, "CompositeExplicitAutograd")

@@ -49,7 +49,7 @@ def can_remember(tensors: Tensors) -> bool:
 
 
 def drop_and_remember(operation: Operation, x: Tensor, draw: Draw, is_held: bool = True) -> Tensor:
-    draw, rng = sites.placed(x.shape, draw, None) if sites.is_keying() else (draw, None)
+    draw, rng = sites.placed(x.shape, x.device, draw, None) if sites.is_keying() else (draw, None)
     recipe = _Recipe(operation, draw, Chosen(draw_key(rng, x, is_plain((x,)))))
     out = recipe.make(x)
     _SOURCES[out] = _Source(x, recipe, is_held, (version_of(x), version_of(out)), pack_hook())

@@ -3,15 +3,16 @@
 import dis
 import functools
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise, takewhile
 from types import CodeType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 # What follows a value that is compared, changed or used as a key, and so must be the very object.
 _NEEDS_IDENTITY = ("IS_OP", "COMPARE_OP", "CONTAINS_OP", "COPY", "BINARY_SUBSCR")
 _LASTING_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _STATEMENT_ENDS = ("STORE_", "POP_", "RETURN_")
 _MOST_NAMES = 128  # a global's index takes seven bits of one byte
 
@@ -21,6 +22,20 @@ class Reference(NamedTuple):
 
     is_global: bool
     path: tuple[str, ...]
+
+
+Use = Literal[
+    "called", "passed", "compared", "stored"
+]  # "stored" is in an object or a global, and so outlasts the call
+
+
+class Load(NamedTuple):
+    """One place where code uses a reference."""
+
+    offset: int
+    reference: Reference
+    use: Use
+    asks_for_one_element: bool  # as in `torch.rand([])`
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
@@ -53,39 +68,58 @@ def tests_identity(code: CodeType) -> bool:
     )
 
 
-def _may_be_replaced(before: str, loads: list[dis.Instruction], after: list[str]) -> bool:
-    """A stand-in may be called or passed on, but not be compared, nor end up in a module that is then pickled."""
+def _use_of(before: str, loads: list[dis.Instruction], after: list[str]) -> Use:
     # A callee has a NULL beside it. Which instruction pushes that depends on the version of Python.
     pushes_null = any(each.opname == "LOAD_METHOD" or "NULL" in each.argrepr for each in loads)
     if pushes_null or (after[0] if sys.version_info >= (3, 13) else before) == "PUSH_NULL":
-        return True
-    end = next((name for name in after if name.startswith(_STATEMENT_ENDS)), "")
+        return "called"
     use = next((name for name in after if not name.startswith("LOAD_FAST")), "")
     is_indexed = after[0] != use == "BINARY_SUBSCR"  # as a registry is
-    return end not in _LASTING_STORES and (is_indexed or use not in _NEEDS_IDENTITY)
+    if use in _NEEDS_IDENTITY and not is_indexed:
+        return "compared"
+    end = next((name for name in after if name.startswith(_STATEMENT_ENDS)), "")
+    return "stored" if end in _LASTING_STORES else "passed"
 
 
-def _loads(code: CodeType) -> Iterator[tuple[int, Reference, bool]]:
-    """Each one's offset and name, and whether a stand-in would do there."""
-    instructions = _instructions(code)
+def _starts_with_one_element(after: list[dis.Instruction]) -> bool:
+    """Whether a call's first argument is the shape of a single number."""
+    first, second = [*(each for each in after if each.opname != "PUSH_NULL"), after[0], after[0]][:2]
+    if first.opname == "BUILD_LIST":  # a longer list, and starred arguments, also start empty
+        place = first.positions
+        return place is not None and (place.col_offset or 0) + len("[]") == place.end_col_offset
+    is_last = second.opname in ("PRECALL", "CALL")
+    return first.opname in _CONSTANT_LOADS and (first.argval in ((), (1,)) or (first.argval == 1 and is_last))
+
+
+@functools.lru_cache(maxsize=4096)
+def _own_loads(code: CodeType) -> list[Load]:
+    instructions, found = _instructions(code), []
     operations = [each.opname for each in instructions]
     for place, load in enumerate(instructions):
         is_global, is_enclosed = load.opname == "LOAD_GLOBAL", load.argval in code.co_freevars
         if load.opname == "STORE_DEREF" and is_enclosed:
-            yield load.offset, Reference(False, (load.argval,)), False
+            found.append(Load(load.offset, Reference(False, (load.argval,)), "stored", False))
         elif is_global or (load.opname == "LOAD_DEREF" and is_enclosed):
-            loads = [load, *takewhile(lambda each: each.opname in _ATTRIBUTE_LOADS, instructions[place + 1 :])]
-            is_free = _may_be_replaced(operations[place - 1], loads, operations[place + len(loads) :])
-            yield load.offset, Reference(is_global, tuple(each.argval for each in loads)), is_free
+            chain = [load, *takewhile(lambda each: each.opname in _ATTRIBUTE_LOADS, instructions[place + 1 :])]
+            reference, end = Reference(is_global, tuple(each.argval for each in chain)), place + len(chain)
+            use = _use_of(operations[place - 1], chain, operations[end:])
+            found.append(Load(load.offset, reference, use, _starts_with_one_element(instructions[end : end + 3])))
+    return found
 
 
-@functools.lru_cache(maxsize=4096)
-def references(code: CodeType) -> frozenset[Reference]:
-    """Those that may be given a stand-in. A global is redirected use by use, and a cell for all its uses at once."""
-    loads = [(reference, is_free) for each in nested(code) for _, reference, is_free in _loads(each)]
-    fixed = {reference for reference, is_free in loads if not is_free and not reference.is_global}
-    free = {reference for reference, is_free in loads if is_free}
-    return frozenset(each for each in free if Reference(each.is_global, each.path[:1]) not in fixed)
+def loads(code: CodeType) -> list[Load]:
+    """Every use of an outer name, also in lambdas, comprehensions and inner functions."""
+    return [load for each in nested(code) for load in _own_loads(each)]
+
+
+def stores(code: CodeType) -> set[str]:
+    """The attributes and globals that the code assigns to."""
+    steps = (step for each in nested(code) for step in _instructions(each))
+    return {step.argval for step in steps if step.opname in ("STORE_ATTR", "STORE_GLOBAL")}
+
+
+def imports(code: CodeType) -> bool:
+    return any(step.opname == "IMPORT_NAME" for each in nested(code) for step in _instructions(each))
 
 
 def calls_super_of_own_type(code: CodeType) -> bool:
@@ -104,14 +138,14 @@ def has_room(code: CodeType, more_names: int) -> bool:
     return all(len(each.co_names) + more_names <= _MOST_NAMES for each in nested(code))
 
 
-def redirect(code: CodeType, new_names: Mapping[Reference, str]) -> CodeType:
-    """A copy in which each of these references starts from another global. No instruction moves."""
+def redirect(code: CodeType, new_names: Mapping[Reference, str], applies_to: Callable[[Load], bool]) -> CodeType:
+    """A copy in which the chosen loads of these references start from other globals. No instruction moves."""
     instructions, table = bytearray(code.co_code), list(code.co_names)
-    for offset, reference, is_free in _loads(code):
-        if is_free and reference in new_names:
-            if new_names[reference] not in table:
-                table.append(new_names[reference])
-            pushes_null = instructions[offset + 1] & 1
-            instructions[offset + 1] = (table.index(new_names[reference]) << 1) | pushes_null
-    constants = tuple(redirect(each, new_names) if isinstance(each, CodeType) else each for each in code.co_consts)
-    return code.replace(co_code=bytes(instructions), co_names=tuple(table), co_consts=constants)
+    for load in _own_loads(code):
+        if load.reference in new_names and applies_to(load):
+            if (name := new_names[load.reference]) not in table:
+                table.append(name)
+            pushes_null = instructions[load.offset + 1] & 1
+            instructions[load.offset + 1] = (table.index(name) << 1) | pushes_null
+    constants = [redirect(each, new_names, applies_to) if type(each) is CodeType else each for each in code.co_consts]
+    return code.replace(co_code=bytes(instructions), co_names=tuple(table), co_consts=tuple(constants))

@@ -13,17 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maskless.torch import _stand_ins
+from maskless.torch._fusion import products
+from maskless.torch._fusion.parts import activation_of, as_in_first_run, call_of, name_of
 from maskless.torch._internals import PLAIN_TYPES, is_saved_by_its_producer
 from maskless.torch._operations.elementwise import DROPOUT, BiasActDropout, BiasDropoutAdd
 from maskless.torch._operations.linear import DROPOUT_LINEAR
 from maskless.torch._operations.norm import DropoutAddNorm
-from maskless.torch._patch import products
-from maskless.torch._patch.parts import activation_of, as_in_first_run, call_of, name_of
-from maskless.torch._patch.reach import torch_name
 from maskless.torch._runtime import sites
 from maskless.torch._runtime.checks import autocast_widens, obstacle, usual_draw
 from maskless.torch._runtime.dispatch import dispatch
 from maskless.torch._runtime.operation import Operation
+from maskless.torch._sites.catalogue import torch_name
 from maskless.torch._snapshots import snapshot
 from maskless.torch._transformer import autocast
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from maskless.torch._patch import bytecode
+from maskless.torch._code import bytecode
 
 Edit = Callable[[ast.FunctionDef, FunctionType], Any]  # changes a function's tree, and is true if it has
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)

@@ -13,11 +13,11 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from maskless._core.mask import Activation
-from maskless.torch._internals import has_hooks, pack_hook, runs_while_tracing
+from maskless.torch._code.source import definition_of
+from maskless.torch._internals import checkpoint_of, has_hooks, pack_hook, runs_while_tracing
 from maskless.torch._modules import Dropout
-from maskless.torch._patch.reach import is_stock_forward, torch_name
-from maskless.torch._patch.source import definition_of
 from maskless.torch._runtime.keys import in_backward
+from maskless.torch._sites.catalogue import is_stock_forward, torch_name
 
 ATTRIBUTE = "_maskless_patch"  # in the dictionary of each patched class
 # Pickles hold these strings.
@@ -41,7 +41,8 @@ _ACTIVATIONS: dict[str, Activation] = {"relu": "relu", "gelu": "gelu", "silu": "
 _GELUS: dict[str, Activation] = {"none": "gelu", "tanh": "gelu_tanh"}
 _OWN_ACTIVATION = "act"
 _FORMS = {"return self.act(input)": _OWN_ACTIVATION, "return nn.functional.silu(input)": "silu"}  # Hugging Face's
-_FINDINGS = WeakIdKeyDictionary()
+# What was found at each place, by torch's checkpoint, and by any other pack hook. Only autograd keeps those alive.
+_FINDINGS, _FINDINGS_UNDER_HOOKS = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 _Finding = TypeVar("_Finding")
 
 
@@ -69,16 +70,29 @@ def _read_call(forward: FunctionType) -> str:
 
 def as_in_first_run(place: Any, finding: _Finding) -> _Finding:
     """A checkpoint's two runs must save the same tensors, even if hooks or wrappers come or go in between."""
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling() or (hook := pack_hook()) is None:
         return finding
-    if pack_hook() is None:
-        if not torch.is_grad_enabled() and not in_backward():  # a reentrant checkpoint runs this anew in backward
-            _FINDINGS.pop(place, None)
-        return finding
-    if in_backward():
-        return _FINDINGS.get(place, finding)
-    _FINDINGS[place] = finding
+    checkpoint, is_recomputing = checkpoint_of(hook)
+    if checkpoint is None and in_backward():
+        return _as_in_unknown_checkpoints(place, finding)
+    if is_recomputing:
+        return _FINDINGS.get(checkpoint, {}).get(place, finding)
+    runs, run = (_FINDINGS_UNDER_HOOKS, hook) if checkpoint is None else (_FINDINGS, checkpoint)
+    if run not in runs:
+        runs[run] = WeakIdKeyDictionary()
+    runs[run][place] = finding
     return finding
+
+
+def _as_in_unknown_checkpoints(place: Any, finding: _Finding) -> _Finding:
+    """Nothing ties another library's recomputation to its first run, so all that are still alive must agree."""
+    earlier = {each[place] for each in _FINDINGS_UNDER_HOOKS.values() if place in each}
+    if len(earlier) > 1:
+        raise RuntimeError(
+            "a checkpoint that is not torch's recomputes a fused module, which had a hook or wrapper in only some of "
+            "its forward passes. Use patch(model, fuse=False)"
+        )
+    return earlier.pop() if earlier else finding
 
 
 def _call_of_class(cls: Any) -> str:

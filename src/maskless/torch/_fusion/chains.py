@@ -12,12 +12,14 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from maskless.torch._patch import flow, fusion
-from maskless.torch._patch.bytecode import Reference
-from maskless.torch._patch.flow import Place, assigned_by, dotted, only_reads, reads_of
-from maskless.torch._patch.parts import ACTIVATION, DROPOUT, ENDS_IN_DROPOUT, LINEAR, Parts, kind_of_part
-from maskless.torch._patch.reach import resolve, torch_name
-from maskless.torch._patch.source import definition_of, walk_scope
+from maskless.torch._code import flow
+from maskless.torch._code.bytecode import Reference
+from maskless.torch._code.flow import Place, assigned_by, dotted, only_reads, reads_of
+from maskless.torch._code.references import resolve
+from maskless.torch._code.source import definition_of, walk_scope
+from maskless.torch._fusion import fusion
+from maskless.torch._fusion.parts import ACTIVATION, DROPOUT, ENDS_IN_DROPOUT, LINEAR, Parts, kind_of_part
+from maskless.torch._sites.catalogue import torch_name
 
 _RUNTIME = "_maskless_fusion"
 ACTIVATION_NOTE, _PRODUCT_NOTE = "activation and dropout", "dropout and the product after it"
@@ -86,7 +88,7 @@ class _Chains(ast.NodeTransformer):
         if any(isinstance(each, ast.Starred) for each in node.args) or any(not each.arg for each in node.keywords):
             return ""
         if self._is_torchs(path):
-            found = resolve(self._function, Reference(True, path), sees_places=False)
+            found = resolve(self._function, Reference(True, path))
             is_native = torch_name(found) == "dropout" and not isinstance(found, FunctionType)
             return "" if is_native or not node.args else _FUNCTIONS.get(torch_name(found)) or kind_of_part(found)
         if _is_softmax_method(node) and path[:1] != ("self",):

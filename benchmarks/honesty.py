@@ -1,0 +1,93 @@
+"""Tries `patch`, `monte_carlo` and `keyed` on many architectures. Each must be right or speak up, and not both."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from tqdm import tqdm
+
+import maskless.torch as ml
+from architectures import Architecture, architectures
+
+Run = Callable[[nn.Module], Tensor]
+RIGHT, SPOKE_UP, SILENT, FALSE_ALARM = "right", "spoke up", "silently wrong", "false alarm"
+
+
+class OtherDraws(TorchDispatchMode):
+    """Counts torch's draws of several numbers, which `audit` does not tell from layer drop's single ones."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **(kwargs or {}))
+        if func.__name__.startswith(("rand", "uniform", "normal")) and not func.__name__.startswith("randint"):
+            self.count += out.numel() > 1
+        return out
+
+
+def sites(model: nn.Module, run: Run) -> tuple[list[ml.AuditSite], int]:
+    with OtherDraws() as others:
+        found = ml.audit(model, lambda: run(model)).sites
+    return sorted(site for site in found if site.rate is not None), others.count
+
+
+def outcome(check: Callable[[], bool | None]) -> tuple[str, str]:
+    """A check gives None where only noise differs, of which a warning may tell or not."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            is_right = check()
+        except (RuntimeError, ValueError) as error:
+            if "keyed" not in str(error) and "monte_carlo" not in str(error):
+                raise
+            return SPOKE_UP, str(error)
+    said = [str(each.message) for each in caught if each.category is ml.MasklessWarning]
+    return (FALSE_ALARM if is_right else SPOKE_UP, said[0]) if said else (SILENT if is_right is False else RIGHT, "")
+
+
+@torch.no_grad()
+def outcomes(architecture: Architecture) -> dict[str, tuple[str, str]]:
+    model, run = architecture.build()
+    report = ml.patch(model, fuse=False)  # `audit` names a fused site after its kernel
+    trained = sites(model.train(), run)
+    ml.unpatch(model)
+
+    def samples_as_in_training() -> bool | None:
+        with ml.monte_carlo(model.eval()):
+            masks, others = sites(model, run)
+        return masks == trained[0] and (others == trained[1] or None)
+
+    def repeats() -> bool:
+        ml.patch(model.train())
+        results = []
+        for key in (1, 1, 2, 1):
+            with ml.keyed(model, key):
+                results.append(run(model))
+        return results[0].equal(results[1]) and results[0].equal(results[3]) and not results[0].equal(results[2])
+
+    torchs = {site.module for site in trained[0] if site.drawn_by == "torch"}
+    is_listed = torchs <= report.left.keys() and bool(report.left or not trained[1])
+    return {
+        "the report": (
+            SILENT if not is_listed else SPOKE_UP if torchs or trained[1] else RIGHT,
+            str(report.left or ""),
+        ),
+        "`monte_carlo`": outcome(samples_as_in_training),
+        "`keyed`": outcome(repeats),
+    }
+
+
+def findings() -> Iterator[tuple[str, str, bool]]:
+    counts: dict[tuple[str, str], Counter[str]] = {}
+    for architecture in tqdm(list(architectures()), "architectures"):
+        for check, (verdict, text) in outcomes(architecture).items():
+            counts.setdefault((check, architecture.library), Counter())[verdict] += 1
+            if verdict != RIGHT:
+                tqdm.write(f"{architecture.name}, {check}: {verdict}. {text}")
+    for (check, library), found in sorted(counts.items()):
+        text = ", ".join(f"{found[each]} {each}" for each in (RIGHT, SPOKE_UP, SILENT, FALSE_ALARM))
+        yield f"{check}, on {found.total()} architectures of {library}", text, not found[SILENT] + found[FALSE_ALARM]

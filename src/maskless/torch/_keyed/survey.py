@@ -1,0 +1,99 @@
+"""What `keyed` knows of a model: what reading and watching have found. It is kept between blocks."""
+
+import functools
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, jit, nn
+
+from maskless.torch._internals import has_hooks, is_compiled_wrapper
+from maskless.torch._patch.classes import own_class, patch_of, refusal
+from maskless.torch._patch.methods import Variant, is_drop_path, replaced_methods
+from maskless.torch._patch.report import describe
+from maskless.torch._sites.catalogue import DROP_PATH
+from maskless.torch._sites.leftovers import draws_single_numbers, has_recurrent_dropout, scripted_dropout_in
+from maskless.torch._sites.naming import Modules
+from maskless.torch._warnings import label
+
+_MOST_SURVEYS = 8  # of one model, which has another in each mode
+_find = functools.lru_cache(maxsize=1024)(replaced_methods)
+
+
+@dataclass
+class Survey:
+    """It holds no module, so that it keeps no model alive."""
+
+    marks: dict[int, Tensor]  # each module's id, for compiled code to read
+    left: dict[int, str]  # why torch may draw in a module, by its id
+    draws_single_numbers: bool
+    is_trusted: bool = False  # whether the next block may run unwatched
+    # How far the CPU's generator went in watched blocks that drew nothing but single numbers. None is for not at all.
+    harmless_moves: set[int | None] = field(default_factory=set)
+    matches: dict[str, set[str]] = field(default_factory=dict)  # the names that each pattern stands for
+
+
+_SURVEYS: weakref.WeakKeyDictionary[nn.Module, dict[tuple[object, ...], Survey]] = weakref.WeakKeyDictionary()
+
+
+def _is_unpatched(module: nn.Module) -> bool:
+    """Whether it has dropout that `patch` would have replaced."""
+    cls = own_class(module)
+    if patch_of(module) or is_compiled_wrapper(module) or cls.__module__.startswith("maskless."):
+        return False
+    return (any(method.kinds for method in _find(cls, Variant())) or is_drop_path(module, cls)) and not refusal(cls)
+
+
+def _cures(module: nn.Module, reason: str) -> Iterator[str]:
+    if _is_unpatched(module):
+        yield "Call patch(model) first"
+    elif isinstance(module, jit.ScriptModule):
+        yield "Use the module without TorchScript, and patch that"
+    elif has_recurrent_dropout(module):
+        yield "Stack layers of num_layers=1 with nn.Dropout between them, and patch those; or set its dropout to 0"
+    else:
+        yield from [f"Reading it shows that {reason.partition(': ')[2]}"] if reason else []
+        yield (
+            "Let one of its own methods call F.dropout or a child module such as nn.Dropout, or take the mask from "
+            "maskless.torch.keep_mask, and then call patch(model) again. If you cannot change its code, "
+            "set its rate to 0"
+        )
+
+
+def refusal_of_mask(name: str, module: nn.Module, reason: str = "") -> RuntimeError:
+    """The error for a mask that no key can choose. `reason` is what the report says of the module."""
+    cures = ". ".join(_cures(module, reason))
+    return RuntimeError(
+        f"keyed cannot choose the mask of the dropout in {label(name, module)}, which is left to torch. {cures}"
+    )
+
+
+def _new_survey(model: nn.Module, modules: Modules) -> Survey:
+    """What is sure to be torch's is refused now, since in compiled code no watcher could tell it from noise."""
+    for name, module in modules.values():
+        if module.training and (scripted_dropout_in(module) or (_is_unpatched(module) and _has_a_rate(module))):
+            raise refusal_of_mask(name, module)
+    reasons = describe(model, _find, is_keyed=True).left
+    left = {id(module): reasons[name] for name, module in model.named_modules() if name in reasons}
+    left |= {number: "" for number, (_, module) in modules.items() if _is_unpatched(module)}
+    with torch.inference_mode(False):
+        written = [number for number, (_, each) in modules.items() if not isinstance(each, jit.ScriptModule)]
+        marks = {number: torch.tensor(number, device="cpu") for number in written}
+    return Survey(marks, left, any(draws_single_numbers(own_class(each)) for _, each in modules.values()))
+
+
+def _has_a_rate(module: nn.Module) -> bool:
+    """A drop path often has none, which only running it shows."""
+    kinds = {kind for method in _find(own_class(module), Variant()) for kind in method.kinds}
+    return getattr(module, "p", None) != 0 and bool(kinds - {DROP_PATH})
+
+
+def survey_of(model: nn.Module, modules: Modules) -> Survey:
+    state = tuple([(name, id(each), id(type(each)), each.training, has_hooks(each)) for name, each in modules.values()])
+    known = _SURVEYS.setdefault(model, {})
+    if (survey := known.get(state)) is None:
+        if len(known) >= _MOST_SURVEYS:
+            known.clear()
+        survey = known[state] = _new_survey(model, modules)
+    return survey

@@ -1,0 +1,213 @@
+"""Sees to it that nothing but the key decides a keyed model's result, or else says so.
+
+A watched block runs under a dispatch mode, which sees each draw. That is too slow for every step. So once a model has
+drawn nothing in a watched block, and its code shows no way to draw, later blocks only compare the generators' states.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from maskless.torch._internals import (
+    enters_compiled_code,
+    has_dropout_argument,
+    is_inductors_mask_kernel,
+    is_inductors_seed,
+    words_between,
+)
+from maskless.torch._keyed.survey import Survey, refusal_of_mask
+from maskless.torch._runtime import generators, passes
+from maskless.torch._runtime.generators import CPU
+from maskless.torch._runtime.keys import in_backward
+from maskless.torch._sites.masking import Trail
+from maskless.torch._sites.naming import Modules
+from maskless.torch._sites.watching import FRESH_KEY, Drawn, Watcher
+from maskless.torch._warnings import label, warn_once
+
+_SITE_KEY = torch.ops.maskless.site_key.default
+_NOT_KEYED = "keyed does not choose those, so the same key can give another result"
+
+
+def _frames() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None and (frame := frame.f_back) is not None:
+        yield frame
+
+
+def _is_in_compiled_code() -> bool:
+    return any(map(enters_compiled_code, _frames()))
+
+
+def _is_in_class(code: CodeType) -> bool:
+    return "." in code.co_qualname.rpartition("<locals>.")[2]
+
+
+class _KeyedWatcher(Watcher):
+    def __init__(self, modules: Modules, survey: Survey, block: passes.Block) -> None:
+        super().__init__()
+        self.modules, self.survey, self.block = modules, survey, block
+        self.trail, self.has_run = Trail[int](), False
+        self.outer_frames = set(_frames())
+        self.seen = set(block.states.values())
+        self.is_harmless = True  # whether nothing has drawn but single numbers in the model
+        self.doubts: dict[str, str] = {}  # warnings by topic. They wait, since a draw may yet turn out to be a mask
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Compiled code stays compiled, so a checkpoint's second run is like its first."""
+        return True
+
+    def _module_of(self, frames: Iterable[FrameType]) -> int | None:
+        """The id of the first of the model's modules that has a method among these."""
+        for frame in frames:
+            code = frame.f_code
+            is_method = code.co_argcount and (code.co_varnames[0] == "self" or _is_in_class(code))
+            if is_method and (number := id(frame.f_locals.get(code.co_varnames[0]))) in self.modules:
+                return number
+        return None
+
+    def _running_module(self) -> int | None:
+        """The innermost one that was called inside the block."""
+        return self._module_of(frame for frame in _frames() if frame not in self.outer_frames)
+
+    def _refusal(self, module: int) -> RuntimeError:
+        """Compiled code leaves no frames of inner modules, so there reading says which of them it was."""
+        left, inner = self.survey.left, set(map(id, self.modules[module][1].modules()))
+        if module not in left and _is_in_compiled_code():
+            module = next((each for each in left if each in inner), module)
+        return refusal_of_mask(*self.modules[module], left.get(module, ""))
+
+    def _doubt(self, topic: str, message: str) -> None:
+        self.is_harmless = False
+        self.doubts.setdefault(topic, f"{message}. {_NOT_KEYED}")
+
+    def look_for_unseen_draws(self) -> None:
+        """An extension or another thread can use a generator without passing through this mode."""
+        states = generators.states()
+        for device in generators.moved(self.block.states, states):
+            self.is_harmless = False
+            if states[device] not in self.seen and passes.is_undisturbed():
+                self._doubt("unseen", f"an extension or another thread drew random numbers on {device} inside keyed")
+        self.block.states.update(states)
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any], drawn: Drawn | None) -> Any:
+        self.has_run = True
+        if drawn is None or drawn.is_ours:
+            is_opaque = func.namespace not in ("aten", "prim", "maskless") or func is _SITE_KEY
+            out = self._run_opaque(func, args, kwargs) if is_opaque and not in_backward() else func(*args, **kwargs)
+            if (module := self.trail.follow(func, args, out)) is not None:
+                raise self._refusal(module)
+            return out
+        self.look_for_unseen_draws()
+        out = func(*args, **kwargs)
+        self._note_states()
+        self._judge(drawn, out)
+        return out
+
+    def _note_states(self) -> bool:
+        """Give whether any has changed."""
+        states = generators.states()
+        has_moved = bool(generators.moved(self.block.states, states))
+        self.block.states.update(states)
+        self.seen.update(states.values())
+        return has_moved
+
+    def _run_opaque(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Other libraries' operators, such as flash-attention's, do not say when they draw. Nor does `site_key`."""
+        self.look_for_unseen_draws()
+        out = func(*args, **kwargs)
+        if self._note_states():
+            self.is_harmless = False
+            if (module := self._running_module()) is not None:
+                if func is _SITE_KEY or has_dropout_argument(func):
+                    raise self._refusal(module)
+                self._doubt("noise", f"{label(*self.modules[module])} draws random numbers in {func}")
+        return out
+
+    def _judge(self, drawn: Drawn, out: Any) -> None:
+        module = self._running_module()
+        if is_inductors_seed(drawn.operator, drawn.arguments) or (module is None and _is_in_compiled_code()):
+            self._judge_compiled(module)
+            return
+        has_own_generator = drawn.arguments.get("generator") not in (None, torch.default_generator)
+        is_single = isinstance(out, Tensor) and out.numel() <= 1
+        if module is None or (drawn.kind == FRESH_KEY and has_own_generator):
+            self.is_harmless &= has_own_generator
+            # A method that opens the block itself, such as `training_step`, may only be preparing the model's input.
+            opener = None if has_own_generator or is_single or drawn.kind == FRESH_KEY else self._module_of(_frames())
+            if opener is not None:
+                self._doubt("noise", f"{label(*self.modules[opener])} draws random numbers with {drawn.kind}")
+            return
+        is_decision = drawn.rate is not None or drawn.kind in ("bernoulli", FRESH_KEY)
+        if has_own_generator:  # whoever seeds it may well get the same result each time
+            self._doubt("noise", f"{label(*self.modules[module])} draws with {drawn.kind} from a generator of its own")
+            return
+        if is_decision and not (is_single and drawn.kind == "bernoulli"):
+            raise self._refusal(module)
+        self.is_harmless &= not isinstance(out, Tensor) or out.is_cpu  # only the CPU's moves can be counted
+        self.trail.start(out, module, is_decision or drawn.arguments.get("high") == 2)
+        if not is_single:
+            self._doubt("noise", f"{label(*self.modules[module])} draws random numbers with {drawn.kind}")
+
+    def _judge_compiled(self, module: int | None) -> None:
+        """Inductor's kernels hide what becomes of a draw, and a compiled function hides whose it is."""
+        left = self.survey.left
+        if module is None and not self.block.has_compiled_sites and not left:
+            self.is_harmless = False
+            return
+        suspect = next(iter(left), module or next(iter(self.modules)))
+        kernels = [name for frame in _frames() if frame.f_code.co_name == "call" for name in frame.f_code.co_names]
+        if any(map(is_inductors_mask_kernel, kernels)) and (module is not None or left):
+            raise self._refusal(suspect)
+        if left or not self.survey.draws_single_numbers:
+            where = label(*self.modules[suspect])
+            self._doubt("noise", f"compiled code draws random numbers, perhaps in {where}; `audit` shows which")
+
+
+def _move_since(before: generators.States) -> int | None:
+    """The words that the CPU's generator has given, None if no generator has moved, and -1 if a device's has."""
+    after = generators.states()
+    devices = generators.moved(before, after)
+    return None if not devices else words_between(before[CPU], after[CPU]) if devices == [CPU] else -1
+
+
+@contextlib.contextmanager
+def _watched(model: nn.Module, modules: Modules, survey: Survey, block: passes.Block) -> Iterator[None]:
+    before = block.states[CPU]
+    with _KeyedWatcher(modules, survey, block) as watcher:
+        yield
+    watcher.look_for_unseen_draws()
+    for topic, message in watcher.doubts.items():
+        warn_once(model, topic, message)
+    if watcher.is_harmless and watcher.has_run and not survey.left:
+        survey.harmless_moves.add(_move_since(block.states | {CPU: before}))
+        survey.is_trusted = True
+
+
+@contextlib.contextmanager
+def _compared(model: nn.Module, survey: Survey, block: passes.Block) -> Iterator[None]:
+    yield
+    move = _move_since(block.states)
+    if move is not None and move not in survey.harmless_moves:
+        survey.is_trusted = False
+        # Layer drop draws once for each layer that runs, so in such a model a new count is no news.
+        is_explained = survey.harmless_moves != {None} or survey.draws_single_numbers or block.has_unkeyed_sites
+        if not is_explained and passes.is_undisturbed():
+            message = (
+                "random numbers were drawn inside keyed, where none were before. If the model drew them, "
+                f"{_NOT_KEYED}. The next block is watched, and will name the module"
+            )
+            warn_once(model, "late", message)
+
+
+def watch(model: nn.Module, modules: Modules, survey: Survey, block: passes.Block) -> AbstractContextManager[None]:
+    if in_backward():  # a checkpoint repeats the block, whose first run was watched
+        return contextlib.nullcontext()
+    block.states.update(generators.states())
+    return _compared(model, survey, block) if survey.is_trusted else _watched(model, modules, survey, block)

@@ -1,0 +1,43 @@
+"""Where torch's default generators stand, on every device in use. A changed state shows that something drew."""
+
+import ctypes
+
+import torch
+
+from maskless.torch._internals import cpu_generator_state, without_dispatch_modes
+
+States = dict[torch.device, bytes]
+CPU = torch.device("cpu")
+
+
+def accelerators() -> list[torch.device]:
+    """The devices that this process may have drawn on. Asking does not start any."""
+    kind = torch.accelerator.current_accelerator()
+    if kind is None or not hasattr(module := torch.get_device_module(kind), "get_rng_state"):
+        return []
+    is_in_use = getattr(module, "is_initialized", module.is_available)()
+    return [torch.device(kind.type, index) for index in range(module.device_count() if is_in_use else 0)]
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def state_of(device: torch.device) -> bytes:
+    with without_dispatch_modes():
+        state = torch.get_device_module(device).get_rng_state(device)
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
+
+
+def states() -> States:
+    return {CPU: cpu_generator_state()} | {each: state_of(each) for each in (() if is_capturing() else accelerators())}
+
+
+def moved(before: States, after: States) -> list[torch.device]:
+    """A device that came into use in between has nothing to be compared with, and does not count."""
+    return [device for device, state in before.items() if after.get(device, state) != state]
+
+
+def current_accelerator() -> torch.device:
+    kind = torch.accelerator.current_accelerator() or CPU
+    return torch.device(kind.type, torch.get_device_module(kind).current_device())

@@ -1,0 +1,1 @@
+"""`monte_carlo`: dropout, and nothing else, whatever mode a model is in."""

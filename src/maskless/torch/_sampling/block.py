@@ -1,0 +1,109 @@
+"""The block that `monte_carlo` opens."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import fx, nn
+
+from maskless.torch._code.members import methods_of, names_in
+from maskless.torch._internals import is_compiled_wrapper
+from maskless.torch._patch.classes import patch_of, refusal
+from maskless.torch._patch.methods import Variant, is_drop_path, replaced_methods
+from maskless.torch._patch.model import patch_module
+from maskless.torch._runtime.checks import check_model
+from maskless.torch._sampling import modes, notices
+from maskless.torch._sampling.outline import Outline, is_called_dropout, outlines_in
+from maskless.torch._sampling.switches import Overlay, has_other_use, switches_in
+from maskless.torch._sites.catalogue import DROP_PATH, DROPOUT_MODULES
+from maskless.torch._sites.leftovers import code_behind, modules_beside_children, scripted_dropout_in
+from maskless.torch._sites.naming import named_modules
+from maskless.torch._sites.reach import kind_of, reach
+from maskless.torch._warnings import label
+
+# In the code of these, `training` only chooses between dropout and a fast path that has none.
+_TORCHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.RNNBase)
+_find = functools.lru_cache(maxsize=1024)(replaced_methods)
+
+
+class _Change(NamedTuple):
+    """What one module needs inside the block."""
+
+    variant: Variant | None  # None leaves its class alone
+    is_training: bool
+    doubts: tuple[str, ...] = ()
+
+
+def _follows_its_flag(module: nn.Module) -> bool:
+    """Keras's layers take their mode from an argument of the call."""
+    return any("training" in names_in(each) for *_, each in methods_of(type(module)))
+
+
+def _doubts_in_attributes(module: nn.Module) -> Iterator[str]:
+    """No edit reaches code that the module only holds, as it does an attention processor."""
+    if isinstance(module, fx.GraphModule):
+        calls = (each for each in module.graph.nodes if each.op == "call_function" and kind_of(each.target))
+        if any(each.kwargs.get("training") is False for each in calls):
+            yield "it was traced in evaluation, which fixed the flags of its functional dropout"
+    for name, value in () if is_compiled_wrapper(module) else vars(module).items():
+        strangers = [part for each in modules_beside_children(value, module) for part in each.modules()]
+        # No call of `train` reaches those either, so they matter only if they are off or have another switch.
+        if any(is_called_dropout(type(each)) and not (each.training and _follows_its_flag(each)) for each in strangers):
+            yield f"its attribute {name} holds dropout that is not among its children"
+        if callable(value) and not isinstance(value, type) and not hasattr(type(module), name):
+            functions = code_behind(value, type(value).__call__)
+            if any("training" in names_in(each) and reach(each) for each in functions):
+                yield f"its attribute {name} holds code that drops and reads `training`"
+
+
+def _change_for(name: str, module: nn.Module, outline: Outline) -> _Change:
+    cls, patch = outline.cls, patch_of(module)
+    own = patch.variant if patch else Variant(DROP_PATH if is_drop_path(module, cls) else "")
+    observed = own._replace(overlay=Overlay(None))
+    if outline.is_dropout or isinstance(module, _TORCHS):
+        return _Change(observed, True)
+    switches, is_scripted = switches_in(outline), scripted_dropout_in(module)
+    needs_class = bool(switches.edited or _find(cls, Variant()))
+    certain = "it is in TorchScript" if is_scripted else refusal(cls) if switches.edited else ""
+    if unreadable := certain or switches.unreadable:
+        if not is_scripted and not any(has_other_use(each) for *_, each in methods_of(cls)):
+            return _Change(observed, True)
+        if certain or switches.is_certain:
+            raise ValueError(f"monte_carlo cannot turn on only the dropout in {label(name, module)}: {unreadable}")
+    doubts = (*switches.doubts, *_doubts_in_attributes(module))
+    if needs_class:
+        return _Change(Variant(overlay=Overlay(outline)), False, doubts)
+    return _Change(observed if not name or _is_hand_made(module, outline) else None, False, doubts)
+
+
+def _is_hand_made(module: nn.Module, outline: Outline) -> bool:
+    """Whether it is dropout with a rate, and draws in code that is neither torch's nor ours."""
+    if not (outline.is_dropout or is_called_dropout(outline.cls)) or isinstance(module, DROPOUT_MODULES):
+        return False
+    return any(type(each) is float and 0 < each < 1 for each in vars(module).values())
+
+
+@contextlib.contextmanager
+def monte_carlo(model: nn.Module) -> Iterator[None]:
+    """Inside, every dropout site of the model drops, and all else is in evaluation. See docs/samples.md.
+
+    Calls of `train` and `eval` take effect when the block ends. The model is patched meanwhile, so `keyed` works.
+    """
+    check_model(model)
+    outlines, named = outlines_in(model), list(named_modules(model).values())
+    changes = {each: _change_for(name, each, outlines[id(each)]) for name, each in named if not modes.is_held(each)}
+    roots = {id(module) for name, module in named if not name}
+    hand_made = {id(module) for _, module in named if _is_hand_made(module, outlines[id(module)])}
+    with contextlib.ExitStack() as stack:
+        listener = stack.enter_context(notices.listening(model, roots, hand_made))
+        training = {id(module) for module, change in changes.items() if change.is_training}
+        stack.enter_context(modes.held(list(changes), training, outlines, listener.tell))
+        for module, change in changes.items():
+            for doubt in change.doubts:
+                listener.tell(id(module), doubt)
+            if change.variant is not None:
+                patch = patch_of(module)
+                stack.callback(patch_module, module, patch and patch.variant, _find)
+                patch_module(module, change.variant, _find)
+        yield

@@ -1,0 +1,112 @@
+"""What a model's code reports as it runs inside `monte_carlo`: switches that stay off, and passes that drop nothing."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from maskless.torch._internals import runs_while_tracing, with_side_effects
+from maskless.torch._runtime import generators, passes
+from maskless.torch._warnings import label, warn_once
+
+_NOTHING_DROPPED = (
+    "a pass inside monte_carlo dropped nothing, so its results have no spread from dropout. Many models are shipped "
+    "with rates of 0: set them first. `audit` shows what a pass in training draws"
+)
+
+
+@dataclass(eq=False)
+class Listener:
+    """One open block."""
+
+    model: nn.Module
+    labels: dict[int, str]  # of its modules, by id
+    roots: set[int]  # the model, and what it is a wrapper of
+    hand_made: set[int]  # the dropout modules that have a rate, and draw by themselves
+    has_dropped: bool = False
+    own_drops: int = 0  # calls of those that changed their input
+
+    def progress(self) -> tuple[object, ...]:
+        """This changes whenever a mask is drawn."""
+        return self.own_drops, passes.keyed_draws, generators.states()
+
+    def tell(self, module: int, reason: str) -> None:
+        where = self.labels.get(module, "the model")
+        message = (
+            f"monte_carlo may leave dropout off in {where}: {reason}. To have it drop, give the mask a module of its "
+            "own, such as nn.Dropout, that is called in either mode"
+        )
+        warn_once(self.model, reason, message)
+
+
+class _Activity:
+    """Compiled code can set this, as long as it does not read it."""
+
+    has_run = False
+
+
+_LISTENERS: list[Listener] = []
+_ACTIVITY = _Activity()
+
+
+def _listener_of(module: int) -> Listener | None:
+    return next((each for each in reversed(_LISTENERS) if module in each.labels), None)
+
+
+@contextlib.contextmanager
+def listening(model: nn.Module, roots: set[int], hand_made: set[int]) -> Iterator[Listener]:
+    labels = {id(module): label(name, module) for name, module in model.named_modules()}
+    listener = Listener(model, labels, roots, hand_made)
+    before, _ACTIVITY.has_run = listener.progress(), False
+    _LISTENERS.append(listener)
+    try:
+        yield listener
+    finally:
+        _LISTENERS.remove(listener)
+    if _ACTIVITY.has_run and not listener.has_dropped and listener.progress() == before:
+        warn_once(model, "nothing", _NOTHING_DROPPED)
+
+
+@runs_while_tracing
+def _tell(module: int, reason: str) -> None:
+    if listener := _listener_of(module) or next(reversed(_LISTENERS), None):
+        listener.tell(module, reason)
+
+
+def unexplained(value: Any, module: Any, reason: str, matters: bool) -> Any:
+    """Edited code calls this around a value that it cannot make true for dropout alone."""
+    if matters:
+        _tell(0 if is_dynamo_compiling() else id(module), reason)
+    return value
+
+
+def _note_run() -> None:
+    _ACTIVITY.has_run = True
+
+
+def observed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A `forward` that also looks at whether it has dropped."""
+
+    @functools.wraps(forward)
+    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with_side_effects(_note_run)
+        listener = None if is_dynamo_compiling() else _listener_of(id(self))
+        if listener is None or not (id(self) in listener.roots or id(self) in listener.hand_made):
+            return forward(self, *args, **kwargs)
+        before, out = listener.progress(), forward(self, *args, **kwargs)
+        if id(self) in listener.hand_made and listener.progress() == before:
+            if args and out is args[0]:
+                listener.tell(id(self), "it is dropout with a rate, and yet it returned its input")
+            else:
+                listener.own_drops += 1  # it may have a generator of its own
+        if listener.progress() != before:
+            listener.has_dropped = True
+        elif id(self) in listener.roots:
+            warn_once(listener.model, "nothing", _NOTHING_DROPPED)
+        return out
+
+    return run

@@ -1,0 +1,192 @@
+"""Reads a module for the draws that no stand-in can reach. It may find too many, and only running shows all."""
+
+import functools
+import inspect
+import re
+from collections.abc import Iterable, Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import jit, nn
+
+from maskless.torch._code import bytecode
+from maskless.torch._code.members import functions_in, methods_of, reached_from_forward
+from maskless.torch._code.references import defaults_of, is_library, owner_of, resolve
+from maskless.torch._internals import hooks_of
+from maskless.torch._sites.catalogue import ONE_NUMBER, draws_in, gives_a_mask, is_random, kind_by_name, torch_name
+from maskless.torch._sites.reach import functions_reached, is_opaque, kind_of, may_stand_in, reach, target_of
+
+_HIDING = (classmethod, property, functools.cached_property)  # members whose code is not replaced
+
+
+def held_by(function: Any) -> Iterator[Any]:
+    """Yield a wrapper, and everything that it says it wraps."""
+    yield function
+    if isinstance(function, functools.partial):
+        yield from held_by(function.func)
+    elif isinstance(function, MethodType):
+        yield from held_by(function.__func__)
+    elif (inner := inspect.getattr_static(function, "__wrapped__", None)) is not None:
+        yield from held_by(inner)
+
+
+def _entries_of(cls: type) -> list[FunctionType]:
+    """The functions that a call of an instance may run."""
+    reached = reached_from_forward(cls)
+    others = [
+        each
+        for owner in cls.__mro__
+        for name, each in vars(owner).items()
+        if name in reached and isinstance(each, _HIDING)
+    ]
+    methods = [method for _, name, method in methods_of(cls) if name in reached]
+    return [*methods, *(each for member in others for each in functions_in(member))]
+
+
+def _named_by(function: FunctionType) -> Iterator[Any]:
+    yield from defaults_of(function)
+    for load in bytecode.loads(function.__code__):
+        owner, found = owner_of(function, load.reference), resolve(function, load.reference)
+        if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            yield getattr(owner, "forward", None)
+        elif not load.reference.is_global or not is_library(function):
+            is_own_object = not isinstance(found, type) and not is_library(type(found))
+            yield from [found, *functions_in(found), *(_entries_of(type(found)) if is_own_object else ())]
+
+
+def code_behind(*starts: Any) -> list[FunctionType]:
+    """All the functions that these may come to run, whether a stand-in could reach them or not."""
+    found: dict[FunctionType, None] = {}
+    waiting = list(starts)
+    while waiting:
+        for each in held_by(waiting.pop()):
+            if isinstance(each, FunctionType) and each not in found and not kind_of(each) and not is_opaque(each):
+                is_helper = each.__closure__ is None and "." not in each.__qualname__
+                if not (is_library(each) and is_helper):
+                    found[each] = None
+                    waiting += _named_by(each)
+    return list(found)
+
+
+def own_draws(*starts: Any) -> set[str]:
+    """The names of the random functions, other than dropout, that these may come to call."""
+    return {name for each in code_behind(*starts) for name in draws_in(each)}
+
+
+@functools.lru_cache(maxsize=1024)
+def class_drops(cls: type) -> bool:
+    """Whether a call of such a module may draw a mask in its own code."""
+    entries = _entries_of(cls)
+    is_ours = cls.__module__.startswith("maskless.")
+    return is_ours or any(map(reach, entries)) or any(map(gives_a_mask, own_draws(*entries)))
+
+
+def _left_in_method(name: str, method: FunctionType, is_in_forward: bool) -> Iterator[str]:
+    replaced, hidden_uses = functions_reached(method), ("passed", "stored") if is_in_forward else ("passed",)
+    for function in code_behind(method):
+        names = bytecode.names(function.__code__)
+        if "torch.nn.functional" in names and any(map(kind_by_name, names)):  # an import's module is among the names
+            yield f"its {name} imports torch's dropout as it runs"
+        for load in bytecode.loads(function.__code__):
+            found = target_of(function, load.reference)
+            if isinstance(found, type) and issubclass(found, nn.Module):
+                if is_in_forward and load.use == "called" and class_drops(found):
+                    yield f"its {name} makes a {found.__name__} as it runs"
+            elif isinstance(found, nn.Module):
+                if any(class_drops(type(each)) for each in found.modules()):
+                    yield f"its {name} calls {load.reference.path[-1]}, a module outside the model"
+            elif function not in replaced:
+                if kind_of(found):
+                    yield f"dropout in its {name} is behind a compiled function, a `Function` or an unknown wrapper"
+            elif load.use in hidden_uses and reach(found) and not may_stand_in(function, load):
+                yield f"its {name} stores or compares {load.reference.path[-1]}, which drops"
+
+
+@functools.lru_cache(maxsize=1024)
+def left_in_class(cls: type, ignores_forward: bool = False) -> tuple[str, ...]:
+    """Say why torch may still draw in this class's code. `ignores_forward` is for a drop path that we replace."""
+    if cls.__module__.startswith("maskless.") or issubclass(cls, nn.RNNBase):
+        return ()
+    reached, reasons = reached_from_forward(cls), []
+    draws = set() if ignores_forward else own_draws(*_entries_of(cls))
+    for _, name, method in methods_of(cls):
+        if not (ignores_forward and name in reached):
+            reasons += _left_in_method(name, method, name in reached)
+            draws |= set(filter(gives_a_mask, own_draws(method)))
+    for owner in cls.__mro__:
+        for name, value in vars(owner).items():
+            if isinstance(value, _HIDING) and any(map(reach, functions_in(value))):
+                reasons.append(f"its {name} is a {type(value).__name__}")
+    if draws - {ONE_NUMBER}:
+        reasons.append(f"any mask that it draws with {' or '.join(sorted(draws - {ONE_NUMBER}))} stays its own")
+    return tuple(dict.fromkeys(reasons))
+
+
+@functools.lru_cache(maxsize=1024)
+def draws_single_numbers(cls: type) -> bool:
+    return ONE_NUMBER in own_draws(*_entries_of(cls))
+
+
+def has_recurrent_dropout(module: nn.Module) -> bool:
+    return isinstance(module, nn.RNNBase) and module.dropout > 0 and module.num_layers > 1
+
+
+def scripted_dropout_in(module: nn.Module) -> bool:
+    """Whether the module's own TorchScript drops. Its children's does not count."""
+    return isinstance(module, jit.ScriptModule) and bool(
+        re.search(r"(aten::|Function = prim::Constant.name=.)\w*dropout", str(getattr(module, "graph", "")))
+    )
+
+
+def _may_draw(*functions: Any) -> bool:
+    held = [each for function in functions for each in held_by(function)]
+    if any(is_random(torch_name(each)) for each in held):
+        return True
+    return any(map(reach, (*held, *code_behind(*held)))) or bool(own_draws(*held) - {ONE_NUMBER})
+
+
+@functools.lru_cache(maxsize=1024)
+def _methods_draw(kind: type, user: type) -> bool:
+    """Whether an object that is no module may draw in the methods that the class `user` names."""
+    names = reached_from_forward(user)
+    return not is_library(kind) and _may_draw(*(each for _, name, each in methods_of(kind) if name in names))
+
+
+def _entries_in(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
+
+
+def modules_beside_children(value: Any, owner: nn.Module) -> list[nn.Module]:
+    """The modules that an attribute holds, and that torch does not know as parts of its owner."""
+    held = [each for each in _entries_in(value) if isinstance(each, nn.Module)]
+    known = set(owner.modules()) if held else ()
+    return [each for each in held if each not in known]
+
+
+def _left_in_attribute(value: Any, owner: nn.Module, cls: type) -> str:
+    if any(class_drops(type(part)) for each in modules_beside_children(value, owner) for part in each.modules()):
+        return "a module with dropout that is not among its children"
+    for each in (each for each in _entries_in(value) if not isinstance(each, nn.Module | type)):
+        if callable(each) and _may_draw(each):
+            return "a function with dropout or other random numbers"
+        if _methods_draw(type(each), cls):
+            return "an object with dropout or other random numbers"
+    return ""
+
+
+def left_in_module(module: nn.Module, cls: type) -> Iterator[str]:
+    """Say why torch may draw in what this very module holds. `cls` is the class that it was made with."""
+    if has_recurrent_dropout(module):
+        yield "its dropout is inside torch's C++ code"
+    if any(map(_may_draw, hooks_of(module))):
+        yield "one of its hooks draws random numbers"
+    reached = reached_from_forward(cls)
+    for name, value in vars(module).items():
+        is_own_method = hasattr(cls, name) and any(each is getattr(cls, name) for each in held_by(value))
+        if (
+            (callable(value) or name in reached)
+            and not is_own_method
+            and (found := _left_in_attribute(value, module, cls))
+        ):
+            yield f"its attribute {name} holds {found}"

@@ -1,0 +1,62 @@
+"""Follows random numbers through the operators of a pass, to see whether they end up as a mask.
+
+`x * (torch.rand_like(x) > p)` and `x + torch.rand_like(x)` start with the same draw. Only the first is dropout.
+"""
+
+import weakref
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from maskless.torch._internals import PLAIN_TYPES
+
+Origin = TypeVar("Origin")
+_DECIDING = {"lt", "le", "gt", "ge", "floor", "ceil", "round", "trunc"}
+_CASTING = {"_to_copy", "to", "type_as"}
+_APPLYING = {"mul", "where", "masked_fill"}
+
+
+class _Random(NamedTuple, Generic[Origin]):
+    origin: Origin
+    is_decision: bool
+
+
+def _is_followable(value: Any) -> bool:
+    return type(value) in PLAIN_TYPES and value.layout is torch.strided and not value.is_nested
+
+
+class Trail(Generic[Origin]):
+    """It goes by storage, so that views and edits in place need no rule."""
+
+    def __init__(self) -> None:
+        self._random: weakref.WeakKeyDictionary[UntypedStorage, _Random[Origin]] = weakref.WeakKeyDictionary()
+
+    def start(self, out: Any, origin: Origin, is_decision: bool) -> None:
+        if _is_followable(out):
+            self._random[out.untyped_storage()] = _Random(origin, is_decision)
+
+    def follow(self, func: Any, args: Any, out: Any) -> Origin | None:
+        """Note one operator's call. If it applies random decisions to data, give the origin of those."""
+        if not self._random:
+            return None
+        name = func.__name__.partition(".")[0].rstrip("_")
+        operands = args[:1] if name in _CASTING or name.endswith("_as") else args  # the others only lend their form
+        tensors = [(each, self._random.get(each.untyped_storage())) for each in operands if _is_followable(each)]
+        sources = [found for _, found in tensors if found is not None]
+        if not sources or not _is_followable(out) or name.endswith("_like") or name.startswith("new_"):
+            return None
+        has_data = any(found is None and each.is_floating_point() and each.numel() > 1 for each, found in tensors)
+        decision = next((each for each in sources if each.is_decision), None)
+        if has_data and decision and name in _APPLYING:
+            return decision.origin
+        decides = name in _DECIDING or (name in _CASTING and _is_rounded(args[0], out))
+        if decides or not has_data:
+            self.start(out, (decision or sources[0]).origin, decides or decision is not None)
+        else:
+            self._random.pop(out.untyped_storage(), None)
+        return None
+
+
+def _is_rounded(before: Tensor, after: Tensor) -> bool:
+    return before.is_floating_point() and not after.is_floating_point()

@@ -1,0 +1,23 @@
+"""The names that a model's modules go by, which wrappers do not change."""
+
+from torch import nn
+
+from maskless.torch._internals import WRAPPED_CHILDREN
+
+Modules = dict[int, tuple[str, nn.Module]]  # by id, each with its name
+
+
+def _collect(module: nn.Module, name: str, found: Modules) -> None:
+    found[id(module)] = name, module
+    is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    for own, child in module.named_children():
+        if id(child) not in found:
+            is_same = is_wrapper or own in WRAPPED_CHILDREN
+            _collect(child, name if is_same else f"{name}.{own}" if name else own, found)
+
+
+def named_modules(model: nn.Module) -> Modules:
+    """Give the modules the names that they have in the model without its wrappers. A shared one has its first."""
+    found: Modules = {}
+    _collect(model, "", found)
+    return found

@@ -1,0 +1,26 @@
+"""Our warning class, and a way to give each warning about a model once."""
+
+import warnings
+import weakref
+
+from torch import nn
+
+
+class MasklessWarning(UserWarning):
+    """Something may not be as asked for: a mask is left to torch, is not chosen by the key, or is not drawn."""
+
+
+MasklessWarning.__module__ = "maskless.torch"
+_SAID: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+
+
+def warn_once(model: nn.Module, topic: str, message: str) -> None:
+    """Warn, unless this model has had a warning on this topic."""
+    said = _SAID.setdefault(model, set())
+    if topic not in said:
+        warnings.warn(message, MasklessWarning, stacklevel=2)
+        said.add(topic)
+
+
+def label(name: str, module: nn.Module) -> str:
+    return f"{name or 'the model itself'} ({type(module).__name__})"
