@@ -7,7 +7,7 @@ WORKERS := -n auto --maxprocesses 12 --dist worksteal
 KERNEL_TESTS := -m kernels $(shell grep -l mark.kernels tests/test_*.py)
 # What leans on torch's own workings, and so is repeated on a second release.
 TORCH_TESTS := $(wildcard tests/test_patch*.py) $(addprefix tests/test_,$(addsuffix .py,\
-	audit gpu_launch install internals readme stored tools transforms))
+	audit edited_keys gpu_launch install internals keyed_names readme stored stored_format_2 tools transforms))
 LAUNCH_TEST := tests/test_gpu_launch.py::test_every_call_reaches_the_driver
 AVX2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c
 # To stay under 25 minutes on two cores, `make test` repeats only some cases of each test. `make test-all` runs all.
@@ -37,7 +37,7 @@ test-all:
 # Nothing is pinned here: this is what a new user gets.
 test-latest:
 	$(PYTHON) -m venv --clear .venv-latest
-	$(LATEST)/pip install -q --no-compile -r requirements/tools.txt timm -e ".[gpu]"
+	$(LATEST)/pip install -q --no-compile -r requirements/tools.txt monai timm torchao -e ".[gpu]"
 	$(LATEST)/pip list | grep -iE "^(torch|triton|transformers|numba) "
 	$(LATEST)/pytest -q $(WORKERS)
 
@@ -55,7 +55,7 @@ bench: .venv-bench/ready
 	$(BENCH)/python benchmarks/run.py $(SUITES)
 
 soak: .venv-bench/ready
-	$(BENCH)/python benchmarks/soak.py
+	PYTHONPATH=tests $(BENCH)/python benchmarks/soak.py
 
 # For a machine with no network: these use $(PYTHON) and its packages as they are. Failed tests do not stop the benchmark.
 gpu:

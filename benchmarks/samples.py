@@ -1,11 +1,16 @@
-"""What masks by sample cost."""
+"""What masks by sample cost, and what `keyed` does."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import torch
 
 import maskless.torch as ml
+import models
+from maskless.torch._keyed import block, survey
+from maskless.torch._sites.naming import named_modules
 from measuring import DTYPES, P, Row, both_ways, leaves, races, row
 
 SHAPE, HEADS = (32, 512, 768), (32, 12, 512, 64)
@@ -20,7 +25,36 @@ CALLS = {  # with the shapes of the result and of the inputs
 }
 
 
+def keyed_rows() -> Iterator[Row]:
+    """Watching is measured against a block that has it taken out, since no user can turn it off."""
+    model = models.MODELS["all-MiniLM-L6-v2"]().train()
+    ml.patch(model)
+    run, ids = models.text_step(model, 128), torch.arange(models.BATCHES[128])
+
+    def step(is_keyed: bool, is_watching: bool = True) -> None:
+        unwatched = mock.patch.object(block, "watch", block.watch if is_watching else lambda *_: nullcontext())
+        with unwatched, ml.keyed(model, 1, ids) if is_keyed else nullcontext():
+            loss = run(model).sin().mean()
+        loss.backward()
+        model.zero_grad()
+
+    def first_step() -> None:
+        survey.survey_of(model, named_modules(model)).is_trusted = False
+        step(True)
+
+    steps = {"keyed, not watching": partial(step, True, False), "keyed": partial(step, True)}
+    steps |= {"keyed, a watched block": first_step, "patched only": partial(step, False)}
+    yield row("keyed step", "all-MiniLM-L6-v2, 4 x 128 tokens", *races(steps, 20, 10))
+    bert = models.MODELS["bert-base-uncased"]().train()
+    ml.patch(bert)
+    ml.keyed(bert, 1)(models.text_step(bert, 128))(bert)
+    yield row(
+        "keyed entry", "bert-base-uncased", *races({"entering and leaving": ml.keyed(bert, 1, ids)(lambda: None)})
+    )
+
+
 def rows() -> Iterator[Row]:
+    yield from keyed_rows()
     ids = torch.randperm(10**6)[: SHAPE[0]]
     for title, (shapes, options) in CALLS.items():
         for name, dtype in DTYPES.items():

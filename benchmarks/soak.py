@@ -12,6 +12,8 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
+import generated
+import histories
 import honesty
 import maskless.numpy as mn
 import maskless.torch as ml
@@ -25,6 +27,7 @@ Finding = tuple[str, str, bool]
 PIECE, PIECES = (256, 512, 512), 150
 LAGS = (1, 2, 3, 4, 7, 8, 16, 64)
 SIGMAS = 5
+MODULES, HISTORIES = 2000, 300
 
 
 def ones(words: np.ndarray) -> int:
@@ -143,8 +146,18 @@ def huge_tensor() -> Iterator[Finding]:
     )
 
 
+def properties() -> Iterator[Finding]:
+    """A disagreement raises, and shows its seed."""
+    kernels = [generated.check(seed) for seed in tqdm(range(MODULES), "generated modules")]
+    ran, fused = sum(each is not None for each in kernels), sum(map(bool, kernels))
+    yield "generated modules: stock, unfused and fused", f"{ran:,} agree, of which {fused:,} were fused", fused > 0
+    with_gradients = sum(histories.check(seed) for seed in tqdm(range(HISTORIES), "call histories"))
+    text = f"all agree; {with_gradients:,} calls had gradients"
+    yield f"{HISTORIES} sequences of {histories.LENGTH} calls, against empty caches", text, with_gradients > 0
+
+
 def main() -> int:
-    checks = mixed_calls, statistics, keyed_statistics, scaling, huge_tensor, honesty.findings
+    checks = mixed_calls, statistics, keyed_statistics, scaling, huge_tensor, properties, honesty.findings
     findings = [finding for check in checks for finding in check()]
     cells = [(check, result, "pass" if passed else "**fail**") for check, result, passed in findings]
     table = tabulate(cells, ["check", "result", "verdict"], "github")

@@ -33,6 +33,14 @@ def test_known_masks(front, vector):
 
 @pytest.mark.kernels
 @cases.each(cases.ALL)
+def test_an_empty_batch(case):
+    for shape in [(0, 5, 16), *([(0, 16)] if case is not cases.ATTENTION else [])]:
+        case.check(shape, case.inputs(shape), samples=[])
+        assert ours.keep_mask(shape, 0.3, samples=[], device=DEVICE).shape == shape
+
+
+@pytest.mark.kernels
+@cases.each(cases.ALL)
 def test_values_and_gradients(case):
     for shape, where in [((3, 5, 37), {}), ((3, 2, 16, 8), {"shard": Shard((9, 4, 20, 16), (2, 1, 4, 5))})]:
         case.check(shape, case.inputs(shape), samples=IDS, **where)

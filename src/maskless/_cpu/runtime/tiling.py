@@ -104,7 +104,8 @@ def tiled_launch(
         strip_rows = min(strip_rows, _FLUSHED_ROWS)
     item_strips = item_rows // strip_rows
     strips_per_plane = max(1, _ceiling(rows.size, strip_rows))
-    strips = strips_per_plane * math.prod(axis.size for axis in outer)
+    # A row with no columns is not visited either, since its key may lie in an empty table.
+    strips = strips_per_plane * math.prod(axis.size for axis in outer) if columns.size and rows.size else 0
     groups, blocks = max(1, _ceiling(strips, item_strips)), max(1, _ceiling(columns.size, item_columns))
 
     # Items that share rows but not columns can share a row of partial sums.

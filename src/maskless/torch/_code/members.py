@@ -2,18 +2,26 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torch import nn
 
 from maskless.torch._code import bytecode
 
+_Rest = ParamSpec("_Rest")
+_Result = TypeVar("_Result")
 _DESCRIPTORS = (classmethod, staticmethod, property, functools.cached_property)
 
 
 _FUNCTION_FIELDS = ("__func__", "fget", "fset", "func")
+
+
+def by_class(function: Callable[Concatenate[type, _Rest], _Result]) -> Callable[Concatenate[type, _Rest], _Result]:
+    """Remember a function's results. A metaclass can make two classes equal, so they are told apart by identity."""
+    cached = functools.lru_cache(maxsize=1024)(lambda number, *args, **kwargs: function(*args, **kwargs))
+    return functools.wraps(function)(lambda cls, *args, **kwargs: cached(id(cls), cls, *args, **kwargs))
 
 
 def methods_of(cls: type) -> Iterator[tuple[type, str, FunctionType]]:
@@ -46,7 +54,7 @@ def names_in(function: Any) -> set[str]:
     return bytecode.names(inner.__code__) if isinstance(inner, FunctionType) else set()
 
 
-@functools.lru_cache(maxsize=1024)
+@by_class
 def reached_from_forward(cls: type) -> frozenset[str]:
     """The names that a call of the module may come to mention."""
     mentions = [(name, names_in(function)) for _, name, function in (*methods_of(cls), *properties_of(cls))]

@@ -18,8 +18,8 @@ from maskless.torch._internals import checkpoint_of, has_hooks, pack_hook, runs_
 from maskless.torch._modules import Dropout
 from maskless.torch._runtime.keys import in_backward
 from maskless.torch._sites.catalogue import is_stock_forward, torch_name
+from maskless.torch._sites.naming import ATTRIBUTE
 
-ATTRIBUTE = "_maskless_patch"  # in the dictionary of each patched class
 # Pickles hold these strings.
 DROPOUT, NORM, LINEAR, ACTIVATION, ENDS_IN_DROPOUT = "dropout", "norm", "linear", "activation", "ends in dropout"
 ADAPTER = "adapter"  # the first linear layer of one

@@ -15,10 +15,10 @@ from torch import fx, jit, nn
 from maskless.torch._code import bytecode
 from maskless.torch._code.members import functions_in
 from maskless.torch._fusion.fusion import OPENED
-from maskless.torch._fusion.parts import ATTRIBUTE
-from maskless.torch._patch.disguise import KEEPS_PATCH, is_wrapper_name, metaclass_for, original_of
+from maskless.torch._patch.disguise import KEEPS_PATCH, is_wrapper_name, metaclass_for
 from maskless.torch._patch.live import live_function, live_method
 from maskless.torch._patch.methods import Find, Method, Variant, replaced_methods
+from maskless.torch._sites.naming import ATTRIBUTE, original_of
 
 
 class Patch(NamedTuple):

@@ -6,15 +6,11 @@ import operator
 from typing import Any
 
 from maskless.torch._code.members import functions_in, names_in
-from maskless.torch._fusion.parts import ATTRIBUTE
+from maskless.torch._sites.naming import ATTRIBUTE, original_of
 
 # Torch itself gives modules classes with these prefixes, and counts on finding the module's own as the last base.
 _WRAPPER_PREFIXES = ("FSDP", "Parametrized", "Replicate", "DDP")
 KEEPS_PATCH = "_maskless_wrapper"  # in the dictionary of a wrapper class that we have made again
-
-
-def original_of(cls: type) -> type:
-    return vars(cls)[ATTRIBUTE].original if ATTRIBUTE in vars(cls) else cls
 
 
 def _home_of(cls: type, name: str) -> type:
@@ -41,8 +37,8 @@ class _Disguised(type):
     def __bases__(cls) -> tuple[type, ...]:  # type: ignore[override]
         return vars(type)["__bases__"].__get__(original_of(cls))
 
-    @property
-    def __base__(cls) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __base__(cls) -> type:
         return vars(type)["__base__"].__get__(original_of(cls))
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:

@@ -70,8 +70,7 @@ class _DroppingPaths:
 
     def __call__(self, function: Any) -> Any:
         subject = Subject(function, self.cls)
-        is_known = isinstance(function, FunctionType) and is_worth_trying(subject)
-        return drop_paths.forward_stand_in(subject, rebind(function)) if is_known else rebind(function)
+        return drop_paths.forward_stand_in(subject, rebind(function)) if is_worth_trying(subject) else rebind(function)
 
 
 class Method(NamedTuple):

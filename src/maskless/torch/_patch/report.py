@@ -1,13 +1,13 @@
 """What `patch` replaced, read back from the patched modules."""
 
 import functools
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor, jit, nn
 
-from maskless.torch._fusion.parts import ATTRIBUTE
 from maskless.torch._internals import is_compiled_wrapper
 from maskless.torch._patch import huggingface
 from maskless.torch._patch.classes import Patch, own_class, patch_of, refusal
@@ -15,6 +15,7 @@ from maskless.torch._patch.methods import LORA_DROPOUT, LORA_LINEAR, Find, Metho
 from maskless.torch._runtime.checks import device_obstacle, obstacle
 from maskless.torch._sites.catalogue import ATTENTION, DROP_PATH, DROPOUT, DROPOUT_MODULES, REGISTERED_ATTENTION
 from maskless.torch._sites.leftovers import held_by, left_in_class, left_in_module
+from maskless.torch._sites.naming import ATTRIBUTE
 from maskless.torch._sites.probing import Subject, is_drop_path_forward
 
 
@@ -91,11 +92,8 @@ def left_to_torch(module: nn.Module, find: Find) -> list[str]:
         return []
     if isinstance(module, jit.ScriptModule) or (refusal(cls) and (find(cls, Variant()) or is_drop_path(module, cls))):
         return [refusal(cls)]
-    is_whole = (
-        patch is not None
-        and patch.variant.role == DROP_PATH
-        and is_drop_path_forward(Subject(cls.forward, cls), module)
-    )
+    forward = Subject(inspect.getattr_static(cls, "forward"), cls)
+    is_whole = patch is not None and patch.variant.role == DROP_PATH and is_drop_path_forward(forward, module)
     return [*left_in_class(cls, is_whole), *left_in_module(module, cls)]
 
 

@@ -129,10 +129,11 @@ class _Influence:
             self.follow(scope, statement, signal, callers)
         for whole in targets_of(statement):
             for target in whole.elts if isinstance(whole, ast.Tuple) else [whole]:
-                held = signal
                 if isinstance(target, ast.Subscript):
-                    target, held = target.value, signal._replace(key=str(getattr(target.slice, "value", "")))
-                self._assigned(scope, target, held, callers)
+                    key = str(getattr(target.slice, "value", ""))
+                    self._assigned(scope, target.value, signal._replace(key=key), callers)
+                else:
+                    self._assigned(scope, target, signal, callers)
 
     def _assigned(self, scope: Scope, target: ast.expr, signal: Signal, callers: Callers) -> None:
         path = dotted(target)

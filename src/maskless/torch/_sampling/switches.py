@@ -51,7 +51,9 @@ def _hands_itself_over(scope: Scope) -> Iterator[tuple[ast.expr, Verdict]]:
         for helper in filter(_reads_training, helpers):
             name = "".join(inspect.unwrap(helper).__code__.co_varnames[places[0] : places[0] + 1])
             inner, alone = scope_of(helper, scope.outline, name), scope_of(helper, None, "")
-            for read in inner.flags() if inner and alone else ():
+            if inner is None or alone is None:
+                continue
+            for read in inner.flags():
                 is_edited = reach(helper) and verdict_on(alone, read).kind != "other"
                 if not is_edited and verdict_on(inner, read, ((scope, call),)).kind != "other":
                     yield (
@@ -126,7 +128,7 @@ def _may_matter(function: FunctionType) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def switches_in(outline: Outline) -> Switches:
-    found, doubts, certain, likely = set(), [], [], []
+    found, doubts, certain, likely = set(), list[str](), list[str](), list[str]()
     for owner, name, function in members_of(outline.cls):
         if name in ("train", "eval") or not _may_matter(function):
             continue

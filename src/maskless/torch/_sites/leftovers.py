@@ -11,10 +11,11 @@ import torch
 from torch import jit, nn
 
 from maskless.torch._code import bytecode
-from maskless.torch._code.members import functions_in, methods_of, reached_from_forward
+from maskless.torch._code.members import by_class, functions_in, methods_of, reached_from_forward
 from maskless.torch._code.references import defaults_of, is_library, owner_of, resolve
 from maskless.torch._internals import hooks_of
 from maskless.torch._sites.catalogue import ONE_NUMBER, draws_in, gives_a_mask, is_random, kind_by_name, torch_name
+from maskless.torch._sites.naming import original_of
 from maskless.torch._sites.reach import functions_reached, is_opaque, kind_of, may_stand_in, reach, target_of
 
 _HIDING = (classmethod, property, functools.cached_property)  # members whose code is not replaced
@@ -74,7 +75,7 @@ def own_draws(*starts: Any) -> set[str]:
     return {name for each in code_behind(*starts) for name in draws_in(each)}
 
 
-@functools.lru_cache(maxsize=1024)
+@by_class
 def class_drops(cls: type) -> bool:
     """Whether a call of such a module may draw a mask in its own code."""
     entries = _entries_of(cls)
@@ -94,7 +95,7 @@ def _left_in_method(name: str, method: FunctionType, is_in_forward: bool) -> Ite
                 if is_in_forward and load.use == "called" and class_drops(found):
                     yield f"its {name} makes a {found.__name__} as it runs"
             elif isinstance(found, nn.Module):
-                if any(class_drops(type(each)) for each in found.modules()):
+                if any(class_drops(original_of(type(each))) for each in found.modules()):
                     yield f"its {name} calls {load.reference.path[-1]}, a module outside the model"
             elif function not in replaced:
                 if kind_of(found):
@@ -103,12 +104,12 @@ def _left_in_method(name: str, method: FunctionType, is_in_forward: bool) -> Ite
                 yield f"its {name} stores or compares {load.reference.path[-1]}, which drops"
 
 
-@functools.lru_cache(maxsize=1024)
+@by_class
 def left_in_class(cls: type, ignores_forward: bool = False) -> tuple[str, ...]:
     """Say why torch may still draw in this class's code. `ignores_forward` is for a drop path that we replace."""
     if cls.__module__.startswith("maskless.") or issubclass(cls, nn.RNNBase):
         return ()
-    reached, reasons = reached_from_forward(cls), []
+    reached, reasons = reached_from_forward(cls), list[str]()
     draws = set() if ignores_forward else own_draws(*_entries_of(cls))
     for _, name, method in methods_of(cls):
         if not (ignores_forward and name in reached):
@@ -123,7 +124,7 @@ def left_in_class(cls: type, ignores_forward: bool = False) -> tuple[str, ...]:
     return tuple(dict.fromkeys(reasons))
 
 
-@functools.lru_cache(maxsize=1024)
+@by_class
 def draws_single_numbers(cls: type) -> bool:
     return ONE_NUMBER in own_draws(*_entries_of(cls))
 
@@ -146,7 +147,7 @@ def _may_draw(*functions: Any) -> bool:
     return any(map(reach, (*held, *code_behind(*held)))) or bool(own_draws(*held) - {ONE_NUMBER})
 
 
-@functools.lru_cache(maxsize=1024)
+@by_class
 def _methods_draw(kind: type, user: type) -> bool:
     """Whether an object that is no module may draw in the methods that the class `user` names."""
     names = reached_from_forward(user)
@@ -165,7 +166,11 @@ def modules_beside_children(value: Any, owner: nn.Module) -> list[nn.Module]:
 
 
 def _left_in_attribute(value: Any, owner: nn.Module, cls: type) -> str:
-    if any(class_drops(type(part)) for each in modules_beside_children(value, owner) for part in each.modules()):
+    if any(
+        class_drops(original_of(type(part)))
+        for each in modules_beside_children(value, owner)
+        for part in each.modules()
+    ):
         return "a module with dropout that is not among its children"
     for each in (each for each in _entries_in(value) if not isinstance(each, nn.Module | type)):
         if callable(each) and _may_draw(each):

@@ -1,9 +1,10 @@
-"""The names that a model's modules go by, which wrappers do not change."""
+"""The names and classes that a model's modules go by, which neither wrappers nor a patch change."""
 
 from torch import nn
 
 from maskless.torch._internals import WRAPPED_CHILDREN
 
+ATTRIBUTE = "_maskless_patch"  # in the dictionary of each patched class
 Modules = dict[int, tuple[str, nn.Module]]  # by id, each with its name
 
 
@@ -21,3 +22,7 @@ def named_modules(model: nn.Module) -> Modules:
     found: Modules = {}
     _collect(model, "", found)
     return found
+
+
+def original_of(cls: type) -> type:
+    return vars(cls)[ATTRIBUTE].original if ATTRIBUTE in vars(cls) else cls

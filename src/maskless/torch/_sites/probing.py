@@ -34,7 +34,7 @@ _WITH_EFFECTS = {"print", "open", "input", "exec", "eval", "setattr", "save", "s
 class Subject(NamedTuple):
     """A function of a tensor. With a class it is that one's `forward`, and its settings are attributes."""
 
-    function: FunctionType
+    function: Any  # a plain function, which a type checker would take for a method here
     cls: type | None = None
 
 
@@ -68,7 +68,7 @@ def _is_pure(value: Any) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_worth_trying(subject: Subject) -> bool:
     """Whether the code draws random numbers, and running it can change nothing outside."""
-    functions = _code_of(subject)
+    functions = _code_of(subject) if isinstance(subject.function, FunctionType) else []
     return bool({name for each in functions for name in draws_in(each)} - {ONE_NUMBER}) and not any(
         bytecode.stores(each.__code__)
         or bytecode.imports(each.__code__)
