@@ -46,9 +46,10 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
-def names(code: CodeType) -> set[str]:
+@functools.lru_cache(maxsize=4096)
+def names(code: CodeType) -> frozenset[str]:
     """The globals and attributes that the code mentions."""
-    return {name for each in nested(code) for name in each.co_names}
+    return frozenset(name for each in nested(code) for name in each.co_names)
 
 
 def keywords(code: CodeType) -> set[str]:
@@ -107,6 +108,7 @@ def _own_loads(code: CodeType) -> list[Load]:
     return found
 
 
+@functools.lru_cache(maxsize=4096)
 def loads(code: CodeType) -> list[Load]:
     """Every use of an outer name, also in lambdas, comprehensions and inner functions."""
     return [load for each in nested(code) for load in _own_loads(each)]

@@ -48,10 +48,10 @@ def functions_in(member: Any) -> list[FunctionType]:
     return [each for each in parts if isinstance(each, FunctionType)]
 
 
-def names_in(function: Any) -> set[str]:
+def names_in(function: Any) -> frozenset[str]:
     """The names in a function, beneath its decorators."""
     inner = inspect.unwrap(function) if isinstance(function, FunctionType) else None
-    return bytecode.names(inner.__code__) if isinstance(inner, FunctionType) else set()
+    return bytecode.names(inner.__code__) if isinstance(inner, FunctionType) else frozenset()
 
 
 @by_class

@@ -1,6 +1,7 @@
 """Finds the objects that a function's outer names stand for now."""
 
 import builtins
+import functools
 import inspect
 import sys
 from collections.abc import Iterator
@@ -71,12 +72,16 @@ def with_helpers(*functions: FunctionType) -> Iterator[FunctionType]:
             waiting += [each for each in named if isinstance(each, FunctionType) and not is_library(each)]
 
 
-def is_compared(value: Any, function: FunctionType) -> bool:
-    """Whether the function, a helper, or another method of its class compares something with this very object."""
+@functools.lru_cache(maxsize=4096)
+def _comparisons_near(function: FunctionType) -> list[tuple[FunctionType, Reference]]:
     cls = function.__globals__.get(function.__code__.co_qualname.partition(".")[0])
     members = vars(cls).values() if isinstance(cls, type) else ()
-    return any(
-        load.use == "compared" and resolve(each, load.reference) is value
-        for each in with_helpers(function, *(each for member in members for each in functions_in(member)))
-        for load in bytecode.loads(each.__code__)
-    )
+    functions = with_helpers(function, *(each for member in members for each in functions_in(member)))
+    return [
+        (each, load.reference) for each in functions for load in bytecode.loads(each.__code__) if load.use == "compared"
+    ]
+
+
+def is_compared(value: Any, function: FunctionType) -> bool:
+    """Whether the function, a helper, or another method of its class compares something with this very object."""
+    return any(resolve(*each) is value for each in _comparisons_near(function))

@@ -187,7 +187,7 @@ class _Influence:
             self.drops |= is_setting
             self.has_other_use |= not is_setting
         elif callees:
-            for callee, bound in callees if len(callers) < 4 else ():
+            for callee, bound in callees if len(callers) < (1 if signal.kind == "value" else 4) else ():
                 place = call.args.index(argument) + bound if argument in call.args else None
                 name, key = _parameter(callee.definition.args, place, keyword)
                 for load in callee.loads_of((name,)):

@@ -136,7 +136,7 @@ def switches_in(outline: Outline) -> Switches:
         doubts += _doubts_in_helpers(function)
         if scope is None:
             reason = f"the source of {function.__qualname__} is not available"
-            names = names_in(function) if _reads_training(function) else set()
+            names = names_in(function) if _reads_training(function) else frozenset()
             if any(DROPOUT_NAME.search(each) or each == ATTENTION for each in names):
                 certain.append(reason)
             elif names and (outline.may_drop or own_draws(function) - {ONE_NUMBER}):

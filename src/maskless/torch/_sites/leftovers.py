@@ -83,9 +83,11 @@ def class_drops(cls: type) -> bool:
     return is_ours or any(map(reach, entries)) or any(map(gives_a_mask, own_draws(*entries)))
 
 
-def _left_in_method(name: str, method: FunctionType, is_in_forward: bool) -> Iterator[str]:
+def _left_in_method(
+    name: str, method: FunctionType, functions: list[FunctionType], is_in_forward: bool
+) -> Iterator[str]:
     replaced, hidden_uses = functions_reached(method), ("passed", "stored") if is_in_forward else ("passed",)
-    for function in code_behind(method):
+    for function in functions:
         names = bytecode.names(function.__code__)
         if "torch.nn.functional" in names and any(map(kind_by_name, names)):  # an import's module is among the names
             yield f"its {name} imports torch's dropout as it runs"
@@ -113,8 +115,9 @@ def left_in_class(cls: type, ignores_forward: bool = False) -> tuple[str, ...]:
     draws = set() if ignores_forward else own_draws(*_entries_of(cls))
     for _, name, method in methods_of(cls):
         if not (ignores_forward and name in reached):
-            reasons += _left_in_method(name, method, name in reached)
-            draws |= set(filter(gives_a_mask, own_draws(method)))
+            functions = code_behind(method)
+            reasons += _left_in_method(name, method, functions, name in reached)
+            draws |= {draw for each in functions for draw in draws_in(each) if gives_a_mask(draw)}
     for owner in cls.__mro__:
         for name, value in vars(owner).items():
             if isinstance(value, _HIDING) and any(map(reach, functions_in(value))):

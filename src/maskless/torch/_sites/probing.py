@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -27,6 +28,7 @@ Settings = tuple[tuple[str | int, Any], ...]  # a module's attributes, or a func
 RATE, COMPLEMENT = "<rate>", "<1 - rate>"  # in settings, these take the place of the first float and of 1 minus it
 _RATES = (0.05, 0.4, 0.9)
 _SAMPLES, _BATCHES, _SIGMAS = 1 << 15, 1000, 5
+_BATCH = 1 << 12  # twice the elements of a trial's input. Torch would wake its threads for more
 _PURE_MODULES = ("torch", "math", "builtins", "typing", "types", "collections")
 _WITH_EFFECTS = {"print", "open", "input", "exec", "eval", "setattr", "save", "seed", "manual_seed", "set_rng_state"}
 
@@ -152,25 +154,26 @@ def _factors(call: Callable[[Tensor], Any], x: Tensor) -> Tensor:
     return factors
 
 
-def _is_near(found: Tensor, share: float) -> bool:
-    return abs(found.double().mean().item() - share) <= _SIGMAS * math.sqrt(share * (1 - share) / len(found))
+def _is_near(found: np.ndarray, share: float) -> bool:
+    return abs(found.mean() - share) <= _SIGMAS * math.sqrt(share * (1 - share) / len(found))
 
 
 def _form_at(call: Callable[[Tensor], Any], value: float, rank: int) -> tuple[bool, bool, bool] | None:
-    inner = (2,) * (rank - 1)
-    x = _made_up(_SAMPLES, *inner)
-    factors = _factors(call, x).view(_SAMPLES, -1)
-    if by_sample := bool(factors.min() < factors.max()):
-        if all(call(x.detach()).count_nonzero() == factors.count_nonzero() for _ in range(3)):
-            return None  # it keeps a subset of a fixed size
-    else:
-        x = _made_up(2, *inner).detach()
-        factors = torch.stack([call(x) / x for _ in range(_BATCHES)]).view(_BATCHES, -1)
-    kept = factors[:, 0] != 0
+    x = _made_up(max(2, _BATCH >> rank), *(2,) * (rank - 1))
+    first, x = _factors(call, x).view(len(x), -1), x.detach()
+    if not first.eq(first[:, :1]).all():
+        return None
+    by_sample = bool(first.min() < first.max())
+    x = x if by_sample else x[:1]
+    runs = [(call(x) / x).view(len(x), -1)[:, 0].numpy() for _ in range(_SAMPLES // len(x) if by_sample else _BATCHES)]
+    if len(set(map(np.count_nonzero, runs))) == 1:
+        return None  # it keeps a subset of a fixed size
+    factors = np.concatenate(runs)
+    kept = factors != 0
     for has_keep_rate, keep in ((False, 1 - value), (True, value)):
         is_independent = _is_near(kept[0::2] == kept[1::2], keep**2 + (1 - keep) ** 2)
         for scale in (1.0, 1 / keep) if _is_near(kept, keep) and is_independent else ():
-            if torch.allclose(factors, kept[:, None] * scale, rtol=1e-4):
+            if np.allclose(factors, kept * scale, rtol=1e-4):
                 return has_keep_rate, scale != 1, by_sample
     return None
 
