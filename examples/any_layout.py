@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, logging
 
 import maskless.torch as ml
 from maskless import Key
@@ -69,6 +69,7 @@ def compare(model: nn.Module, tokens: list, labels: list, steps: int) -> None:
 
 def worker(rank: int, meeting_place: str) -> None:
     dist.init_process_group("gloo", init_method=meeting_place, rank=rank, world_size=2)
+    logging.set_verbosity_error()  # it would point out that the classifier is new, which is the intent
     torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     torch.manual_seed(0)
     words = " ".join(topics.values()).split()
