@@ -77,5 +77,7 @@ NOISE = {
     "an own generator": lambda: module_with(
         lambda self, x: x * torch.empty_like(x).bernoulli_(0.7, generator=self.own), own=torch.Generator()
     ),
+    "rounded noise": _forward(lambda self, x: x * (torch.rand_like(x) * 1000).long()),
+    "a mask at a rate of 0": _forward(lambda self, x: x * (torch.rand_like(x) >= 0)),
     "another thread": _forward(_on_a_thread),
 }

@@ -209,7 +209,50 @@ class ChildsRateSetByTrain(Base):
         return self.thin_out(x)
 
 
+class ReturnsEarlyInside(Base):
+    def forward(self, x):
+        if x.dim():  # noqa: SIM102  (a form that models use)
+            if not self.training:
+                return x
+        return F.dropout(x, self.p)
+
+
+class LeavesALoop(Base):
+    def forward(self, x):
+        for each in self.drops:
+            if not self.training:
+                continue
+            x = each(x)
+        return x
+
+
+class RateFromASchedule(Base):
+    def scheduled(self):
+        return round(self.p, 2)
+
+    def forward(self, x):
+        p = 0.0
+        if self.training:
+            p = self.scheduled()
+        return F.dropout(x, p)
+
+
+class RateFromAnInnerFunction(Base):
+    def forward(self, x):
+        def rate():
+            return round(self.p if self.training else 0.0, 2)
+
+        return attend(x, rate())
+
+
+class OptionsOrNone(Base):
+    def forward(self, x):
+        options = {"dropout_p": self.p} if self.training else {}
+        return F.scaled_dot_product_attention(x, x, x, **options)
+
+
 TURNED_ON = [
+    *(ReturnsEarlyInside, LeavesALoop, RateFromASchedule, RateFromAnInnerFunction, OptionsOrNone),
     *(GuardsAChild, GuardsAnEntry, GuardsALoop, GuardsAMethod, RepeatsItsCode, CallsAttentionTwoWays),
     *(FlagToAMethod, FlagToAHelper, FlagToAPartial, FlagToAChild, FlagAmongOptions),
     *(RateToAMethod, RateToAChild, AnnotatedRate, ConvertedRate, MultipliedRate, RateAmongOptions, RateAddedToOptions),
@@ -334,7 +377,49 @@ def _traced_in_evaluation():
     return torch.fx.symbolic_trace(FlagToAMethod().eval())
 
 
+class Matches(Base):
+    def forward(self, x):
+        match self.training:
+            case True:
+                return self.thin_out(x)
+        return x
+
+
+class CountsTurnsByTheFlag(Base):
+    def forward(self, x):
+        for _ in range(2 if self.training else 0):
+            x = self.thin_out(x)
+        return x
+
+
+class MakesAModuleAsItRuns(Base):
+    def forward(self, x):
+        return nn.Dropout(self.p)(x) if self.training else x
+
+
+class SetsTwoThingsAtOnce(Base):
+    def forward(self, x):
+        p, is_causal = (self.p, True) if self.training else (0.0, False)
+        return F.scaled_dot_product_attention(x, x, x, None, p, is_causal)
+
+
+class DropsInAHook(Base):
+    def __init__(self):
+        super().__init__()
+        self.register_forward_hook(lambda module, inputs, out: F.dropout(out, 0.3, module.training))
+
+    def forward(self, x):
+        return x
+
+
+def _with_a_wrapped_forward():
+    module = FlagToAMethod()
+    module.forward = torch.no_grad()(module.forward)
+    return module
+
+
 TOLD_OF = [
+    *(Matches, CountsTurnsByTheFlag, MakesAModuleAsItRuns, SetsTwoThingsAtOnce, DropsInAHook, _with_a_wrapped_forward),
     *(DropsAndDoesMore, HasAHeadForTraining, MasksByHand, MasksByHandAtARate, FlagServesTwoThings, FlagToUnknownCode),
     *(HandsItselfOver, HasAProcessor, MergesInEvaluation, SwapsAChild, DropsInADecorator),
     *(_typed_in, _traced_in_evaluation),

@@ -114,6 +114,7 @@ def test_installed_attention(call):
 
 
 @pytest.mark.parametrize("tracer", ["compile", "export"])
+@pytest.mark.filterwarnings("ignore:this program is exported")
 def test_a_symbolic_scale(tracer):
     torch.compiler.reset()
     stock, patched = both(lambda self, q, k, v: attend(q, k, v, scale=q.shape[-1] ** -0.25))

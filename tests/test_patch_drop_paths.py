@@ -133,7 +133,7 @@ class HalvesItsRate(Thins):
 
 class CapsItsRate(Thins):
     def decisions(self, x):
-        return torch.rand(len(x), 1, 1) >= min(self.chance, 0.5)
+        return torch.rand(len(x), 1, 1) >= min(self.chance, 0.29)
 
 
 class CountsItsCalls(Thins):
@@ -156,7 +156,49 @@ class WorksInPlace(ScalesNoGradient):
         return x.div_(1 - self.p).mul_(torch.rand(len(x), 1, 1) >= self.p)
 
 
+class SkipsABatchOfOne(Thins):
+    def forward(self, x):
+        return x if len(x) == 1 else x * self.decisions(x) / (1 - self.chance)
+
+
+class KeepsAtLeastOne(Thins):
+    def decisions(self, x):
+        while not (kept := torch.rand(len(x), 1, 1) >= self.chance).any():
+            pass
+        return kept
+
+
+class DecidesForSpans(Thins):
+    def decisions(self, x):
+        return (torch.rand(len(x), -(-x.shape[1] // 4), 1) >= self.chance).repeat_interleave(4, 1)[:, : x.shape[1]]
+
+
+class NeedsGradients(Thins):
+    def forward(self, x):
+        return x * self.decisions(x) / (1 - self.chance) if torch.is_grad_enabled() else x
+
+
+class Clamps(Thins):
+    def forward(self, x):
+        return (x * self.decisions(x) / (1 - self.chance)).clamp(-1e4, 1e4)
+
+
+class ChangesTheLayout(Thins):
+    def forward(self, x):
+        return (x * self.decisions(x) / (1 - self.chance)).contiguous()
+
+
+class HasABranch(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Tanh())
+        self.p = 0.3
+
+    def forward(self, x):
+        return super().forward(x) * (torch.rand(len(x), 1, 1) >= self.p)
+
+
 LOOKALIKES = KeepsAFixedShare, DecidesForPairs, DecidesForTokens, HalvesItsRate, CapsItsRate, ScalesNoGradient
+LOOKALIKES += SkipsABatchOfOne, KeepsAtLeastOne, DecidesForSpans, NeedsGradients, Clamps, ChangesTheLayout, HasABranch
 
 
 @pytest.mark.parametrize("make", [*LOOKALIKES, WorksInPlace, CountsItsCalls])

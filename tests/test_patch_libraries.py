@@ -61,7 +61,7 @@ def test_lightnings_loops(stage):
     with mock.patch.dict(os.environ), ours.monte_carlo(model):
         assert who_draws(getattr(lightning.Trainer(accelerator="cpu", **quiet), stage), model, data) == (5, 0)
     assert model.norm.num_batches_tracked == 0
-    assert not any(each.training for each in model.modules())
+    assert all(each.training is True for each in model.modules())  # Lightning puts the modes back
 
 
 def test_keras_layers():

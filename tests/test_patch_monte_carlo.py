@@ -4,6 +4,7 @@ import contextlib
 import copy
 import pickle
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -275,3 +276,72 @@ def test_timms_block_dropout_is_turned_on_and_its_patch_dropout_told_of():
     model = nn.Sequential(nn.Dropout(0.1), PatchDropout(0.5)).eval()
     with pytest.warns(ours.MasklessWarning, match=r"1 \(PatchDropout\)"), ours.monte_carlo(model):
         assert model(X).shape == X.shape
+
+
+def saves_the_roots_mode(model):
+    was = model.training
+    model.eval()
+    model.train(was)
+
+
+def saves_each_mode(model):
+    saved = {each: each.training for each in model.modules()}
+    model.eval()
+    for each, mode in saved.items():
+        each.train(mode)
+
+
+def assigns_each_mode_back(model):
+    saved = {each: each.training for each in model.modules()}
+    model.eval()
+    for each, mode in saved.items():
+        each.training = mode
+
+
+@pytest.mark.parametrize("mode", [False, True])
+@pytest.mark.parametrize("visit", [saves_the_roots_mode, saves_each_mode, assigns_each_mode_back])
+@pytest.mark.parametrize("make", [switches.GuardsAChild, lambda: nn.TransformerEncoderLayer(8, 2, 16)])
+def test_code_that_saves_and_restores_modes_changes_none(make, visit, mode):
+    model = make().train(mode)
+    with ours.monte_carlo(model):
+        visit(model)
+        assert not model(X).equal(model(X))
+    assert all(each.training is mode for each in model.modules())
+
+
+def test_patching_or_assigning_a_mode_inside_turns_nothing_off():
+    model = nn.Sequential(switches.FlagToAMethod(), nn.Dropout(0.1)).eval()
+    with ours.monte_carlo(model):
+        ours.patch(model)
+        model[1].training = False
+        assert who_draws(model, X) == (2, 0)
+    assert who_draws(model.train(), X) == (2, 0)
+
+
+class HasItsOwnLoop(switches.GuardsAChild):
+    def train(self, batches, epochs):
+        return len(batches) * epochs
+
+
+class Anneals(switches.RateSetByTrain):
+    def train(self, mode=True):
+        self.p *= 0.9
+        return nn.Module.train(self, mode)
+
+
+def test_a_train_that_is_not_a_plain_switch():
+    model = HasItsOwnLoop()
+    with ours.monte_carlo(model):
+        assert (model.train([1, 2], 3), who_draws(model, X)) == (6, (1, 0))
+    model = Anneals()
+    for _ in range(2):
+        with ours.monte_carlo(model):
+            model(X)
+    assert (model.p, model.training) == (0.3, True)
+
+
+def test_pefts_dora_is_told_of():
+    config = peft.LoraConfig(target_modules=["0"], lora_dropout=0.3, use_dora=True)
+    model = peft.get_peft_model(nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.1)), config).eval()
+    with pytest.warns(ours.MasklessWarning, match="lora_variant"), ours.monte_carlo(model):
+        model(X)

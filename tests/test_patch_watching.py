@@ -1,8 +1,10 @@
 """`keyed` looks at what a pass really draws: a mask of torch's is an error, and other draws give one warning."""
 
 import gc
+import random
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -156,3 +158,13 @@ def test_watching_keeps_no_model_alive():
         assert weight() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("source", [np.random.rand, lambda count: [random.random() for _ in range(count)]])
+def test_draws_of_numpy_and_python_give_one_warning_unless_single(source):
+    def make(count):
+        return around(module_with(lambda self, x: x * torch.tensor(source(count)).sum()))
+
+    run(make(1))
+    with pytest.warns(MasklessWarning, match=r"1 \(Own\) draws random numbers with NumPy"):
+        run(make(5))

@@ -231,7 +231,7 @@ if HAS_TORCHSCRIPT:
 
 @cases.each(cases.ALL)
 @pytest.mark.parametrize("capture", CAPTURES)
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:this program is exported")
 def test_captured_graphs_draw_afresh(case, capture):
     inputs = tuple(case.inputs((2, 8, 16)))
     captured = CAPTURES[capture](Calls(case), inputs)

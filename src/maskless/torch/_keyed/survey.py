@@ -72,7 +72,9 @@ def refusal_of_mask(name: str, module: nn.Module, reason: str = "") -> RuntimeEr
 def _new_survey(model: nn.Module, modules: Modules) -> Survey:
     """What is sure to be torch's is refused now, since in compiled code no watcher could tell it from noise."""
     for name, module in modules.values():
-        if module.training and (scripted_dropout_in(module) or (_is_unpatched(module) and _has_a_rate(module))):
+        if getattr(module, "training", False) and (
+            scripted_dropout_in(module) or (_is_unpatched(module) and _has_a_rate(module))
+        ):
             raise refusal_of_mask(name, module)
     reasons = describe(model, _find, is_keyed=True).left
     left = {id(module): reasons[name] for name, module in model.named_modules() if name in reasons}
@@ -90,7 +92,12 @@ def _has_a_rate(module: nn.Module) -> bool:
 
 
 def survey_of(model: nn.Module, modules: Modules) -> Survey:
-    state = tuple([(name, id(each), id(type(each)), each.training, has_hooks(each)) for name, each in modules.values()])
+    state = tuple(
+        [
+            (name, id(each), id(type(each)), getattr(each, "training", None), has_hooks(each))
+            for name, each in modules.values()
+        ]
+    )
     known = _SURVEYS.setdefault(model, {})
     if (survey := known.get(state)) is None:
         if len(known) >= _MOST_SURVEYS:

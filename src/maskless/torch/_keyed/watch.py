@@ -31,6 +31,7 @@ from maskless.torch._sites.watching import FRESH_KEY, Drawn, Watcher
 from maskless.torch._warnings import label, warn_once
 
 _SITE_KEY = torch.ops.maskless.site_key.default
+_WORDS_OF_A_FLOAT = 2
 _NOT_KEYED = "keyed does not choose those, so the same key can give another result"
 
 
@@ -53,6 +54,7 @@ class _KeyedWatcher(Watcher):
         super().__init__()
         self.modules, self.survey, self.block = modules, survey, block
         self.trail, self.has_run = Trail[int](), False
+        self.positions = generators.python_positions()
         self.outer_frames = set(_frames())
         self.seen = set(block.states.values())
         self.is_harmless = True  # whether nothing has drawn but single numbers in the model
@@ -98,6 +100,7 @@ class _KeyedWatcher(Watcher):
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any], drawn: Drawn | None) -> Any:
         self.has_run = True
+        self._look_for_pythons_draws()
         if drawn is None or drawn.is_ours:
             is_opaque = func.namespace not in ("aten", "prim", "maskless") or func is _SITE_KEY
             out = self._run_opaque(func, args, kwargs) if is_opaque and not in_backward() else func(*args, **kwargs)
@@ -109,6 +112,20 @@ class _KeyedWatcher(Watcher):
         self._note_states()
         self._judge(drawn, out)
         return out
+
+    def _look_for_pythons_draws(self) -> None:
+        """A module that draws with NumPy or `random` is still running at the next operator, which uses the numbers."""
+        before, self.positions = self.positions, generators.python_positions()
+        is_several = any(
+            (after - start) % 624 > _WORDS_OF_A_FLOAT for start, after in zip(before, self.positions, strict=True)
+        )
+        if (
+            is_several
+            and not in_backward()
+            and (module := self._running_module()) is not None
+            and not _is_in_compiled_code()
+        ):
+            self._doubt("noise", f"{label(*self.modules[module])} draws random numbers with NumPy or `random`")
 
     def _note_states(self) -> bool:
         """Give whether any has changed."""
@@ -137,7 +154,7 @@ class _KeyedWatcher(Watcher):
             return
         has_own_generator = drawn.arguments.get("generator") not in (None, torch.default_generator)
         is_single = isinstance(out, Tensor) and out.numel() <= 1
-        if module is None or (drawn.kind == FRESH_KEY and has_own_generator):
+        if module is None:
             self.is_harmless &= has_own_generator
             # A method that opens the block itself, such as `training_step`, may only be preparing the model's input.
             opener = None if has_own_generator or is_single or drawn.kind == FRESH_KEY else self._module_of(_frames())
@@ -146,12 +163,13 @@ class _KeyedWatcher(Watcher):
             return
         is_decision = drawn.rate is not None or drawn.kind in ("bernoulli", FRESH_KEY)
         if has_own_generator:  # whoever seeds it may well get the same result each time
-            self._doubt("noise", f"{label(*self.modules[module])} draws with {drawn.kind} from a generator of its own")
+            self._doubt("noise", f"{label(*self.modules[module])} draws from a generator of its own")
             return
         if is_decision and not (is_single and drawn.kind == "bernoulli"):
             raise self._refusal(module)
         self.is_harmless &= not isinstance(out, Tensor) or out.is_cpu  # only the CPU's moves can be counted
-        self.trail.start(out, module, is_decision or drawn.arguments.get("high") == 2)
+        if is_decision or passes.is_undisturbed():  # after seeding, a pattern may well be the same each time
+            self.trail.start(out, module, is_decision or drawn.arguments.get("high") == 2)
         if not is_single:
             self._doubt("noise", f"{label(*self.modules[module])} draws random numbers with {drawn.kind}")
 

@@ -3,35 +3,33 @@
 import functools
 from collections.abc import Callable, Iterable
 from types import FunctionType
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from maskless.torch._functional import dropout
 from maskless.torch._internals import runs_while_tracing
-from maskless.torch._sites.probing import Settings, Subject, attributes_read_by, drop_path_form, settings_of, values_in
+from maskless.torch._sites.drop_paths import drop_path_form
+from maskless.torch._sites.trials import Subject, Values, attributes_read_by, plain_values, values_in
 from maskless.torch._stand_ins import drops, has_own_functions
 
-# It takes the input and the other values, and gives None where the call is left to the original.
-Attempt = Callable[[Any, Iterable[tuple[str | int, Any]]], Tensor | None]
 
+def _attempt_for(subject: Subject) -> Callable[[object, Iterable[tuple[str | int, object]]], Tensor | None]:
+    """The attempt takes the input and the other values, and gives None where the call is left to the original."""
 
-def _attempt_for(subject: Subject) -> Attempt:
     @runs_while_tracing
-    def form_of(settings: Settings, rank: int, dtype: torch.dtype) -> tuple[Any, ...]:
-        return tuple(drop_path_form(subject, settings, rank, dtype) or ())
+    def form_of(values: Values, rank: int, dtype: torch.dtype) -> tuple[float, bool, bool, torch.dtype] | None:
+        form = drop_path_form(subject, values, rank, dtype)
+        return form and (form.p, form.scales, form.by_sample, form.dtype)
 
-    def attempt(x: Any, values: Iterable[tuple[str | int, Any]]) -> Tensor | None:
-        settings, value = settings_of(values)
-        if settings is None or not isinstance(x, Tensor) or has_own_functions(x) or not x.dim():
+    def attempt(x: object, given: Iterable[tuple[str | int, object]]) -> Tensor | None:
+        values = plain_values(given)
+        if values is None or not isinstance(x, Tensor) or has_own_functions(x) or not x.dim():
             return None
-        if not (form := form_of(settings, x.dim(), x.dtype)):
+        form = form_of(values, x.dim(), x.dtype)
+        if form is None or not drops(x, p := 1.0 * form[0]):  # Dynamo cannot tell the type of the number as it comes
             return None
-        has_keep_rate, scales, by_sample, dtype = form
-        p = 1 - value if has_keep_rate else value
-        if not drops(x, p):
-            return None
+        _, scales, by_sample, dtype = form
         shared_axes = tuple(range(1 if by_sample else 0, x.dim()))
         out = dropout(x, p, shared_axes=shared_axes, mode="upscale_in_train" if scales else "downscale_in_infer")
         return out if dtype is x.dtype else out.to(dtype)
@@ -39,22 +37,24 @@ def _attempt_for(subject: Subject) -> Attempt:
     return attempt
 
 
-def function_stand_in(function: FunctionType) -> Callable[..., Any]:
-    attempt = _attempt_for(Subject(function))
+def function_stand_in(function: FunctionType) -> Callable[..., object]:
+    attempt, first = _attempt_for(Subject(function)), function.__code__.co_varnames[0]
 
     @functools.wraps(function)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        out = attempt(args[0], [*enumerate(args[1:]), *kwargs.items()]) if args else None
+    def stand_in(*args: object, **kwargs: object) -> object:
+        others: list[tuple[str | int, object]] = [*enumerate(args[1:])]
+        others += [(name, value) for name, value in kwargs.items() if name != first]
+        out = attempt(args[0] if args else kwargs.get(first), others)
         return function(*args, **kwargs) if out is None else out
 
     return stand_in
 
 
-def forward_stand_in(subject: Subject, otherwise: Callable[..., Any]) -> Callable[..., Any]:
+def forward_stand_in(subject: Subject, otherwise: Callable[..., object]) -> Callable[..., object]:
     attempt, names = _attempt_for(subject), attributes_read_by(subject)
 
     @functools.wraps(subject.function)
-    def stand_in(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def stand_in(self: nn.Module, *args: object, **kwargs: object) -> object:
         inputs = (*args, *kwargs.values())
         may_drop = len(inputs) == 1 and (self.training or "training" not in names)
         out = attempt(inputs[0], values_in(self, names)) if may_drop else None

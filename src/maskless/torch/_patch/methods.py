@@ -16,8 +16,9 @@ from maskless.torch._fusion.parts import DROPOUT, ENDS_IN_DROPOUT, SEQUENCE_TO_F
 from maskless.torch._patch import drop_paths, lora
 from maskless.torch._patch.rebinding import HelperEdit, rebind
 from maskless.torch._sites.catalogue import DROP_PATH, is_stock_forward
-from maskless.torch._sites.probing import Subject, is_drop_path_forward, is_worth_trying
+from maskless.torch._sites.drop_paths import is_drop_path_forward
 from maskless.torch._sites.reach import calls_our_dropout, reach
+from maskless.torch._sites.trials import Subject, is_worth_trying
 
 # Pickles hold these strings, and `DROP_PATH`, as roles.
 LORA_DROPOUT, LORA_LINEAR = "LoRA dropout", "LoRA linear"

@@ -1,7 +1,9 @@
 """`patch` and `unpatch`."""
 
+import contextlib
 import functools
 import itertools
+from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
@@ -21,6 +23,8 @@ from maskless.torch._patch.methods import (
 from maskless.torch._patch.report import PatchReport, describe
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._sites.catalogue import DROP_PATH
+
+_BENEATH_OVERLAYS: dict[int, Variant | None] = {}  # by the ids of the modules that have one
 
 
 def adapter_roles(layer: nn.Module) -> list[tuple[nn.Module, str]]:
@@ -43,6 +47,9 @@ def _replacements(module: nn.Module) -> list[tuple[Any, Any]]:
 
 def patch_module(module: nn.Module, variant: Variant | None, find: Find = replaced_methods) -> None:
     """Libraries such as accelerate keep a module's bound methods as its attributes, so those change with its class."""
+    if id(module) in _BENEATH_OVERLAYS:
+        _BENEATH_OVERLAYS[id(module)] = variant
+        return
     originals = {each: original for original, ours in _replacements(module) for each in (ours, ours.__wrapped__)}
     set_patch(module, variant, find)
     replacements = dict(_replacements(module))
@@ -77,3 +84,15 @@ def unpatch(model: nn.Module) -> None:
     check_model(model)
     for module in model.modules():
         patch_module(module, None)
+
+
+@contextlib.contextmanager
+def overlaid(module: nn.Module, variant: Variant, find: Find) -> Iterator[None]:
+    """Give the module this variant for the time of a block. A `patch` or `unpatch` meanwhile waits for its end."""
+    patch = patch_of(module)
+    patch_module(module, variant, find)
+    _BENEATH_OVERLAYS[id(module)] = patch and patch.variant
+    try:
+        yield
+    finally:
+        patch_module(module, _BENEATH_OVERLAYS.pop(id(module)), find)

@@ -14,9 +14,10 @@ from maskless.torch._patch.classes import Patch, own_class, patch_of, refusal
 from maskless.torch._patch.methods import LORA_DROPOUT, LORA_LINEAR, Find, Method, Variant, is_drop_path
 from maskless.torch._runtime.checks import device_obstacle, obstacle
 from maskless.torch._sites.catalogue import ATTENTION, DROP_PATH, DROPOUT, DROPOUT_MODULES, REGISTERED_ATTENTION
+from maskless.torch._sites.drop_paths import is_drop_path_forward
 from maskless.torch._sites.leftovers import held_by, left_in_class, left_in_module
 from maskless.torch._sites.naming import ATTRIBUTE
-from maskless.torch._sites.probing import Subject, is_drop_path_forward
+from maskless.torch._sites.trials import Subject
 
 
 @dataclass
@@ -43,7 +44,7 @@ class PatchReport:
 PatchReport.__module__ = "maskless.torch"
 
 
-def _runs_replacement(module: nn.Module, method: Method) -> bool:
+def runs_replacement(module: nn.Module, method: Method) -> bool:
     """An attribute of the module, or of a wrapper's class, hides the method unless it hands on to that."""
     name, order = method.name, type(module).__mro__
     patched = next(each for each in order if ATTRIBUTE in vars(each))
@@ -60,7 +61,7 @@ def _findings_in_patch(
     name = patch.original.__name__
     kinds: set[str] = set()
     for method in patch.methods:
-        if _runs_replacement(module, method):
+        if runs_replacement(module, method):
             kinds |= method.kinds
         elif method.kinds:
             yield False, f"{name}: its {method.name} was replaced on the module itself"
@@ -76,6 +77,9 @@ def _findings_in_patch(
             yield False, f"fused attention in {name}: on a GPU, torch's flash kernel already stores no mask"
     elif DROPOUT in kinds:
         yield True, f"{name} module" if isinstance(module, DROPOUT_MODULES) else f"functional dropout in {name}"
+    if DROP_PATH in kinds and any(isinstance(each, Tensor) and not each.dim() for each in vars(module).values()):
+        yield False, f"{name}: the rate of its drop path is a tensor"
+        return
     for role in sorted(kinds & {DROP_PATH, LORA_DROPOUT}):
         yield True, role
 
@@ -104,7 +108,7 @@ def describe(model: nn.Module, find: Find, is_keyed: bool = False) -> PatchRepor
         cls, patch = own_class(module), patch_of(module)
         samples[name] = next(module.parameters(), samples.get(name.rpartition(".")[0]))
         methods = [] if patch is None else patch.methods
-        if fused := {each for method in methods if _runs_replacement(module, method) for each in method.fused}:
+        if fused := {each for method in methods if runs_replacement(module, method) for each in method.fused}:
             report.fused[name] = "; ".join(sorted(fused))
         findings = [] if patch is None else list(_findings_in_patch(module, patch, samples[name], is_keyed))
         findings += [(False, f"{cls.__name__}: {reason}") for reason in left_to_torch(module, find)]

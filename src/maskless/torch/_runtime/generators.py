@@ -1,7 +1,10 @@
 """Where torch's default generators stand, on every device in use. A changed state shows that something drew."""
 
 import ctypes
+import random
+from typing import Any
 
+import numpy as np
 import torch
 
 from maskless.torch._internals import cpu_generator_state, without_dispatch_modes
@@ -41,3 +44,9 @@ def moved(before: States, after: States) -> list[torch.device]:
 def current_accelerator() -> torch.device:
     kind = torch.accelerator.current_accelerator() or CPU
     return torch.device(kind.type, torch.get_device_module(kind).current_device())
+
+
+def python_positions() -> tuple[int, int]:
+    """Tell where the global generators of NumPy and `random` stand, among the 624 words that each makes at a time."""
+    state: dict[str, Any] = np.random.get_state(legacy=False)["state"]
+    return state.get("pos", 0), random.getstate()[1][-1]

@@ -3,23 +3,32 @@
 import contextlib
 import functools
 from collections.abc import Iterator
+from types import FunctionType
 from typing import NamedTuple
 
 from torch import fx, nn
 
 from maskless.torch._code.members import methods_of, names_in
-from maskless.torch._internals import is_compiled_wrapper
+from maskless.torch._code.references import is_library
+from maskless.torch._internals import hooks_of, is_compiled_wrapper
 from maskless.torch._patch.classes import patch_of, refusal
 from maskless.torch._patch.methods import Variant, is_drop_path, replaced_methods
-from maskless.torch._patch.model import patch_module
+from maskless.torch._patch.model import overlaid
+from maskless.torch._patch.report import runs_replacement
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._sampling import modes, notices
-from maskless.torch._sampling.outline import Outline, is_called_dropout, outlines_in
+from maskless.torch._sampling.outline import DROPOUT_NAME, Outline, is_called_dropout, outlines_in
 from maskless.torch._sampling.switches import Overlay, has_other_use, switches_in
 from maskless.torch._sites.catalogue import DROP_PATH, DROPOUT_MODULES
-from maskless.torch._sites.leftovers import code_behind, modules_beside_children, scripted_dropout_in
+from maskless.torch._sites.leftovers import (
+    callables_in,
+    code_behind,
+    held_attributes,
+    modules_beside_children,
+    scripted_dropout_in,
+)
 from maskless.torch._sites.naming import named_modules
-from maskless.torch._sites.reach import kind_of, reach
+from maskless.torch._sites.reach import reach
 from maskless.torch._warnings import label
 
 # In the code of these, `training` only chooses between dropout and a fast path that has none.
@@ -33,6 +42,7 @@ class _Change(NamedTuple):
     variant: Variant | None  # None leaves its class alone
     is_training: bool
     doubts: tuple[str, ...] = ()
+    has_edits: bool = False
 
 
 def _follows_its_flag(module: nn.Module) -> bool:
@@ -40,29 +50,39 @@ def _follows_its_flag(module: nn.Module) -> bool:
     return any("training" in names_in(each) for *_, each in methods_of(type(module)))
 
 
-def _doubts_in_attributes(module: nn.Module) -> Iterator[str]:
-    """No edit reaches code that the module only holds, as it does an attention processor."""
+def _switches_dropout(function: FunctionType) -> bool:
+    names = names_in(function)
+    return "training" in names and bool(reach(function) or any(map(DROPOUT_NAME.search, names)))
+
+
+def _doubts_in_attributes(module: nn.Module, cls: type) -> Iterator[str]:
+    """No edit reaches code that the module only holds, as it does a hook or an attention processor."""
     if isinstance(module, fx.GraphModule):
-        calls = (each for each in module.graph.nodes if each.op == "call_function" and kind_of(each.target))
-        if any(each.kwargs.get("training") is False for each in calls):
+        calls = [each for each in module.graph.nodes if each.op == "call_function" and "dropout" in str(each.target)]
+        if any(value is False for each in calls for value in (*each.args[2:3], each.kwargs.get("training"))):
             yield "it was traced in evaluation, which fixed the flags of its functional dropout"
-    for name, value in () if is_compiled_wrapper(module) else vars(module).items():
+    if any(map(_switches_dropout, code_behind(*hooks_of(module)))):
+        yield "one of its hooks drops, and reads `training`"
+    for name, value in () if is_compiled_wrapper(module) else held_attributes(module, cls):
         strangers = [part for each in modules_beside_children(value, module) for part in each.modules()]
         # No call of `train` reaches those either, so they matter only if they are off or have another switch.
         if any(is_called_dropout(type(each)) and not (each.training and _follows_its_flag(each)) for each in strangers):
             yield f"its attribute {name} holds dropout that is not among its children"
-        if callable(value) and not isinstance(value, type) and not hasattr(type(module), name):
-            functions = code_behind(value, type(value).__call__)
-            if any("training" in names_in(each) and reach(each) for each in functions):
-                yield f"its attribute {name} holds code that drops and reads `training`"
+        elif any(map(_switches_dropout, code_behind(*callables_in(value, cls)))):
+            yield f"its attribute {name} holds code that drops and reads `training`"
 
 
 def _change_for(name: str, module: nn.Module, outline: Outline) -> _Change:
     cls, patch = outline.cls, patch_of(module)
     own = patch.variant if patch else Variant(DROP_PATH if is_drop_path(module, cls) else "")
     observed = own._replace(overlay=Overlay(None))
-    if outline.is_dropout or isinstance(module, _TORCHS):
+    if outline.is_dropout:
         return _Change(observed, True)
+    if isinstance(module, _TORCHS):
+        users = [name for _, name, each in methods_of(cls) if not is_library(each) and has_other_use(each)]
+        return _Change(
+            observed, True, tuple(f"it must be in training, where its {each} may do more than drop" for each in users)
+        )
     switches, is_scripted = switches_in(outline), scripted_dropout_in(module)
     needs_class = bool(switches.edited or _find(cls, Variant()))
     certain = "it is in TorchScript" if is_scripted else refusal(cls) if switches.edited else ""
@@ -71,10 +91,15 @@ def _change_for(name: str, module: nn.Module, outline: Outline) -> _Change:
             return _Change(observed, True)
         if certain or switches.is_certain:
             raise ValueError(f"monte_carlo cannot turn on only the dropout in {label(name, module)}: {unreadable}")
-    doubts = (*switches.doubts, *_doubts_in_attributes(module))
+    doubts = (*switches.doubts, *_doubts_in_attributes(module, cls))
     if needs_class:
-        return _Change(Variant(overlay=Overlay(outline)), False, doubts)
+        return _Change(Variant(overlay=Overlay(outline)), False, doubts, bool(switches.edited))
     return _Change(observed if not name or _is_hand_made(module, outline) else None, False, doubts)
+
+
+def _hidden_methods(module: nn.Module) -> list[str]:
+    patch = patch_of(module)
+    return [each.name for each in (patch.methods if patch else ()) if not runs_replacement(module, each)]
 
 
 def _is_hand_made(module: nn.Module, outline: Outline) -> bool:
@@ -96,14 +121,14 @@ def monte_carlo(model: nn.Module) -> Iterator[None]:
     roots = {id(module) for name, module in named if not name}
     hand_made = {id(module) for _, module in named if _is_hand_made(module, outlines[id(module)])}
     with contextlib.ExitStack() as stack:
-        listener = stack.enter_context(notices.listening(model, roots, hand_made))
-        training = {id(module) for module, change in changes.items() if change.is_training}
-        stack.enter_context(modes.held(list(changes), training, outlines, listener.tell))
+        training = [module for module, change in changes.items() if change.is_training]
+        listener = stack.enter_context(notices.listening(model, roots, hand_made, training))
+        stack.enter_context(modes.held(list(changes), set(map(id, training)), outlines, listener.tell))
         for module, change in changes.items():
             for doubt in change.doubts:
                 listener.tell(id(module), doubt)
             if change.variant is not None:
-                patch = patch_of(module)
-                stack.callback(patch_module, module, patch and patch.variant, _find)
-                patch_module(module, change.variant, _find)
+                stack.enter_context(overlaid(module, change.variant, _find))
+                if change.has_edits and (hidden := _hidden_methods(module)):
+                    listener.tell(id(module), f"its {hidden[0]} was replaced on the module itself")
         yield

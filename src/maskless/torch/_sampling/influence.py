@@ -17,10 +17,13 @@ from maskless.torch._sampling.scope import (
     targets_of,
 )
 from maskless.torch._sites.catalogue import MULTI_HEAD
+from maskless.torch._sites.leftovers import scripted_dropout_in
 
 Callers = tuple[tuple[Scope, ast.Call], ...]  # the calls through which a value came into the function that it is in
 _MULTI_HEAD_RATE = 10  # its place among the arguments
-_PASSING_ON = (ast.BoolOp, ast.Tuple, ast.List, ast.Starred, ast.IfExp)
+_PASSING_ON = (ast.BoolOp, ast.Tuple, ast.List, ast.ListComp, ast.Starred, ast.IfExp)
+_JUMPS = (ast.Return, ast.Break, ast.Continue)
+_ADDING = ("update", "setdefault", "append")
 
 
 class Verdict(NamedTuple):
@@ -40,14 +43,30 @@ class Signal(NamedTuple):
     key: str = ""  # under which a dictionary holds it
 
 
+def _after(scope: Scope, statement: ast.AST, jump: ast.AST) -> list[Any]:
+    """Give the statements that a `return`, `break` or `continue` inside this one would skip."""
+    parent = scope.parents[statement]
+    blocks = (block for _, block in ast.iter_fields(parent) if isinstance(block, list) and statement in block)
+    rest = next((block[block.index(statement) + 1 :] for block in blocks), [])
+    is_last = isinstance(parent, ast.FunctionDef) or (
+        isinstance(parent, ast.For | ast.While) and not isinstance(jump, ast.Return)
+    )
+    return rest if is_last or (rest and isinstance(rest[-1], _JUMPS)) else rest + _after(scope, parent, jump)
+
+
 def _ways(scope: Scope, branch: ast.If | ast.IfExp) -> tuple[list[Any], list[Any]]:
-    """What follows an early return counts as the other way."""
+    """What follows a jump in one way counts as part of the other."""
     if isinstance(branch, ast.IfExp):
         return [branch.body], [branch.orelse]
-    blocks = (block for _, block in ast.iter_fields(scope.parents[branch]) if isinstance(block, list))
-    block = next(each for each in blocks if branch in each)
-    rest = block[block.index(branch) + 1 :] if isinstance(branch.body[-1], ast.Return) else []
-    return branch.body, [*branch.orelse, *rest]
+    ways = branch.body, branch.orelse
+    jumps = [way[-1] for way in ways if way and isinstance(way[-1], _JUMPS)]
+    rest = _after(scope, branch, jumps[0]) if jumps else []
+    first, second = (way if way and isinstance(way[-1], _JUMPS) else way + rest for way in ways)
+    return first, second
+
+
+def _callees_in(node: ast.AST) -> list[ast.expr]:
+    return [each.func for each in ast.walk(node) if isinstance(each, ast.Call)]
 
 
 def _value_of(way: ast.AST) -> Any:
@@ -62,8 +81,8 @@ def _alternatives(scope: Scope, way: ast.AST, ways: list[Any]) -> list[Any]:
 
 
 def _is_constant(node: ast.AST | None) -> bool:
-    parts = node.values if isinstance(node, ast.Dict) else [node]
-    return all(isinstance(each, ast.Constant) and not isinstance(each.value, str) for each in parts)
+    parts = node.values if isinstance(node, ast.Dict) else node.elts if isinstance(node, ast.Tuple) else [node]
+    return all(isinstance(each, ast.Constant) for each in parts)
 
 
 class _Influence:
@@ -104,8 +123,12 @@ class _Influence:
         elif isinstance(parent, ast.Subscript):
             if isinstance(parent.ctx, ast.Load) and signal.key in ("", getattr(parent.slice, "value", signal.key)):
                 self.follow(scope, parent, signal._replace(key=""), callers)
-        elif isinstance(parent, ast.Attribute) and parent.attr in ("get", "pop"):
+        elif isinstance(parent, ast.Attribute) and parent.attr in ("get", "pop", "item"):
             self.follow(scope, scope.parents[parent], signal._replace(key=""), callers)
+        elif isinstance(parent, ast.Attribute) and parent.attr == signal.key:
+            self.follow(scope, parent, signal._replace(key=""), callers)
+        elif isinstance(parent, ast.BoolOp) and signal.kind == "flag" and scope.droppers_in(_callees_in(parent)):
+            self._doubt(scope, parent, "drops in a condition that reads `training`")
         elif isinstance(parent, _PASSING_ON):
             self.follow(scope, parent, signal, callers)
         elif isinstance(parent, ast.keyword | ast.Call) and node is not getattr(parent, "func", None):
@@ -124,20 +147,35 @@ class _Influence:
         if isinstance(statement, ast.Return):
             self._returned(scope, statement, signal, callers)
         elif not targets_of(statement):
-            self.has_other_use = True
+            self._not_understood(scope, statement, signal)
         elif isinstance(statement, ast.NamedExpr):
             self.follow(scope, statement, signal, callers)
-        for whole in targets_of(statement):
-            for target in whole.elts if isinstance(whole, ast.Tuple) else [whole]:
-                if isinstance(target, ast.Subscript):
-                    key = str(getattr(target.slice, "value", ""))
-                    self._assigned(scope, target.value, signal._replace(key=key), callers)
-                else:
-                    self._assigned(scope, target, signal, callers)
+        for target in targets_of(statement):
+            self._assigned(scope, target, signal, callers)
+
+    def _not_understood(self, scope: Scope, user: Any, signal: Signal) -> None:
+        """A loop, a `match` or a default argument uses the signal. That matters if dropout lies within it."""
+        self.has_other_use = True
+        whole = scope.parents[user] if isinstance(user, ast.comprehension | ast.arguments) else user
+        is_control = isinstance(whole, ast.stmt | ast.ListComp | ast.GeneratorExp | ast.Lambda) and not isinstance(
+            whole, ast.Expr
+        )
+        if signal.kind != "value" and is_control and scope.droppers_in([whole]):
+            self._doubt(scope, whole, "lets `training` decide code that may drop, in a form that is not known")
 
     def _assigned(self, scope: Scope, target: ast.expr, signal: Signal, callers: Callers) -> None:
         path = dotted(target)
-        if isinstance(target, ast.Attribute) and scope.is_dropout(ast.Call(target.value, [], [])):
+        if isinstance(target, ast.Tuple):
+            parts = [_Influence(self.seen) for _ in target.elts]
+            for part, each in zip(parts, target.elts, strict=True):
+                part._assigned(scope, each, signal, callers)
+            if all(each.drops for each in parts):
+                self.drops = True
+            elif any(each.drops for each in parts):
+                self._doubt(scope, target, "sets dropout's variables together with others")
+        elif isinstance(target, ast.Subscript):
+            self._assigned(scope, target.value, signal._replace(key=str(getattr(target.slice, "value", ""))), callers)
+        elif isinstance(target, ast.Attribute) and scope.is_dropout(ast.Call(target.value, [], [])):
             self.drops = True
         elif len(path) == 2 and path[0] == scope.own_name:
             self.attribute(scope.outline, path[1], signal)
@@ -156,8 +194,12 @@ class _Influence:
         return bool(loads)
 
     def _returned(self, scope: Scope, statement: ast.Return, signal: Signal, callers: Callers) -> None:
+        inner = [each for each in scope.nodes[1:] if isinstance(each, ast.FunctionDef) and statement in ast.walk(each)]
         name = scope.definition.name
-        if callers:
+        if inner:
+            for load in scope.loads_of((inner[-1].name,)):
+                self.follow(scope, scope.parents[load], signal, callers)
+        elif callers:
             self.follow(*callers[-1], signal, callers[:-1])
         elif name == "forward" or self.attribute(scope.outline, name, signal) or signal.kind == "value":
             self.has_other_use |= name == "forward"
@@ -170,6 +212,11 @@ class _Influence:
         keyword = (argument.arg or signal.key) if isinstance(argument, ast.keyword) else ""
         if isinstance(argument, ast.keyword) and not argument.arg:
             signal = signal._replace(key="")
+        if last_name(call) in _ADDING and isinstance(call.func, ast.Attribute):
+            self._assigned(scope, call.func.value, signal._replace(key=keyword or signal.key), callers)
+            return
+        if last_name(call) == "getattr" and signal.kind != "value" and scope.outline and scope.outline.may_drop:
+            self._doubt(scope, call, "chooses an attribute by `training`")
         if last_name(call) in CONVERSIONS:
             self.follow(scope, call, signal._replace(key=keyword or signal.key), callers)
             return
@@ -204,9 +251,12 @@ class _Influence:
         """Where the value goes that one way of a branch gives."""
         found, value = _Influence(self.seen), _value_of(way)
         is_rate = any(_is_constant(_value_of(each)) for each in _alternatives(scope, way, ways))
-        if value is not None and (is_pure(value) or (is_rate and not isinstance(way, ast.stmt))):
-            signal = Signal("rate" if is_rate else "value", 0)
-            found.follow(scope, value if isinstance(way, ast.stmt) else scope.parents[way], signal, callers)
+        if isinstance(way, ast.Expr) and last_name(value) in _ADDING and value.args:
+            value, is_rate = value.args[-1], True
+        if value is not None and (is_pure(value) or (is_rate and not scope.droppers_in([value]))):
+            for key in [getattr(each, "value", "") for each in getattr(value, "keys", ())] or [""]:
+                signal = Signal("rate" if is_rate else "value", 0, str(key))
+                found.follow(scope, value if isinstance(way, ast.stmt) else scope.parents[way], signal, callers)
         return found
 
     def _branch(self, scope: Scope, branch: ast.If | ast.IfExp, signal: Signal, callers: Callers) -> None:
@@ -227,7 +277,7 @@ class _Influence:
             self.drops = True
             return
         self.has_other_use = True
-        if "checkpoint" in ast.unparse(branch.test):
+        if any("checkpoint" in last_name(callee) for each in values for callee in _callees_in(each)):
             return
         self.doubts += [doubt._replace(test=branch.test) for each in values.values() for doubt in each.doubts]
         for sign, trained, other in ((1, first, second), (-1, second, first)):
@@ -265,11 +315,13 @@ def _parameter(parameters: ast.arguments, place: int | None, keyword: str) -> tu
 
 def _is_known(scope: Scope, call: ast.Call, signal: Signal) -> bool:
     """Whether a callee whose code we have not read can be taken to have no dropout."""
-    if scope.outline is not None and not scope.outline.may_drop:
+    if last_name(call) == "train" or (scope.outline is not None and not scope.outline.may_drop):
         return True
     functions = [each for each in scope.meanings(call.func) if callable(each)]
     if functions:
-        return all(not hasattr(each, "__code__") or is_library(each) for each in functions)
+        return all(
+            is_library(each) if hasattr(each, "__code__") else not scripted_dropout_in(each) for each in functions
+        )
     return signal.kind != "flag" and dotted(call.func)[:1] != (scope.own_name,)
 
 

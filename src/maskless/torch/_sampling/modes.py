@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from types import FunctionType
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -15,51 +17,109 @@ from maskless.torch._sampling.influence import verdict_on_attribute
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline
 from maskless.torch._sampling.scope import members_of
 
+Tell = Callable[[int, str], None]  # warns of a module, by its id
 _SWITCHES = ("train", "eval")
+_DEAF = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding, nn.LayerNorm)  # their code never reads `training`
 _PLAIN = (bool, int, float, str, dict, list, tuple, type(None))
+
+
+class _Call(NamedTuple):
+    module: nn.Module
+    name: str
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+
+class _Off(int):
+    """A false `training` flag that holds the calls which are put off. Restoring a saved flag then restores those."""
+
+    calls: tuple[_Call, ...] = ()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return bool, ()
+
+
+class _Calls:
+    """The calls that wait for the block's end.
+
+    Lightning saves every flag, calls `eval`, and assigns the flags back. To see that, the calls are kept in the flag of
+    one module whose code never reads it.
+    """
+
+    def __init__(self, keeper: nn.Module | None) -> None:
+        self._keeper, self._restored = nn.Module() if keeper is None else keeper, set[nn.Module]()
+
+    @property
+    def waiting(self) -> tuple[_Call, ...]:
+        return getattr(self._keeper.training, "calls", ())
+
+    def add(self, call: _Call) -> None:
+        waiting, inside = self.waiting, set(call.module.modules())
+        # A module that is given the mode which it shows, after an `eval`, is being put back by code that had saved it.
+        is_shown = call.name == "train" and call.args[:1] == (call.module.training,)
+        if is_shown and waiting and waiting[-1][:2] == (call.module, "eval"):
+            waiting, self._restored = waiting[:-1], inside
+        elif not (is_shown and (call.module.training or call.module in self._restored)):
+            earlier = [each for each in waiting[:-1] if each[:2] != call[:2]]
+            waiting, self._restored = (*earlier, *waiting[-1:], call), set()
+        flag = _Off()
+        flag.calls = waiting
+        self._keeper.training = flag  # type: ignore[assignment]
 
 
 class _PutOff:
     """Takes the place of a module's `train` or `eval`, and keeps the call for later."""
 
-    def __init__(self, module: nn.Module, name: str, calls: dict[tuple[int, str], Callable[[], Any]]) -> None:
+    def __init__(self, module: nn.Module, name: str, calls: _Calls) -> None:
         self.module, self.name, self._calls = module, name, calls
 
-    def __call__(self, *args: Any, **kwargs: Any) -> nn.Module:
+    def __call__(self, *args: object, **kwargs: object) -> nn.Module:
         mode = args[0] if args else kwargs.get("mode", True)
-        if not isinstance(mode, bool):
+        if not isinstance(mode, bool | _Off):
             raise ValueError(f"training mode is expected to be boolean, got {mode!r}")
-        module, place = self.module, (id(self.module), self.name)
-        self._calls.pop(place, None)
-        self._calls[place] = lambda: getattr(module, self.name)(*args, **kwargs)
-        return module
+        self._calls.add(_Call(self.module, self.name, (*map(bool, args[:1]), *args[1:]), kwargs))
+        return self.module
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A copy of the module is in no block."""
         return functools.partial, (getattr(own_class(self.module), self.name), self.module)
 
 
 def is_held(module: nn.Module) -> bool:
-    return isinstance(vars(module).get("train"), _PutOff)
+    return any(isinstance(vars(module).get(name), _PutOff) for name in _SWITCHES)
 
 
-def _own_switches(cls: type) -> list[Any]:
-    return [function for _, name, function in members_of(cls) if name in _SWITCHES]
+def _is_a_switch(name: str, function: FunctionType) -> bool:
+    """Some models use these names for a training loop, or for evaluating an input."""
+    parameters = list(inspect.signature(function).parameters.values())[1:]
+    needed = [each.name for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
+    return needed in ([], ["mode"] if name == "train" else [])
+
+
+def _own_switches(module: nn.Module) -> dict[str, FunctionType | None]:
+    """Give the `train` and `eval` of its own, each with None if it is something else under that name."""
+    own = [(name, function) for _, name, function in members_of(own_class(module)) if name in _SWITCHES]
+    return {name: function if _is_a_switch(name, function) else None for name, function in reversed(own)}
+
+
+def _set_mode(module: nn.Module, mode: bool) -> None:
+    own = _own_switches(module)
+    if own and all(own.values()):
+        module.train(True) if mode else module.eval()
+    module.training = mode
 
 
 def _set_modes(modes: dict[nn.Module, bool]) -> None:
     """Parents come first. A `train` of the module's own is called, since it may keep other state in step."""
     for module, mode in modes.items():
-        if module.training != mode and _own_switches(own_class(module)):
-            module.train() if mode else module.eval()
+        if module.training != mode:
+            _set_mode(module, mode)
         module.training = mode
 
 
-def _rates_set_by(
-    module: nn.Module, outlines: dict[int, Outline], tell: Callable[[int, str], None]
-) -> list[tuple[nn.Module, str]]:
-    """The attributes, here and below, that the module's own `train` may set and that only dropout reads."""
-    switches = _own_switches(own_class(module))
+def _rates_set_by(module: nn.Module, outlines: dict[int, Outline], tell: Tell) -> list[tuple[nn.Module, str]]:
+    """Find the attributes, here and below, that the module's own `train` may set and that only dropout reads."""
+    switches = list(filter(None, _own_switches(module).values()))
     stored = {name for each in switches for name in bytecode.stores(each.__code__)} - {"training"}
     named = {name for each in switches for name in names_in(each) | bytecode.keywords(each.__code__)} - {"training"}
     found, known = [], set()
@@ -78,37 +138,51 @@ def _rates_set_by(
     return found
 
 
-def _in_training(module: nn.Module, rates: list[tuple[nn.Module, str]]) -> list[tuple[nn.Module, str, Any]]:
-    """Only running `train` shows what it sets them to."""
-    module.train()
-    trained = [(part, name, copy.copy(getattr(part, name))) for part, name in rates]
-    module.eval()
-    return trained
+def _values_of(rates: list[tuple[nn.Module, str]]) -> list[tuple[nn.Module, str, object]]:
+    return [(part, name, copy.copy(getattr(part, name))) for part, name in rates]
+
+
+def _assign(values: list[tuple[nn.Module, str, object]]) -> None:
+    for part, name, value in values:
+        setattr(part, name, value)
+
+
+def _put_back(attributes: dict[str, Any], name: str, value: object) -> None:
+    attributes.pop(name, None)
+    if value is not None:
+        attributes[name] = value
+
+
+def _replay(calls: list[_Call]) -> None:
+    for module, name, args, kwargs in calls:
+        getattr(module, name)(*args, **kwargs)
 
 
 @contextlib.contextmanager
 def held(
-    modules: list[nn.Module], training: Collection[int], outlines: dict[int, Outline], tell: Callable[[int, str], None]
+    modules: list[nn.Module], training: Collection[int], outlines: dict[int, Outline], tell: Tell
 ) -> Iterator[None]:
     """Keep the modules with the ids in `training` in that mode, and the others in evaluation. Parents come first."""
-    calls: dict[tuple[int, str], Callable[[], Any]] = {}
+    modules, waiting = (
+        [each for each in modules if hasattr(each, "training")],
+        list[_Call](),
+    )  # a frozen one has no mode
+    rates = {each: _rates_set_by(each, outlines, tell) for each in modules if id(each) not in training}
     with contextlib.ExitStack() as stack:
-        stack.callback(lambda: [call() for call in calls.values()])
+        stack.callback(_replay, waiting)
+        stack.callback(_assign, _values_of([rate for found in rates.values() for rate in found]))
         stack.callback(_set_modes, {module: module.training for module in modules})
-        rates = [(each, _rates_set_by(each, outlines, tell)) for each in modules if id(each) not in training]
-        trained = [value for module, found in rates if found for value in _in_training(module, found)]
+        trained = []
+        for module in filter(rates.get, rates):  # only running its `train` shows what that sets the rates to
+            if not module.training:
+                _set_mode(module, True)
+            trained += _values_of(rates[module])
         _set_modes({module: id(module) in training for module in modules})
-        for part, name, value in trained:
-            stack.callback(setattr, part, name, getattr(part, name))
-            setattr(part, name, value)
+        _assign(trained)
+        calls = _Calls(next((each for each in modules if type(each) in _DEAF), None))
+        stack.callback(lambda: waiting.extend(calls.waiting))
         for module in modules:
-            for name in _SWITCHES:
+            for name in (name for name in _SWITCHES if _own_switches(module).get(name, True)):
                 stack.callback(_put_back, vars(module), name, vars(module).get(name))
                 vars(module)[name] = _PutOff(module, name, calls)
         yield
-
-
-def _put_back(attributes: dict[str, Any], name: str, value: Any) -> None:
-    attributes.pop(name, None)
-    if value is not None:
-        attributes[name] = value

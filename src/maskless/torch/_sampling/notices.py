@@ -27,6 +27,7 @@ class Listener:
     labels: dict[int, str]  # of its modules, by id
     roots: set[int]  # the model, and what it is a wrapper of
     hand_made: set[int]  # the dropout modules that have a rate, and draw by themselves
+    training: list[nn.Module]  # those that must be in that mode
     has_dropped: bool = False
     own_drops: int = 0  # calls of those that changed their input
 
@@ -37,8 +38,8 @@ class Listener:
     def tell(self, module: int, reason: str) -> None:
         where = self.labels.get(module, "the model")
         message = (
-            f"monte_carlo may leave dropout off in {where}: {reason}. To have it drop, give the mask a module of its "
-            "own, such as nn.Dropout, that is called in either mode"
+            f"monte_carlo may leave dropout off in {where}, or turn on more: {reason}. It is sure of a mask that has a "
+            "module of its own, such as nn.Dropout, which is called in either mode"
         )
         warn_once(self.model, reason, message)
 
@@ -58,9 +59,9 @@ def _listener_of(module: int) -> Listener | None:
 
 
 @contextlib.contextmanager
-def listening(model: nn.Module, roots: set[int], hand_made: set[int]) -> Iterator[Listener]:
+def listening(model: nn.Module, roots: set[int], hand_made: set[int], training: list[nn.Module]) -> Iterator[Listener]:
     labels = {id(module): label(name, module) for name, module in model.named_modules()}
-    listener = Listener(model, labels, roots, hand_made)
+    listener = Listener(model, labels, roots, hand_made, training)
     before, _ACTIVITY.has_run = listener.progress(), False
     _LISTENERS.append(listener)
     try:
@@ -95,8 +96,11 @@ def observed(forward: Callable[..., Any]) -> Callable[..., Any]:
     def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         with_side_effects(_note_run)
         listener = None if is_dynamo_compiling() else _listener_of(id(self))
-        if listener is None or not (id(self) in listener.roots or id(self) in listener.hand_made):
+        if listener is None or (listener.has_dropped and id(self) not in listener.roots | listener.hand_made):
             return forward(self, *args, **kwargs)
+        for module in listener.training if id(self) in listener.roots else ():
+            if not module.training:  # someone has assigned to it
+                module.training = True
         before, out = listener.progress(), forward(self, *args, **kwargs)
         if id(self) in listener.hand_made and listener.progress() == before:
             if args and out is args[0]:

@@ -12,7 +12,7 @@ from maskless.torch._patch.classes import own_class
 from maskless.torch._patch.methods import is_drop_path
 from maskless.torch._sites.catalogue import MULTI_HEAD
 from maskless.torch._sites.leftovers import class_drops, has_recurrent_dropout
-from maskless.torch._sites.probing import Subject, only_masks
+from maskless.torch._sites.trials import Subject, only_masks
 
 # Names decide only where neither the code nor a trial can: for a module with state, and for a callee that is not known.
 _CLASS_NAME = re.compile(r"(?<!Patch)(?<!Token)Dropout|DropPath|DropConnect|StochasticDepth")
@@ -44,7 +44,7 @@ def _is_dropout(module: nn.Module, cls: type) -> bool:
     if isinstance(module, jit.ScriptModule):
         return bool(_CLASS_NAME.search(module.original_name))
     if is_called_dropout(cls):
-        return True
+        return not hasattr(module, "running_mean")  # a batch norm that also drops must not be in training
     forward = _forward_of(cls)
     return forward is not None and only_masks(forward, module)
 

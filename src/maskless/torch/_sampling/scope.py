@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from maskless.torch._code.bytecode import Reference
 from maskless.torch._code.flow import dotted, only_reads
@@ -25,11 +25,12 @@ from maskless.torch._sites.catalogue import (
     is_random,
     kind_by_name,
 )
-from maskless.torch._sites.leftovers import code_behind
+from maskless.torch._sites.leftovers import class_drops, code_behind, scripted_dropout_in
 from maskless.torch._sites.reach import calls_our_dropout, kind_of, reach
 
 ATTENTION, RATE_PLACE = "scaled_dot_product_attention", 4
-CONVERSIONS = {"float", "int", "bool", "abs", "min", "max", "len", "dict", "getattr", "hasattr", "isinstance", "get"}
+CONVERSIONS = {"float", "int", "bool", "round", "abs", "min", "max", "len", "range", "dict", "SimpleNamespace"}
+CONVERSIONS |= {"getattr", "hasattr", "isinstance", "get"}
 _DECIDING = {"floor", "round", "bool", "lt", "le", "gt", "ge", "argsort", "sort", "topk"}
 
 
@@ -158,7 +159,11 @@ class Scope:
             return all(self.only_drops(each, depth) for each in ast.iter_child_nodes(node))
         if isinstance(node, ast.Call) and self.is_dropout(node, depth):
             return not node.args or self.only_drops(node.args[0], depth)
-        return node is None or isinstance(node, ast.Pass) or (not isinstance(node, ast.stmt) and is_pure(node))
+        return (
+            node is None
+            or isinstance(node, ast.Pass | ast.Continue | ast.Break)
+            or (not isinstance(node, ast.stmt) and is_pure(node))
+        )
 
     def without_dropout(self, nodes: list[Any]) -> list[str]:
         """The text of these statements or expressions with all dropout taken out."""
@@ -183,7 +188,7 @@ class Scope:
         """The modules and functions that these name, and which may drop."""
         found = set()
         for node in inside(nodes):
-            is_owner = isinstance(self.parents.get(node), ast.Attribute)
+            is_owner = isinstance(self.parents.get(node), ast.Attribute) and not isinstance(node, ast.Call)
             if not is_owner and dotted(node) != (self.own_name,) and any(map(_may_drop, self.meanings(node))):
                 found.add(ast.unparse(node).removesuffix(".forward").removesuffix(".__call__"))
         return found
@@ -223,8 +228,10 @@ def _may_drop(meaning: Any, followed: frozenset[Scope] = frozenset()) -> bool:
         named = (each for node in meaning.nodes if len(dotted(node)) == 2 for each in meaning.meanings(node))
         others = [each for each in named if each not in followed and each is not meaning]
         return _may_drop(meaning.function) or any(_may_drop(each, followed | {meaning}) for each in others)
+    if isinstance(meaning, type):
+        return gives_a_mask(meaning.__name__) or (issubclass(meaning, nn.Module) and class_drops(meaning))
     if not isinstance(meaning, FunctionType | functools.partial):
-        return bool(kind_of(meaning))
+        return bool(kind_of(meaning)) or scripted_dropout_in(meaning)
     return bool(reach(meaning)) or calls_our_dropout(meaning) or any(map(_draws_a_mask, code_behind(meaning)))
 
 

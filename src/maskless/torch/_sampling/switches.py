@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from maskless.torch._code import bytecode
 from maskless.torch._code.flow import dotted
 from maskless.torch._code.members import names_in
-from maskless.torch._code.source import definition_of, edited
+from maskless.torch._code.source import definition_of, edited, encloses
 from maskless.torch._patch.methods import Method
 from maskless.torch._patch.rebinding import HelperEdit, rebind
 from maskless.torch._sampling import notices
@@ -22,7 +22,7 @@ from maskless.torch._sampling.influence import Verdict, verdict_on
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline
 from maskless.torch._sampling.scope import ATTENTION, Scope, is_pure, members_of, own_name_in, scope_of
 from maskless.torch._sites.catalogue import DROPOUT, ONE_NUMBER
-from maskless.torch._sites.leftovers import held_by, own_draws
+from maskless.torch._sites.leftovers import own_draws
 from maskless.torch._sites.reach import functions_reached, reach
 
 _OTHER_USERS = {"batch_norm", "instance_norm", "rrelu"}  # of the flag, in `F`
@@ -133,7 +133,7 @@ def switches_in(outline: Outline) -> Switches:
         if name in ("train", "eval") or not _may_matter(function):
             continue
         scope = scope_of(function, outline, own_name := own_name_in(owner, name, function))
-        doubts += _doubts_in_helpers(function)
+        doubts += _doubts_in_helpers(function, outline)
         if scope is None:
             reason = f"the source of {function.__qualname__} is not available"
             names = names_in(function) if _reads_training(function) else frozenset()
@@ -154,17 +154,20 @@ def switches_in(outline: Outline) -> Switches:
     return Switches(frozenset(found), tuple(doubts), next(iter((*certain, *likely)), ""), bool(certain))
 
 
-def _doubts_in_helpers(method: FunctionType) -> Iterator[str]:
+def _doubts_in_helpers(method: FunctionType, outline: Outline) -> Iterator[str]:
     """Edits reach neither a decorator's own code nor a helper without source."""
-    wrappers = [each for each in held_by(method) if isinstance(each, FunctionType)][:-1]
-    for function in functions_reached(method):
+    reached = functions_reached(method)
+    for function in reached:
         if "training" not in bytecode.names(function.__code__) or function is inspect.unwrap(method):
             continue
         definition = definition_of(function)
         if definition is None and reach(function):
             yield f"the source of {function.__code__.co_qualname} is not available"
-        elif definition is not None and function in wrappers and _verdicts(Scope(function, definition, None, "")):
-            yield f"its decorator {function.__code__.co_qualname} reads `training`"
+        is_in_a_decorator = function is method or any(encloses(each, function) for each in reached)
+        own_name = "".join(function.__code__.co_varnames[:1])
+        verdicts = _verdicts(Scope(function, definition, outline, own_name)) if definition and is_in_a_decorator else {}
+        if any(each.kind in ("dropout", "entangled") for each in verdicts.values()):
+            yield f"{function.__code__.co_qualname} reads `training` in or behind a decorator"
 
 
 @dataclass(frozen=True)

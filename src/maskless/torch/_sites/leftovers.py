@@ -83,11 +83,9 @@ def class_drops(cls: type) -> bool:
     return is_ours or any(map(reach, entries)) or any(map(gives_a_mask, own_draws(*entries)))
 
 
-def _left_in_method(
-    name: str, method: FunctionType, functions: list[FunctionType], is_in_forward: bool
-) -> Iterator[str]:
+def _left_in_method(name: str, method: FunctionType, is_in_forward: bool) -> Iterator[str]:
     replaced, hidden_uses = functions_reached(method), ("passed", "stored") if is_in_forward else ("passed",)
-    for function in functions:
+    for function in code_behind(method):
         names = bytecode.names(function.__code__)
         if "torch.nn.functional" in names and any(map(kind_by_name, names)):  # an import's module is among the names
             yield f"its {name} imports torch's dropout as it runs"
@@ -99,6 +97,8 @@ def _left_in_method(
             elif isinstance(found, nn.Module):
                 if any(class_drops(original_of(type(each))) for each in found.modules()):
                     yield f"its {name} calls {load.reference.path[-1]}, a module outside the model"
+            elif scripted_dropout_in(found):
+                yield f"its {name} calls {load.reference.path[-1]}, which drops in TorchScript"
             elif function not in replaced:
                 if kind_of(found):
                     yield f"dropout in its {name} is behind a compiled function, a `Function` or an unknown wrapper"
@@ -115,9 +115,8 @@ def left_in_class(cls: type, ignores_forward: bool = False) -> tuple[str, ...]:
     draws = set() if ignores_forward else own_draws(*_entries_of(cls))
     for _, name, method in methods_of(cls):
         if not (ignores_forward and name in reached):
-            functions = code_behind(method)
-            reasons += _left_in_method(name, method, functions, name in reached)
-            draws |= {draw for each in functions for draw in draws_in(each) if gives_a_mask(draw)}
+            reasons += _left_in_method(name, method, name in reached)
+            draws |= set(filter(gives_a_mask, draws_in(method)))
     for owner in cls.__mro__:
         for name, value in vars(owner).items():
             if isinstance(value, _HIDING) and any(map(reach, functions_in(value))):
@@ -136,11 +135,11 @@ def has_recurrent_dropout(module: nn.Module) -> bool:
     return isinstance(module, nn.RNNBase) and module.dropout > 0 and module.num_layers > 1
 
 
-def scripted_dropout_in(module: nn.Module) -> bool:
-    """Whether the module's own TorchScript drops. Its children's does not count."""
-    return isinstance(module, jit.ScriptModule) and bool(
-        re.search(r"(aten::|Function = prim::Constant.name=.)\w*dropout", str(getattr(module, "graph", "")))
-    )
+def scripted_dropout_in(scripted: object) -> bool:
+    """Tell whether this is a TorchScript function or module whose own code drops. A child's does not count."""
+    is_script = isinstance(scripted, jit.ScriptModule | jit.ScriptFunction)
+    graph = str(getattr(scripted, "graph", "")) if is_script else ""
+    return bool(re.search(r"(aten::|Function = prim::Constant.name=.)\w*(dropout|bernoulli)", graph))
 
 
 def _may_draw(*functions: Any) -> bool:
@@ -148,13 +147,6 @@ def _may_draw(*functions: Any) -> bool:
     if any(is_random(torch_name(each)) for each in held):
         return True
     return any(map(reach, (*held, *code_behind(*held)))) or bool(own_draws(*held) - {ONE_NUMBER})
-
-
-@by_class
-def _methods_draw(kind: type, user: type) -> bool:
-    """Whether an object that is no module may draw in the methods that the class `user` names."""
-    names = reached_from_forward(user)
-    return not is_library(kind) and _may_draw(*(each for _, name, each in methods_of(kind) if name in names))
 
 
 def _entries_in(value: Any) -> Iterable[Any]:
@@ -168,19 +160,28 @@ def modules_beside_children(value: Any, owner: nn.Module) -> list[nn.Module]:
     return [each for each in held if each not in known]
 
 
-def _left_in_attribute(value: Any, owner: nn.Module, cls: type) -> str:
-    if any(
-        class_drops(original_of(type(part)))
-        for each in modules_beside_children(value, owner)
-        for part in each.modules()
-    ):
-        return "a module with dropout that is not among its children"
-    for each in (each for each in _entries_in(value) if not isinstance(each, nn.Module | type)):
-        if callable(each) and _may_draw(each):
-            return "a function with dropout or other random numbers"
-        if _methods_draw(type(each), cls):
-            return "an object with dropout or other random numbers"
-    return ""
+@by_class
+def _methods_named_by(kind: type, user: type) -> list[FunctionType]:
+    names = reached_from_forward(user)
+    return [] if is_library(kind) else [each for _, name, each in methods_of(kind) if name in names]
+
+
+def callables_in(value: Any, user: type) -> list[Any]:
+    """Find the functions that an attribute holds, and the methods of its other objects that the class `user` names."""
+    entries = [each for each in _entries_in(value) if not isinstance(each, nn.Module | type)]
+    return [
+        *filter(callable, entries),
+        *(method for kind in set(map(type, entries)) for method in _methods_named_by(kind, user)),
+    ]
+
+
+def held_attributes(module: nn.Module, cls: type) -> Iterator[tuple[str, Any]]:
+    """Yield those that a call of the module may use, but not its own methods, which libraries keep there too."""
+    reached = reached_from_forward(cls)
+    for name, value in vars(module).items():
+        is_own_method = any(isinstance(each, MethodType) and each.__self__ is module for each in held_by(value))
+        if (callable(value) or name in reached) and not is_own_method:
+            yield name, value
 
 
 def left_in_module(module: nn.Module, cls: type) -> Iterator[str]:
@@ -189,12 +190,9 @@ def left_in_module(module: nn.Module, cls: type) -> Iterator[str]:
         yield "its dropout is inside torch's C++ code"
     if any(map(_may_draw, hooks_of(module))):
         yield "one of its hooks draws random numbers"
-    reached = reached_from_forward(cls)
-    for name, value in vars(module).items():
-        is_own_method = hasattr(cls, name) and any(each is getattr(cls, name) for each in held_by(value))
-        if (
-            (callable(value) or name in reached)
-            and not is_own_method
-            and (found := _left_in_attribute(value, module, cls))
-        ):
-            yield f"its attribute {name} holds {found}"
+    for name, value in held_attributes(module, cls):
+        strangers = (part for each in modules_beside_children(value, module) for part in each.modules())
+        if any(class_drops(original_of(type(each))) for each in strangers):
+            yield f"its attribute {name} holds a module with dropout that is not among its children"
+        elif _may_draw(*callables_in(value, cls)):
+            yield f"its attribute {name} holds code with dropout or other random numbers"

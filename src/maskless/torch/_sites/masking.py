@@ -20,6 +20,7 @@ _APPLYING = {"mul", "where", "masked_fill"}
 class _Random(NamedTuple, Generic[Origin]):
     origin: Origin
     is_decision: bool
+    is_certain: bool  # whether it was drawn as a decision
 
 
 def _is_followable(value: Any) -> bool:
@@ -34,10 +35,13 @@ class Trail(Generic[Origin]):
 
     def start(self, out: Any, origin: Origin, is_decision: bool) -> None:
         if _is_followable(out):
-            self._random[out.untyped_storage()] = _Random(origin, is_decision)
+            self._random[out.untyped_storage()] = _Random(origin, is_decision, is_decision)
 
     def follow(self, func: Any, args: Any, out: Any) -> Origin | None:
-        """Note one operator's call. If it applies random decisions to data, give the origin of those."""
+        """Note one operator's call. If it applies random decisions to data, give the origin of those.
+
+        Decisions that are all alike may come from a rate of 0, and ones of many values are rounded noise.
+        """
         if not self._random:
             return None
         name = func.__name__.partition(".")[0].rstrip("_")
@@ -49,10 +53,11 @@ class Trail(Generic[Origin]):
         has_data = any(found is None and each.is_floating_point() and each.numel() > 1 for each, found in tensors)
         decision = next((each for each in sources if each.is_decision), None)
         if has_data and decision and name in _APPLYING:
-            return decision.origin
+            mask = next(each for each, found in tensors if found is decision)
+            return decision.origin if decision.is_certain or len(mask.unique()) == 2 else None
         decides = name in _DECIDING or (name in _CASTING and _is_rounded(args[0], out))
         if decides or not has_data:
-            self.start(out, (decision or sources[0]).origin, decides or decision is not None)
+            self._random[out.untyped_storage()] = decision or sources[0]._replace(is_decision=decides)
         else:
             self._random.pop(out.untyped_storage(), None)
         return None

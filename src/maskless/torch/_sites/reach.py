@@ -14,7 +14,7 @@ from maskless.torch._code.bytecode import Load, Reference
 from maskless.torch._code.references import defaults_of, is_compared, is_library, owner_of, resolve
 from maskless.torch._internals import is_compiled_function
 from maskless.torch._sites.catalogue import DROP_PATH, REGISTERED_ATTENTION, kind_by_name, torch_name
-from maskless.torch._sites.probing import is_drop_path_function
+from maskless.torch._sites.drop_paths import is_drop_path_function
 
 _OUR_FOLDER = str(Path(__file__).parents[1])
 
