@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from maskless._gpu.runtime import compiling, launch
 from maskless._ops import plan
-from maskless.torch._runtime import routes
+from maskless.torch._runtime import dispatch
 
 TARGETS = {f"sm_{number}": GPUTarget("cuda", number, 32) for number in (80, 86, 90)}
 TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
@@ -24,15 +24,15 @@ TARGETS["gfx942"] = GPUTarget("hip", "gfx942", 64)
 
 def forget_launches() -> None:
     plan._PLANS.clear()
-    routes.ROUTES.clear()
+    dispatch._ROUTES.clear()
 
 
 @contextlib.contextmanager
-def recorded(backend: str = "cuda") -> Iterator[list[compiling.Variant]]:
+def recorded(backend: str = "cuda") -> Iterator[list[compiling.KernelVariant]]:
     """Inside, calls compute nothing, and note the kernels that they would load. Tensors may be on the CPU."""
-    variants: list[compiling.Variant] = []
+    variants: list[compiling.KernelVariant] = []
 
-    def note(variant: compiling.Variant, device: int | None) -> Any:
+    def note(variant: compiling.KernelVariant, device: int | None) -> Any:
         if variant not in variants:
             variants.append(variant)
         return lambda programs, arguments: None
@@ -68,7 +68,7 @@ class Code(NamedTuple):
         return min((each for each in self.loops if any("MMA" in name for name in each)), key=Counter.total)
 
 
-def code_of(variant: compiling.Variant) -> Code:
+def code_of(variant: compiling.KernelVariant) -> Code:
     compiled = compiling.compile_variant(variant, TARGETS["sm_90"])
     with tempfile.TemporaryDirectory() as folder:
         (binary := Path(folder, "kernel.cubin")).write_bytes(compiled.asm["cubin"])

@@ -14,7 +14,7 @@ import maskless.torch as ours
 from maskless import Key, Shard
 from maskless._ops import plan
 from maskless.torch import _transformer
-from maskless.torch._runtime import checks, routes
+from maskless.torch._runtime import dispatch, draws
 
 LENGTH = 60
 # Other choices may need a kernel of their own, which takes a second to compile, so a history varies only a few of them.
@@ -24,8 +24,9 @@ OTHERS_VARIED = 3
 
 def forget_calls():
     attention_shapes = inspect.getclosurevars(_transformer._weights_shape).nonlocals["known"]
-    for cache in (plan._PLANS, routes.ROUTES, checks._USUAL_DRAWS, attention_shapes):
+    for cache in (plan._PLANS, dispatch._ROUTES, attention_shapes):
         cache.clear()
+    draws._known_draw.cache_clear()
 
 
 # In each list of choices, the first is the usual one.

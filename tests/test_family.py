@@ -11,7 +11,7 @@ from torch import nn
 import maskless.torch as ours
 from maskless import Key
 from maskless import _reference as reference
-from maskless.torch._runtime import checks
+from maskless.torch._runtime import devices
 from support import DEVICE, array, assert_close, assert_equal, assert_share, normal, tensor
 
 NAMES = ["dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"]
@@ -100,7 +100,7 @@ def test_modules_follow_their_mode(name, scripted):
 
 
 def test_other_tensors_go_to_torch_with_one_warning():
-    checks._warn_once.cache_clear()
+    devices._warn_once.cache_clear()
     nested = torch.nested.nested_tensor([torch.ones(300, 8), torch.ones(200, 8)], layout=torch.jagged)
     with pytest.warns(UserWarning, match="nested tensor to torch") as caught:
         outs = [ours.Dropout(0.3)(nested) for _ in range(2)]

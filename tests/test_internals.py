@@ -1,6 +1,7 @@
 """Torch's private names: each does what we take it to do, and its absence is safe."""
 
 import ast
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,13 @@ def test_no_other_module_names_torchs_internals():
             parts = [name.split(".") for name in names]
             found += [path.name for each in parts if each[0] in ("torch", "F", "nn") and any(map(private, each))]
     assert set(found) == {"_internals.py"}
+
+
+def test_each_class_name_means_one_thing():
+    """The ported interfaces keep their originals' names."""
+    paths = [path for path in Path(maskless.__file__).parent.rglob("*.py") if "compat" not in path.parts]
+    nodes = (node for path in paths for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef))
+    assert [name for name, count in Counter(node.name.lstrip("_") for node in nodes).items() if count > 1] == []
 
 
 def test_plain_and_real():

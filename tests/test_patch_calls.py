@@ -163,7 +163,7 @@ def test_a_subclass_sees_torchs_function():
             seen.append(func)
             return super().__torch_function__(func, types, args, kwargs)
 
-    with mock.patch("maskless.torch._runtime.checks._warn_once") as warn:
+    with mock.patch("maskless.torch._runtime.devices._warn_once") as warn:
         out = both(lambda self, x: F.dropout(x, 0.3))[1](torch.ones(4).as_subclass(Watching))
     assert (type(out), seen, warn.call_count) == (Watching, [F.dropout], 1)
 

@@ -38,7 +38,7 @@ from blocks import (
     ViewsTheSum,
 )
 from families import PADDING, TOKENS, gradients, output, patched, step
-from maskless.torch._fusion import fusion, products
+from maskless.torch._fusion import products, steps
 from measuring import saved_bytes
 from support import DEVICE, assert_close, assert_equal
 
@@ -47,8 +47,8 @@ NORM, ADD, ACTIVATION, ATTENTION = "dropout_add_norm", "bias_dropout_add", "bias
 
 @pytest.fixture(autouse=True)
 def _remember_small_tensors(monkeypatch):
-    monkeypatch.setattr(fusion, "_LEAST_REMEMBERED", 0)
-    monkeypatch.setattr(fusion, "_LEAST_SEQUENCED", 0)
+    monkeypatch.setattr(steps, "_LEAST_REMEMBERED", 0)
+    monkeypatch.setattr(steps, "_LEAST_SEQUENCED", 0)
 
 
 def kernels(function, *arguments):

@@ -22,7 +22,7 @@ from families import PADDING, TOKENS, output, patched
 from maskless import Key
 from maskless import _reference as reference
 from maskless.torch import keyed
-from maskless.torch._runtime import passes
+from maskless.torch._keyed import passes
 from support import assert_close, assert_equal, assert_independent
 
 IDS = torch.tensor([40, 7, 2**40, 3])

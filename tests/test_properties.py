@@ -17,7 +17,7 @@ from maskless import Key, Shard
 from maskless import _reference as reference
 from maskless._ops import plan
 from maskless.compat import xetla
-from maskless.torch._runtime import replay, routes
+from maskless.torch._runtime import dispatch, replay
 from support import DEVICE, DTYPES, INTERPRETED, array, assert_equal, normal, tensor
 
 pytestmark = pytest.mark.kernels
@@ -125,9 +125,9 @@ def test_operations_stay_inside_their_buffers(case, shape, dtype, fenced, monkey
 
     monkeypatch.setattr(plan, "run", run_fenced)
     monkeypatch.setattr(replay, "_recording", lambda *arguments: None)
-    routes.ROUTES.clear()
+    dispatch._ROUTES.clear()
     case.check(shape, case.inputs(shape, dtype))
-    routes.ROUTES.clear()
+    dispatch._ROUTES.clear()
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 37), (70, 45)])

@@ -82,3 +82,16 @@ def test_an_exported_program(version):
     assert_close(out, expected)
     for actual, wanted in zip(torch.autograd.grad(out.sin().sum(), leaves), (dx, drow, dweight, dmask), strict=True):
         assert_close(actual, wanted)
+
+
+def test_released_schemas_are_frozen():
+    for line in (FOLDER / "schemas.txt").read_text().splitlines():
+        name, _, overload = line.partition("(")[0].partition(".")
+        assert str(getattr(getattr(torch.ops.maskless, name), overload or "default")._schema) == f"maskless::{line}"
+
+
+def test_pickles_that_hold_a_function():
+    """Each line is where a release defined one."""
+    for line in (FOLDER / "functions.txt").read_text().splitlines():
+        module, name = line.split()
+        assert pickle.loads(f"c{module}\n{name}\n.".encode()) is getattr(ours, name)

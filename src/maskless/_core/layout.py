@@ -1,7 +1,7 @@
 """Where a NumPy array or a torch tensor lies in memory, and whether two of them overlap."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -115,6 +115,16 @@ def merge_axes(axes: Sequence[Axis]) -> list[Axis]:
         else:
             merged.append(axis)
     return merged
+
+
+def tuple_getter(
+    getter: Callable[..., Callable[[Any], Any]], names: Sequence[str | int]
+) -> Callable[[Any], tuple[Any, ...]]:
+    """Make an `itemgetter` or `attrgetter` that gives a tuple, also for one name or none."""
+    if len(names) > 1:
+        return getter(*names)
+    only = getter(*names) if names else None
+    return (lambda whole: ()) if only is None else (lambda whole: (only(whole),))
 
 
 def axes_of(shape: Ints, strides: Sequence[Ints]) -> list[Axis]:

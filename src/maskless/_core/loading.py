@@ -1,6 +1,5 @@
 """Loading and compiling kernels in someone else's process: safe from Ctrl-C, from fork, and from an upgrade."""
 
-import hashlib
 import os
 import threading
 from collections.abc import Callable
@@ -53,11 +52,11 @@ def uninterrupted(work: Callable[[], _Result]) -> _Result:
         return result.result()
 
 
-def digest_of_sources() -> bytes:
-    """Covers every file that shapes a CPU kernel, as it is on disk now."""
+def kernel_sources() -> dict[Path, tuple[int, int]]:
+    """Give every file that shapes a CPU kernel, with its size and its time of change as they are now."""
     package = Path(__file__).parents[1]
     paths = sorted(path for folder in ("_core", "_ops", "_cpu") for path in (package / folder).rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
+    return {path: (found.st_size, found.st_mtime_ns) for path in paths for found in [path.stat()]}
 
 
-DIGEST_AT_IMPORT = digest_of_sources()
+SOURCES_AT_IMPORT = kernel_sources()

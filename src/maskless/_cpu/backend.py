@@ -4,7 +4,7 @@ from maskless._cpu.kernels import attention, elementwise, norm, softmax, tile_ma
 from maskless._ops.attention import AttentionBackward, AttentionForward
 from maskless._ops.elementwise import ELEMENTWISE
 from maskless._ops.norm import NormBackward, NormForward
-from maskless._ops.problem import Launch, Problem
+from maskless._ops.problem import Binder, Problem
 from maskless._ops.softmax import SoftmaxBackward, SoftmaxForward
 from maskless._ops.tile_mask import WriteTileMask
 
@@ -17,5 +17,5 @@ _PREPARERS = {
 }
 
 
-def prepare(problem: Problem) -> Launch:
+def prepare(problem: Problem) -> Binder:
     return _PREPARERS[problem.form.signature](problem)

@@ -25,7 +25,7 @@ def is_generator(rng: Any) -> bool:
 
 
 def check_rng(rng: Any, name: str = "rng") -> None:
-    if rng is None or isinstance(rng, Key):
+    if rng is None or isinstance(rng, Key) or (type(rng) is int and 0 <= rng < 2**64):
         return
     if is_tensor(rng):
         if rng.dtype != loaded_torch().int64 or rng.numel() not in (1, 2):

@@ -1,12 +1,12 @@
 """Which kernel serves each signature."""
 
 from maskless._gpu.kernels import attention, elementwise, linear, norm, softmax, tile_mask
-from maskless._gpu.runtime.launch import make_launch
+from maskless._gpu.runtime.launch import make_binder
 from maskless._ops.attention import AttentionBackward, AttentionForward
 from maskless._ops.elementwise import ELEMENTWISE
 from maskless._ops.linear import LinearBackward, LinearForward
 from maskless._ops.norm import NormBackward, NormForward
-from maskless._ops.problem import Launch, Problem
+from maskless._ops.problem import Binder, Problem
 from maskless._ops.softmax import SoftmaxBackward, SoftmaxForward
 from maskless._ops.tile_mask import WriteTileMask
 
@@ -20,5 +20,5 @@ _LAYOUTS = {
 }
 
 
-def prepare(problem: Problem) -> Launch:
-    return make_launch(problem, _LAYOUTS[problem.form.signature])
+def prepare(problem: Problem) -> Binder:
+    return make_binder(problem, _LAYOUTS[problem.form.signature])

@@ -63,6 +63,7 @@ TABLES: dict[str, Table] = {
 }
 
 
-def block_for(table: str, size: int = 0) -> Block:
+def block_for(table: str, size: int = 0, backend: str = "cuda") -> Block:
     entries = TABLES[table]
-    return entries[min((limit for limit in entries if size <= limit), default=max(entries))]
+    block = entries[min((limit for limit in entries if size <= limit), default=max(entries))]
+    return block._replace(stages=1) if backend == "hip" else block  # AMD's GPUs have 64 KiB of shared memory

@@ -4,7 +4,7 @@ The key, the value and their gradients may have fewer entries along a leading ax
 """
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from maskless._core.layout import Axis, merge_axes
 from maskless._core.mask import Ints
@@ -44,7 +44,7 @@ def _statistics(call: Any, shape: Ints) -> Ints:
     return (*shape[:-1], 2)
 
 
-class _Attention(Signature[A, N]):
+class _AttentionOperands(Signature[A, N]):
     query: Annotated[A, Role(_queries)]
     key: Annotated[A, Role(_keys)]
     value: Annotated[A, Role(_values)]
@@ -57,18 +57,25 @@ class _Attention(Signature[A, N]):
         return (*self.query.shape[:-1], self.key.shape[-2])
 
 
-class AttentionForward(_Attention[A, N]):
+class AttentionForward(_AttentionOperands[A, N]):
     out: Annotated[A, Role(_results, is_written=True)]
     statistics: Annotated[A, Role(_statistics, is_written=True, dtypes=("float32",))] | None = None
 
 
-class AttentionBackward(_Attention[A, N]):
+class AttentionBackward(_AttentionOperands[A, N]):
     statistics: Annotated[A, Role(_statistics, dtypes=("float32",))] | None = None
     dy: Annotated[A, Role(_results)]
     dquery: Annotated[A, Role(_queries, is_written=True)]
     dkey: Annotated[A, Role(_keys, is_written=True)]
     dvalue: Annotated[A, Role(_values, is_written=True)]
     dmask: BroadcastSum[A] | None = None  # added to
+
+
+def dmask_kind(problem: Problem) -> Literal["", "rows", "one row"]:
+    """A row's score gradients sum to 0, so a mask that is the same for all its keys gets nothing."""
+    if "dmask" not in problem.layouts or not problem.shape[-2] or not problem.strides("dmask")[-1]:
+        return ""
+    return "rows" if problem.strides("dmask")[-2] else "one row"
 
 
 def head_loops(problem: Problem, strides: Mapping[str, Ints], summed: str = "") -> tuple[list[Axis], list[Axis]]:

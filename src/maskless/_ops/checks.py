@@ -1,14 +1,15 @@
 """What a signature demands of its operands. Kernels write through raw pointers, so nothing else protects memory."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from maskless._core.layout import Layout
 from maskless._core.mask import Ints, Where
-from maskless._ops.signature import Form, Role, row
+from maskless._ops.signature import Form, Role, Shaped, Signature, per_column
 
 
 class Neighbours(NamedTuple):
@@ -29,12 +30,10 @@ def check_operands(form: Form, layouts: dict[str, Layout], shape: Ints, labels: 
     for name in signature.REQUIRED:
         if name not in layouts:
             raise TypeError(f"{labels[name]} must be given, got None")
-    call, (first_name, first) = form.fill(layouts), next(iter(layouts.items()))
+    check_shapes(signature, layouts, shape, labels)
+    first_name, first = next(iter(layouts.items()))
     for name, layout in layouts.items():
         role, label = signature.ROLES[name], labels[name]
-        if role.shape is row and not shape:
-            raise ValueError(f"{label} needs an input with at least one axis, got shape {shape}")
-        _check_shape(label, role, layout.shape, role.shape(call, shape))
         if layout.device != first.device:
             raise ValueError(f"{label} must be on {first.device} like {labels[first_name]}, got {layout.device}")
         if role.is_written and not layout.writable:
@@ -43,14 +42,25 @@ def check_operands(form: Form, layouts: dict[str, Layout], shape: Ints, labels: 
             raise ValueError(f"{label} must not overlap itself, got byte strides {layout.strides}")
 
 
-def _check_shape(label: str, role: Role, given: Ints, wanted: Ints) -> None:
-    if not role.broadcasts:
-        if given != wanted:
-            raise ValueError(f"{label} must have shape {wanted}, got {given}")
-        return
-    sizes = zip(reversed(given), reversed(wanted), strict=False)
-    if len(given) > len(wanted) or any(size not in (1, whole) for size, whole in sizes):
-        raise ValueError(f"{label} must broadcast to shape {wanted}, got {given}")
+def check_shapes(
+    signature: type[Signature], operands: Mapping[str, Shaped], shape: Ints, labels: Mapping[str, str]
+) -> None:
+    """The operands may be layouts, or tensors whose shapes are symbolic. `shape` is that of what is dropped."""
+    call = SimpleNamespace(**operands)
+    for name, operand in operands.items():
+        role, label = signature.ROLES[name], labels.get(name, name)
+        if role.shape is per_column and not shape:
+            raise ValueError(f"{label} needs an input with at least one axis, got shape {shape}")
+        rule = role.shape  # Dynamo would take a call of the field for that of a method
+        check_shape(label, operand.shape, rule(call, shape), role.broadcasts)
+
+
+def check_shape(label: str, given: Sequence[int], wanted: Sequence[int], broadcasts: bool = False) -> None:
+    if not broadcasts and tuple(given) != tuple(wanted):
+        raise ValueError(f"{label} must have shape {tuple(wanted)}, got {tuple(given)}")
+    sizes = zip(given[::-1], wanted[::-1], strict=False) if broadcasts else ()
+    if len(given) > len(wanted) or any(size != 1 and size != whole for size, whole in sizes):
+        raise ValueError(f"{label} must broadcast to shape {tuple(wanted)}, got {tuple(given)}")
 
 
 def table_steps(table: Layout, shape: Ints, where: Where, device: str) -> Ints:
@@ -74,11 +84,14 @@ def check_table_ids(table: Any) -> None:
         raise ValueError(f"each entry of samples must be in [0, {2**63}), got {int(table[..., 2:].min())}")
 
 
-def refuse_freed(label: str, tensor: Any, extent: int) -> None:
-    raise ValueError(
-        f"{label} must have memory for its {extent} bytes, "
-        f"got a storage of {tensor.untyped_storage().nbytes()}: it was freed or shrunk"
-    )
+def checked_address(label: str, tensor: Any, extent: int) -> int:
+    """FSDP and offloading free a tensor's storage and leave its shape, so this is looked at on every call."""
+    if tensor.storage_offset() * tensor.itemsize + extent > tensor.untyped_storage().nbytes() and extent:
+        raise ValueError(
+            f"{label} must have memory for its {extent} bytes, "
+            f"got a storage of {tensor.untyped_storage().nbytes()}: it was freed or shrunk"
+        )
+    return tensor.data_ptr()
 
 
 def neighbours_of(roles: list[Role], layouts: list[Layout], given: list[int]) -> list[Neighbours]:

@@ -5,13 +5,13 @@ from maskless._ops.signature import (
     A,
     BitsInput,
     BitsOutput,
+    ColumnSums,
     Input,
     MaskInput,
     MaskOutput,
     N,
     Output,
-    RowInput,
-    RowSum,
+    PerColumn,
     Signature,
 )
 
@@ -20,7 +20,7 @@ class DropoutForward(Signature[A, N]):
     """`out = dropout(activation(x + bias)) + residual`. Without `x`, it drops ones. A `mask` replaces the draw."""
 
     x: Input[A] | None = None
-    bias: RowInput[A] | None = None
+    bias: PerColumn[A] | None = None
     residual: Input[A] | None = None
     mask: MaskInput[A] | None = None
     out: Output[A]
@@ -33,9 +33,9 @@ class DropoutBackward(Signature[A, N]):
 
     x: Input[A] | None = None
     dy: Input[A]
-    bias: RowInput[A] | None = None
+    bias: PerColumn[A] | None = None
     dx: Output[A]
-    dbias: RowSum[A] | None = None
+    dbias: ColumnSums[A] | None = None
     activation: Activation | None = None
 
 

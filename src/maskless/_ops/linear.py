@@ -9,15 +9,15 @@ LARGEST_RANK = 64
 
 
 def _weights(call: Any, shape: Ints) -> Ints:
-    return (call.weight.shape[0], shape[-1])
+    return (*call.weight.shape[:1], shape[-1])
 
 
 def _biases(call: Any, shape: Ints) -> Ints:
-    return (call.weight.shape[0],)
+    return call.weight.shape[:1]
 
 
 def _results(call: Any, shape: Ints) -> Ints:
-    return (*shape[:-1], call.weight.shape[0])
+    return (*shape[:-1], *call.weight.shape[:1])
 
 
 class LinearForward(Signature[A, N]):

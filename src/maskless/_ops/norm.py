@@ -1,14 +1,14 @@
 """`h = dropout(x + x_bias) + residual`, and its norm over the last axis: a layer norm if centred, or else RMS."""
 
-from maskless._ops.signature import A, Input, N, Output, RowInput, RowSum, Signature
+from maskless._ops.signature import A, ColumnSums, Input, N, Output, PerColumn, Signature
 
 
 class NormForward(Signature[A, N]):
     x: Input[A]
-    x_bias: RowInput[A] | None = None
+    x_bias: PerColumn[A] | None = None
     residual: Input[A] | None = None
-    weight: RowInput[A] | None = None
-    bias: RowInput[A] | None = None
+    weight: PerColumn[A] | None = None
+    bias: PerColumn[A] | None = None
     out: Output[A]
     h: Output[A]
     eps: N
@@ -19,11 +19,11 @@ class NormBackward(Signature[A, N]):
     h: Input[A]
     dy: Input[A]
     dh: Input[A] | None = None  # the gradient that reached `h` past the norm
-    weight: RowInput[A] | None = None
+    weight: PerColumn[A] | None = None
     dx: Output[A]
     dresidual: Output[A] | None = None
-    dx_bias: RowSum[A] | None = None
-    dweight: RowSum[A] | None = None
-    dbias: RowSum[A] | None = None
+    dx_bias: ColumnSums[A] | None = None
+    dweight: ColumnSums[A] | None = None
+    dbias: ColumnSums[A] | None = None
     eps: N
     centred: bool

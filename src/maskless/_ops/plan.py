@@ -6,15 +6,22 @@ import importlib.util
 import operator
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from numpy import ndarray
 
 from maskless._core import loading
 from maskless._core.layout import Layout, describe, layout_of, overlap
 from maskless._core.mask import Draw, Ints, Where, index_map, is_table
-from maskless._ops.checks import Neighbours, check_operands, check_table_ids, neighbours_of, refuse_freed, table_steps
-from maskless._ops.problem import Host, Launch, Problem, Start
+from maskless._ops.checks import (
+    Neighbours,
+    check_operands,
+    check_table_ids,
+    checked_address,
+    neighbours_of,
+    table_steps,
+)
+from maskless._ops.problem import Binder, Host, Launch, Problem
 from maskless._ops.signature import Form, New, Signature
 
 Call = Signature[Any, float]
@@ -23,13 +30,14 @@ _BACKENDS = {"cpu": "maskless._cpu.backend", "triton": "maskless._gpu.backend"}
 # Looking up an unset variable in `os.environ` itself raises and catches two exceptions, a tenth of a small call's time.
 _ENVIRONMENT, _BACKEND_VARIABLE = os.environ._data, os.environ.encodekey("MASKLESS_BACKEND")  # type: ignore[attr-defined]
 backend_setting = functools.partial(_ENVIRONMENT.get, _BACKEND_VARIABLE)
-MOST_PLANS = 4096
+_MOST_REMEMBERED = 4096
+_Value = TypeVar("_Value")
 
 
 class Plan(NamedTuple):
     """Places count the operands that are not None."""
 
-    launch: Launch
+    bind: Binder
     new_outputs: list[tuple[int, Ints]]  # each one's place and shape
     extents: list[int]  # the bytes that each given tensor spans; 0 for other operands
     neighbours: list[Neighbours]
@@ -38,11 +46,18 @@ class Plan(NamedTuple):
     labels: list[str]
 
 
-Launched = tuple[Plan, Start]
 _PLANS: dict[Any, Plan] = {}
 
 
-def run(call: Call, draw: Draw, host: Host, labels: Labels = (), shape: Ints | None = None) -> Launched:
+def remember(known: dict[Any, _Value], identity: object, value: _Value) -> _Value:
+    """Put a value into a cache that starts again when it is full."""
+    if len(known) >= _MOST_REMEMBERED:
+        known.clear()
+    known[identity] = value
+    return value
+
+
+def run(call: Call, draw: Draw, host: Host, labels: Labels = (), shape: Ints | None = None) -> tuple[Plan, Launch]:
     """Run one kernel, and put each output that it allocates in its place in `call`.
 
     `shape` is that of what is dropped, for when no operand gives it.
@@ -54,34 +69,26 @@ def run(call: Call, draw: Draw, host: Host, labels: Labels = (), shape: Ints | N
         descriptions.append(describe(draw.key))
     choices = call.statics(call), where.shared_axes, where.whole, draw.key is None, backend
     identity = type(call), *choices, shape, labels, host, *descriptions
-    plan = _PLANS.get(identity)
-    if plan is None:
-        if len(_PLANS) >= MOST_PLANS:
-            _PLANS.clear()
-        plan = _PLANS[identity] = _plan(call, draw, host, labels, shape, backend and os.fsdecode(backend))
+    plan = _PLANS.get(identity) or remember(_PLANS, identity, _plan(call, draw, host, labels, shape, backend))
     arrays = [each for each in operands if each is not None]
     addresses = _checked_addresses(plan, arrays)
     for place, sizes in plan.new_outputs:
         arrays[place] = array = host.allocate(arrays[place], sizes, arrays[0])  # type: ignore[misc]
         addresses[place] = array.data_ptr()
     first_index = draw.offset + sum(map(operator.mul, where.start, plan.index_steps)) if where.start else draw.offset
-    start = plan.launch(draw, first_index, call.numbers(call))
-    start(arrays, addresses, draw.key)
+    launch = plan.bind(draw, first_index, call.numbers(call))
+    launch(arrays, addresses, draw.key)
     if plan.new_outputs:
         vars(call).update(zip(plan.layouts, arrays, strict=True))
-    return plan, start
+    return plan, launch
 
 
 def _checked_addresses(plan: Plan, arrays: list[Any]) -> list[int]:
     """An empty tensor, and an output that is not allocated yet, get 0."""
-    addresses = []
-    for array, extent, label in zip(arrays, plan.extents, plan.labels, strict=True):
-        if not extent:
-            addresses.append(array.ctypes.data if isinstance(array, ndarray) else 0)
-            continue
-        if array.storage_offset() * array.itemsize + extent > array.untyped_storage().nbytes():
-            refuse_freed(label, array, extent)
-        addresses.append(array.data_ptr())
+    addresses = [
+        checked_address(label, array, extent) if extent else array.ctypes.data if isinstance(array, ndarray) else 0
+        for array, extent, label in zip(arrays, plan.extents, plan.labels, strict=True)
+    ]
     for output, other, nearest, farthest, may_coincide in plan.neighbours:
         distance = addresses[other] - addresses[output]
         if nearest < distance < farthest and (distance or not may_coincide):
@@ -107,7 +114,7 @@ def _refuse_overlap(plan: Plan, addresses: list[int], output: int, other: int) -
         )
 
 
-def _plan(call: Call, draw: Draw, host: Host, labels: Labels, shape: Ints | None, backend: str | None) -> Plan:
+def _plan(call: Call, draw: Draw, host: Host, labels: Labels, shape: Ints | None, backend: str | bytes | None) -> Plan:
     form, label = Form(type(call), call.statics(call)), {name: name for name in call.ROLES} | dict(labels)
     requests = {name: each for name, each in zip(call.ROLES, call.operands(call), strict=True) if each is not None}
     sample = form.fill(dict.fromkeys(call.ROLES) | requests)
@@ -128,7 +135,7 @@ def _plan(call: Call, draw: Draw, host: Host, labels: Labels, shape: Ints | None
     problem = Problem(form, shape, layouts, index_steps, draw.key is not None, host, key_steps, key_width)
     given = [place for place, name in enumerate(names) if type(requests[name]) is not New]
     return Plan(
-        launch=_backend(_backend_name(backend, ordered[0].device))(problem),
+        bind=_backend(_backend_name(backend, ordered[0].device))(problem),
         new_outputs=[(place, each.shape) for place, each in enumerate(ordered) if place not in given],
         extents=[
             each.span()[1] if at in given and each.is_tensor and each.size else 0 for at, each in enumerate(ordered)
@@ -140,8 +147,8 @@ def _plan(call: Call, draw: Draw, host: Host, labels: Labels, shape: Ints | None
     )
 
 
-def _backend_name(setting: str | None, device: str) -> str:
-    name = setting or ("cpu" if device == "cpu" else "triton")
+def _backend_name(setting: str | bytes | None, device: str) -> str:
+    name = os.fsdecode(setting or "") or ("cpu" if device == "cpu" else "triton")
     if name not in _BACKENDS:
         raise ValueError(f"MASKLESS_BACKEND must be 'cpu' or 'triton', got {name!r}")
     if name == "cpu" and device != "cpu":
@@ -150,7 +157,7 @@ def _backend_name(setting: str | None, device: str) -> str:
 
 
 @functools.cache
-def _backend(name: str) -> Callable[[Problem], Launch]:
+def _backend(name: str) -> Callable[[Problem], Binder]:
     """Imported on first use, so that a process loads Numba or Triton only if it needs that one."""
     if name == "triton" and importlib.util.find_spec("triton") is None:
         raise ImportError("the GPU back end needs Triton 3.6 or later: install maskless[gpu]")

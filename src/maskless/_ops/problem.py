@@ -1,8 +1,9 @@
 """What the plan hands to a back end, once the buffers have been checked."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from maskless._core.layout import FLOATS, Axis, Layout
 from maskless._core.mask import Draw, Ints
@@ -18,7 +19,8 @@ class Host:
     allocate: Callable[[New, Ints, Any], Any] | None = None  # from the request, the shape and the first operand
 
 
-class Problem(NamedTuple):
+@dataclass(frozen=True)
+class Problem:
     form: Form
     shape: Ints
     layouts: dict[str, Layout]  # in the order of the launch's arguments
@@ -33,7 +35,7 @@ class Problem(NamedTuple):
         """The signature, filled with layouts."""
         return self.form.fill(self.layouts)
 
-    @property
+    @functools.cached_property
     def roles(self) -> dict[str, Role]:
         return {name: self.form.signature.ROLES[name] for name in self.layouts}
 
@@ -75,6 +77,6 @@ class Problem(NamedTuple):
         return (0,) * (len(self.shape) - len(own)) + own
 
 
-Start = Callable[[Sequence[Any], list[int], Any], None]  # runs a kernel on operands, their addresses, and a key
+Launch = Callable[[Sequence[Any], list[int], Any], None]  # runs a kernel on operands, their addresses, and a key
 # From the draw, whose key it ignores, the first mask index, and the signature's numbers.
-Launch = Callable[[Draw, int, Sequence[float]], Start]
+Binder = Callable[[Draw, int, Sequence[float]], Launch]

@@ -16,13 +16,14 @@ from typing import (
     Generic,
     Literal,
     NamedTuple,
+    Protocol,
     TypeVar,
     dataclass_transform,
     get_args,
     get_origin,
 )
 
-from maskless._core.layout import FLOATS, MASK_DTYPES
+from maskless._core.layout import FLOATS, MASK_DTYPES, tuple_getter
 from maskless._core.mask import Ints
 
 A = TypeVar("A")  # an operand
@@ -32,6 +33,13 @@ if TYPE_CHECKING:
     N = typing_extensions.TypeVar("N", default=float)  # a number; `typing` has defaults from Python 3.13 on
 else:
     N = TypeVar("N")
+
+
+class Shaped(Protocol):
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+
 ShapeRule = Callable[[Any, Ints], Ints]  # of the call, and of the shape of what is dropped
 
 
@@ -39,7 +47,7 @@ def full(call: Any, shape: Ints) -> Ints:
     return shape
 
 
-def row(call: Any, shape: Ints) -> Ints:
+def per_column(call: Any, shape: Ints) -> Ints:
     """An input of this shape applies to every row, and an output is a sum over all rows."""
     return shape[-1:]
 
@@ -60,14 +68,14 @@ class Role(NamedTuple):
         return self.shape is full and self.dtypes is FLOATS and not self.broadcasts
 
     @property
-    def is_row_sum(self) -> bool:
-        return self.is_written and self.shape is row
+    def is_column_sum(self) -> bool:
+        return self.is_written and self.shape is per_column
 
 
 Input = Annotated[A, Role(full)]
 Output = Annotated[A, Role(full, is_written=True)]
-RowInput = Annotated[A, Role(row)]
-RowSum = Annotated[A, Role(row, is_written=True)]
+PerColumn = Annotated[A, Role(per_column)]
+ColumnSums = Annotated[A, Role(per_column, is_written=True)]
 MaskInput = Annotated[A, Role(full, dtypes=MASK_DTYPES)]
 MaskOutput = Annotated[A, Role(full, is_written=True, dtypes=MASK_DTYPES)]
 BitsInput = Annotated[A, Role(bits, dtypes=("uint8",))]
@@ -97,12 +105,6 @@ def _choices_of(annotation: Any) -> tuple[Any, ...]:
     return tuple(choice for each in get_args(annotation) for choice in _choices_of(each))
 
 
-def _reader(names: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
-    if len(names) > 1:
-        return operator.attrgetter(*names)
-    return (lambda call: (getattr(call, names[0]),)) if names else (lambda call: ())
-
-
 @dataclass_transform(kw_only_default=True)
 class Signature(Generic[A, N]):
     """A field with a role is an operand, and one of type `N` a number. Any other is compiled into the kernel."""
@@ -124,7 +126,8 @@ class Signature(Generic[A, N]):
         others = [each for each in fields if each.name not in (*cls.ROLES, *cls.NUMBERS)]
         cls.STATICS = {each.name: _choices_of(each.type) for each in others}
         cls.operands, cls.numbers, cls.statics = (
-            staticmethod(_reader(list(names))) for names in (cls.ROLES, cls.NUMBERS, cls.STATICS)
+            staticmethod(tuple_getter(operator.attrgetter, list(names)))
+            for names in (cls.ROLES, cls.NUMBERS, cls.STATICS)
         )
 
     def dropped_shape(self) -> Ints:

@@ -1,5 +1,7 @@
 """Dropout on torch tensors, with autograd. See docs/interface.md for the arguments that all functions share."""
 
+import sys as _sys
+
 from maskless.torch._family import alpha_dropout, drop_path, dropout1d, dropout2d, dropout3d, feature_alpha_dropout
 from maskless.torch._functional import apply_mask, bias_act_dropout, bias_dropout_add, dropout, keep_mask
 from maskless.torch._install import install, uninstall
@@ -64,3 +66,9 @@ __all__ = [
     "uninstall",
     "unpatch",
 ]
+
+
+# A pickle that holds one of our functions names the module in which its release defined that.
+for _earlier in ("_audit", "_keyed", "_monte_carlo", "_patch", "_transformer"):
+    _module = _sys.modules.setdefault(f"{__name__}.{_earlier}", _sys.modules[__name__])
+    vars(_module).update({name: globals()[name] for name in __all__ if name.islower()})

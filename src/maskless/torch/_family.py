@@ -11,10 +11,11 @@ from torch import Tensor
 from maskless._core.mask import Mode, Shard, check_p
 from maskless._front.docstrings import explained
 from maskless.torch._functional import dropout
-from maskless.torch._operations.elementwise import AlphaDropout
-from maskless.torch._runtime.checks import any_given, check_draw, goes_to_torch
+from maskless.torch._operations.elementwise import ShiftedDropout
+from maskless.torch._runtime.checks import goes_to_torch
 from maskless.torch._runtime.dispatch import dispatch
-from maskless.torch._runtime.keys import Rng, Samples, by_sample
+from maskless.torch._runtime.draws import checked_draw
+from maskless.torch._runtime.keys import Rng, Samples
 
 # SELU's value at minus infinity, negated.
 _SATURATION = 1.7580993408473766
@@ -37,7 +38,7 @@ def _channel_dropout(
     shard: Shard | None,
     samples: Any,
 ) -> Tensor:
-    if goes_to_torch(input, training, any_given(rng, shard, samples), "input"):
+    if goes_to_torch(input, training, (rng, shard, samples), "input"):
         return own(input, p, training, inplace)
     drops, rank = check_p(p) > 0 and training, input.dim()
     if own is F.dropout1d and rank not in (2, 3):
@@ -55,16 +56,8 @@ def _channel_dropout(
             stacklevel=3,
         )
     batched = own is F.dropout2d or rank == (3 if own is F.dropout1d else 5)
-    return dropout(
-        input,
-        p,
-        training,
-        inplace,
-        rng=rng,
-        shared_axes=feature_axes(input, 1 + batched, drops),
-        shard=shard,
-        samples=samples,
-    )
+    axes = feature_axes(input, 1 + batched, drops)
+    return dropout(input, p, training, inplace, rng=rng, shared_axes=axes, shard=shard, samples=samples)
 
 
 @explained(p=_CHANNEL_RATE)
@@ -122,18 +115,16 @@ def _alpha_dropout(
     shard: Shard | None,
     samples: Any,
 ) -> Tensor:
-    if goes_to_torch(input, training, any_given(rng, shard, samples), "input"):
+    if goes_to_torch(input, training, (rng, shard, samples), "input"):
         return own(input, p, training, inplace)
     axes = feature_axes(input, 2, check_p(p) > 0 and training) if own is F.feature_alpha_dropout else ()
-    draw = check_draw(input.shape, p, training, rng, axes, "upscale_in_train", shard)
-    if samples is not None:
-        draw, rng = by_sample(input.shape, draw, rng, samples)
+    draw, source = checked_draw(input.shape, p, training, rng, axes, "upscale_in_train", shard, samples)
     if not draw.p:
         return input
     # The scale and the two shifts keep a mean of 0 and a variance of 1.
     scale = ((_SATURATION**2 * draw.p + 1) * (1 - draw.p)) ** -0.5 if draw.p < 1 else 0.0
     shifts = _SATURATION * scale * draw.p, _SATURATION * scale * (draw.p - 1)
-    out = dispatch(AlphaDropout(*shifts), (input,), draw._replace(scale=scale), rng)[0]
+    out = dispatch(ShiftedDropout(*shifts), (input,), draw._replace(scale=scale), source)[0]
     return input.copy_(out) if inplace else out
 
 
@@ -182,7 +173,7 @@ def drop_path(
     samples: Samples | None = None,
 ) -> Tensor:
     """Drop whole samples (stochastic depth)."""
-    leaves = goes_to_torch(x, training, any_given(rng, shard, samples))
+    leaves = goes_to_torch(x, training, (rng, shard, samples))
     if not (check_p(drop_prob, "drop_prob") and training):
         return x if samples is None else dropout(x, 0.0, samples=samples)  # which checks them
     if leaves:

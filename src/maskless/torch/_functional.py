@@ -11,34 +11,23 @@ from maskless._core.layout import FLOATS, MASK_DTYPES, describe, dtype_name, lay
 from maskless._core.mask import Activation, Draw, Mode, Shard, check_activation, check_ints, check_p, scale_of
 from maskless._front import explicit
 from maskless._front.docstrings import explained
+from maskless._ops.checks import check_shape
 from maskless._ops.elementwise import DropoutForward
 from maskless.torch._internals import is_plain
 from maskless.torch._operations.elementwise import (
     BIAS_DROPOUT_ADD,
-    DROPOUT,
-    AlphaDropout,
+    PLAIN_DROPOUT,
     ApplyMask,
     BiasActDropout,
-    BiasDropoutAdd,
-    Dropout,
 )
-from maskless.torch._runtime import sites
-from maskless.torch._runtime.checks import (
-    any_given,
-    check_beside,
-    check_draw,
-    check_tensor,
-    goes_to_torch,
-    obstacle,
-    usual_draw,
-)
-from maskless.torch._runtime.composed import flatten_draw, write_mask
+from maskless.torch._runtime import ambient
+from maskless.torch._runtime.checks import check_beside, check_tensor, goes_to_torch
+from maskless.torch._runtime.devices import obstacle
 from maskless.torch._runtime.dispatch import dispatch
-from maskless.torch._runtime.keys import Chosen, Rng, Samples, by_sample, draw_key, key_tensor, tensors_in
+from maskless.torch._runtime.draws import checked_draw, usual_draw
+from maskless.torch._runtime.keys import Chosen, Rng, Samples, draw_key, key_tensor, tensors_in
 from maskless.torch._runtime.launch import launch
-from maskless.torch._runtime.registration import register
-
-register(Dropout, AlphaDropout, BiasDropoutAdd, BiasActDropout, ApplyMask)
+from maskless.torch._runtime.masks import flatten_draw, write_mask
 
 
 @explained()
@@ -60,21 +49,19 @@ def dropout(
     tensor([2., 0., 2., 2., 2., 2., 2., 2.])
     """
     if type(x) is not Tensor or obstacle(x):
-        customised = any_given(rng, shard, samples) or shared_axes != () or mode != "upscale_in_train"
-        if goes_to_torch(x, training, customised):
+        is_usual = shared_axes == () and mode == "upscale_in_train"
+        if goes_to_torch(x, training, (rng, shard, samples, None if is_usual else mode)):
             return F.dropout(x, p, training, inplace)
-    draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
-    if samples is not None:
-        draw, rng = by_sample(x.shape, draw, rng, samples)
+    draw, source = checked_draw(x.shape, p, training, rng, shared_axes, mode, shard, samples)
     if not draw.p and draw.scale == 1:
         return x
-    return _dropout_in_place(x, draw, rng) if inplace else dispatch(DROPOUT, (x,), draw, rng)[0]
+    return _dropout_in_place(x, draw, source) if inplace else dispatch(PLAIN_DROPOUT, (x,), draw, source)[0]
 
 
 def dropout_of_checked(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
     """For a caller who knows that the kernels take `x`, and that something is dropped."""
     draw = usual_draw(p)
-    return _dropout_in_place(x, draw, None) if inplace else dispatch(DROPOUT, (x,), draw, None)[0]
+    return _dropout_in_place(x, draw, None) if inplace else dispatch(PLAIN_DROPOUT, (x,), draw, None)[0]
 
 
 class _InPlace(torch.autograd.Function):
@@ -88,16 +75,16 @@ class _InPlace(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        return dispatch(DROPOUT, (dy,), ctx.draw, Chosen(ctx.key))[0], None, None
+        return dispatch(PLAIN_DROPOUT, (dy,), ctx.draw, Chosen(ctx.key))[0], None, None
 
 
 def _dropout_in_place(x: Tensor, draw: Draw, rng: Any) -> Tensor:
     if not is_plain((x, *tensors_in(rng))) or x.is_inference() != torch.is_inference_mode_enabled():
-        return x.copy_(dispatch(DROPOUT, (x,), draw, rng)[0])
+        return x.copy_(dispatch(PLAIN_DROPOUT, (x,), draw, rng)[0])
     if not x.is_contiguous() and layout_of("x", describe(x), FLOATS).may_overlap_itself():
         raise ValueError(f"x must not overlap itself when inplace is true, got strides {x.stride()}")
-    if draw.p and sites.is_keying():
-        draw, rng = sites.placed(x.shape, x.device, draw, rng)
+    if draw.p and ambient.chooser.is_keying():
+        draw, rng = ambient.chooser.placed(x.shape, x.device, draw, rng)
     key = draw_key(rng, x, plain=True) if draw.p else None
     _InPlace.apply(x, draw, key)
     launch(DropoutForward(x=x, out=x), draw._replace(key=key))
@@ -120,10 +107,8 @@ def bias_dropout_add(
 ) -> Tensor:
     """`dropout(x + bias) + residual`, in one pass each way."""
     check_tensor("x", x)
-    draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
-    if samples is not None:
-        draw, rng = by_sample(x.shape, draw, rng, samples)
-    return dispatch(BIAS_DROPOUT_ADD, (x, bias, residual), draw, rng)[0]
+    draw, source = checked_draw(x.shape, p, training, rng, shared_axes, mode, shard, samples)
+    return dispatch(BIAS_DROPOUT_ADD, (x, bias, residual), draw, source)[0]
 
 
 @explained(bias="Added to each row before the activation, so as long as the last axis; or None.")
@@ -142,10 +127,8 @@ def bias_act_dropout(
 ) -> Tensor:
     """`dropout(activation(x + bias))`, in one pass each way."""
     check_tensor("x", x)
-    draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
-    if samples is not None:
-        draw, rng = by_sample(x.shape, draw, rng, samples)
-    return dispatch(BiasActDropout(check_activation(activation)), (x, bias), draw, rng)[0]
+    draw, source = checked_draw(x.shape, p, training, rng, shared_axes, mode, shard, samples)
+    return dispatch(BiasActDropout(check_activation(activation)), (x, bias), draw, source)[0]
 
 
 @explained(
@@ -175,18 +158,16 @@ def keep_mask(
     stored = getattr(torch, explicit.check_mask_dtype(torch.bool if dtype is bool else dtype, packed))
     if out is None and device is None and isinstance(rng, Tensor):
         device = rng.device
-    draw = check_draw(sizes, p, True, rng, shared_axes, "upscale_in_train", shard)
-    if samples is not None:
-        draw, rng = by_sample(sizes, draw, rng, samples)
+    draw, source = checked_draw(sizes, p, True, rng, shared_axes, "upscale_in_train", shard, samples)
     if out is None:
         result = torch.empty(explicit.stored_shape(sizes, packed), dtype=stored, device=device)
     else:
         _check_mask("out", out, None if device is None else torch.empty(0, device=device), sizes, packed)
         result = out
-    if draw.p and sites.is_keying():
-        draw, rng = sites.placed(sizes, result.device, draw, rng)
-    plain = is_plain((result, *tensors_in(rng)))
-    key = draw_key(rng, result, plain) if draw.p else None
+    if draw.p and ambient.chooser.is_keying():
+        draw, source = ambient.chooser.placed(sizes, result.device, draw, source)
+    plain = is_plain((result, *tensors_in(source)))
+    key = draw_key(source, result, plain) if draw.p else None
     if plain:
         torch.autograd.graph.increment_version(write_mask(draw._replace(key=key), sizes, packed, result))
         return result
@@ -203,7 +184,8 @@ def _check_mask(name: str, mask: Any, like: Tensor | None, shape: Sequence[int],
         raise TypeError(f"{name} must have one of the dtypes {', '.join(dtypes)}, got {mask.dtype}")
     if mask.requires_grad:
         raise ValueError(f"{name} is a mask, which has no gradient, got a tensor with requires_grad=True")
-    check_beside(name, mask, like, explicit.stored_shape(tuple(shape), packed))
+    check_beside(name, mask, like)
+    check_shape(name, mask.shape, explicit.stored_shape(tuple(shape), packed))
 
 
 @explained(p="The rate that the mask was drawn at, which sets the scale.")

@@ -71,7 +71,7 @@ def _bits(*names: str) -> int:
 
 
 _OTHER_BITS = ~_bits("CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "ADInplaceOrView", "BackendSelect")
-_DISPATCH_MODE_BITS = _bits("Python", "PythonTLSSnapshot")
+_MODE_BITS = _bits("Python", "PythonTLSSnapshot")
 _is_compiling = torch.compiler.is_compiling
 PLAIN_TYPES = (Tensor, nn.Parameter)
 # Where an operator's kernel must be registered for `torch.func` to see its Function, and for the older vmap.
@@ -86,23 +86,9 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def _has_only(tensors: Sequence[Any], thread_mask: int) -> bool:
-    if not _HAS_KEYS:
-        return False  # every call then takes a registered operator
-    keys = _thread_keys().raw_repr() & thread_mask
-    for tensor in tensors:
-        if tensor is not None:
-            if type(tensor) not in PLAIN_TYPES:
-                return False
-            keys |= _keys_of(tensor).raw_repr()
-    return not keys & _OTHER_BITS
-
-
-def is_plain(tensors: Sequence[Any], key: Any = None) -> bool:
-    """Whether these are ordinary tensors with memory behind them, and nothing is tracing or transforming."""
-    if _is_compiling() or forward_ad._current_level >= 0:
-        return False
-    return _has_only((*tensors, key) if isinstance(key, Tensor) else tensors, -1)
+def is_plain(tensors: Sequence[Any], key: object = None) -> bool:
+    """Tell whether these are ordinary tensors with memory behind them, and nothing is tracing or transforming."""
+    return plain_layouts((*tensors, key) if isinstance(key, Tensor) else tensors) is not None
 
 
 def plain_layouts(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
@@ -125,7 +111,11 @@ def is_real(tensors: Sequence[Any]) -> bool:
 
     It does not ask `is_compiling`, which is also true while another thread compiles.
     """
-    return not torch.compiler.is_dynamo_compiling() and _has_only(tensors, ~_DISPATCH_MODE_BITS)
+    if torch.compiler.is_dynamo_compiling() or not _HAS_KEYS or _bits_of(_thread_keys()) & _OTHER_BITS & ~_MODE_BITS:
+        return False
+    return all(
+        each is None or (type(each) in PLAIN_TYPES and not _bits_of(_keys_of(each)) & _OTHER_BITS) for each in tensors
+    )
 
 
 def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:

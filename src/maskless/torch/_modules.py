@@ -1,6 +1,5 @@
 """Subclasses of torch's dropout modules. TorchScript cannot call the kernels, so a scripted one uses torch's."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,48 +9,52 @@ from torch import Tensor, nn
 from maskless._core.mask import check_p
 from maskless.torch import _family
 from maskless.torch._functional import dropout
-from maskless.torch._runtime import sites
-from maskless.torch._runtime.tools import as_leaf, is_traced_child
+from maskless.torch._runtime.ambient import run_in
 
 
-def _call(module: nn.Module, function: Callable[..., Tensor], *args: Any) -> Tensor:
-    return sites.run_in(module, function, *args) if sites.is_keying() else function(*args)
+def _is_traced_child(module: nn.Module, x: Any) -> bool:
+    return isinstance(x, torch.fx.Proxy) and getattr(x.tracer, "root", module) is not module
+
+
+def _as_leaf(module: nn.Module, x: Any) -> Any:
+    """`torch.fx` keeps torch's modules whole, so that `eval()` still works on the result. This asks the same."""
+    return x.tracer.create_proxy("call_module", x.tracer.path_of_module(module), (x,), {})
 
 
 class Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.dropout(input, self.p, self.training, self.inplace)
-        if is_traced_child(self, input):
-            return as_leaf(self, input)
-        return _call(self, dropout, input, self.p, self.training, self.inplace)
+        if _is_traced_child(self, input):
+            return _as_leaf(self, input)
+        return run_in(self, dropout, input, self.p, self.training, self.inplace)
 
 
 class Dropout1d(nn.Dropout1d):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.dropout1d(input, self.p, self.training, self.inplace)
-        if is_traced_child(self, input):
-            return as_leaf(self, input)
-        return _call(self, _family.dropout1d, input, self.p, self.training, self.inplace)
+        if _is_traced_child(self, input):
+            return _as_leaf(self, input)
+        return run_in(self, _family.dropout1d, input, self.p, self.training, self.inplace)
 
 
 class Dropout2d(nn.Dropout2d):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.dropout2d(input, self.p, self.training, self.inplace)
-        if is_traced_child(self, input):
-            return as_leaf(self, input)
-        return _call(self, _family.dropout2d, input, self.p, self.training, self.inplace)
+        if _is_traced_child(self, input):
+            return _as_leaf(self, input)
+        return run_in(self, _family.dropout2d, input, self.p, self.training, self.inplace)
 
 
 class Dropout3d(nn.Dropout3d):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.dropout3d(input, self.p, self.training, self.inplace)
-        if is_traced_child(self, input):
-            return as_leaf(self, input)
-        return _call(self, _family.dropout3d, input, self.p, self.training, self.inplace)
+        if _is_traced_child(self, input):
+            return _as_leaf(self, input)
+        return run_in(self, _family.dropout3d, input, self.p, self.training, self.inplace)
 
 
 class AlphaDropout(nn.AlphaDropout):
@@ -60,9 +63,9 @@ class AlphaDropout(nn.AlphaDropout):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.alpha_dropout(input, self.p, self.training)
-        if is_traced_child(self, input):
-            return as_leaf(self, input)
-        return _call(self, _family.alpha_dropout, input, self.p, self.training)
+        if _is_traced_child(self, input):
+            return _as_leaf(self, input)
+        return run_in(self, _family.alpha_dropout, input, self.p, self.training)
 
 
 class FeatureAlphaDropout(nn.FeatureAlphaDropout):
@@ -71,9 +74,9 @@ class FeatureAlphaDropout(nn.FeatureAlphaDropout):
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return F.feature_alpha_dropout(input, self.p, self.training)
-        if is_traced_child(self, input):
-            return as_leaf(self, input)
-        return _call(self, _family.feature_alpha_dropout, input, self.p, self.training)
+        if _is_traced_child(self, input):
+            return _as_leaf(self, input)
+        return run_in(self, _family.feature_alpha_dropout, input, self.p, self.training)
 
 
 class DropPath(nn.Module):
@@ -84,9 +87,9 @@ class DropPath(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if torch.jit.is_scripting():
             return _family.torch_drop_path(x, self.drop_prob, self.scale_by_keep) if self.training else x
-        if is_traced_child(self, x):
-            return as_leaf(self, x)
-        return _call(self, _family.drop_path, x, self.drop_prob, self.training, self.scale_by_keep)
+        if _is_traced_child(self, x):
+            return _as_leaf(self, x)
+        return run_in(self, _family.drop_path, x, self.drop_prob, self.training, self.scale_by_keep)
 
     def extra_repr(self) -> str:
         return f"drop_prob={self.drop_prob}"

@@ -1,7 +1,7 @@
 """Dropout, a residual and a norm, as one function."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -9,18 +9,13 @@ from torch import Tensor
 from maskless._core.mask import Mode, Shard
 from maskless._front.docstrings import explained
 from maskless.torch._operations.norm import DropoutAddNorm
-from maskless.torch._runtime.checks import (
-    FLOAT_DTYPES,
-    autocast_widens,
-    check_draw,
-    check_number,
-    check_tensor,
-)
+from maskless.torch._runtime.autocast import autocast_widens
+from maskless.torch._runtime.checks import check_number, check_tensor
+from maskless.torch._runtime.devices import FLOAT_DTYPES
 from maskless.torch._runtime.dispatch import dispatch
-from maskless.torch._runtime.keys import Rng, Samples, by_sample
-from maskless.torch._runtime.registration import register
-
-register(DropoutAddNorm)
+from maskless.torch._runtime.draws import checked_draw
+from maskless.torch._runtime.keys import Rng, Samples
+from maskless.torch._runtime.operation import Tensors
 
 _ARGUMENTS = {
     "weight": "Multiplies each row after the norm, or None.",
@@ -31,26 +26,31 @@ _ARGUMENTS = {
 }
 
 
+class _NormKeywords(TypedDict, total=False):
+    """The keywords that do not decide the type of the result."""
+
+    x_bias: Tensor | None
+    eps: float
+    out_dtype: torch.dtype | None
+    rng: Rng
+    shared_axes: Sequence[int]
+    mode: Mode
+    shard: Shard | None
+    samples: Samples | None
+
+
 def _dropout_add_norm(
-    centred: bool,
-    inputs: Sequence[Any],
-    eps: float,
-    prenorm: bool,
-    out_dtype: Any,
-    rng: Any,
-    samples: Any,
-    *settings: Any,
-) -> Any:
+    centred: bool, inputs: Tensors, eps: float, prenorm: bool, out_dtype: torch.dtype | None, settings: tuple[Any, ...]
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`settings` are the arguments of `checked_draw` after the shape."""
     x = inputs[0]
     if type(x) is not Tensor or x.is_nested:  # the operation checks the rest, once for each layout
         check_tensor("x", x)
     if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype in FLOAT_DTYPES):
         raise TypeError(f"out_dtype must be torch's float32, float64, float16 or bfloat16, or None, got {out_dtype!r}")
     widens = autocast_widens("layer_norm" if centred else "rms_norm", x)
-    draw = check_draw(x.shape, *settings)
-    if samples is not None:
-        draw, rng = by_sample(x.shape, draw, rng, samples, DropoutAddNorm.inner_axes)
-    out, h = dispatch(DropoutAddNorm(check_number("eps", eps, 0), centred, widens, out_dtype), inputs, draw, rng)
+    draw, source = checked_draw(x.shape, *settings, DropoutAddNorm.inner_axes)  # type: ignore[call-arg]
+    out, h = dispatch(DropoutAddNorm(check_number("eps", eps, 0), centred, widens, out_dtype), inputs, draw, source)
     return (out, h) if prenorm else out
 
 
@@ -63,15 +63,8 @@ def dropout_add_layer_norm(
     p: float = ...,
     training: bool = ...,
     *,
-    x_bias: Tensor | None = ...,
-    eps: float = ...,
     prenorm: Literal[False] = ...,
-    out_dtype: torch.dtype | None = ...,
-    rng: Rng = ...,
-    shared_axes: Sequence[int] = ...,
-    mode: Mode = ...,
-    shard: Shard | None = ...,
-    samples: Samples | None = ...,
+    **options: Unpack[_NormKeywords],
 ) -> Tensor: ...
 
 
@@ -84,15 +77,8 @@ def dropout_add_layer_norm(
     p: float = ...,
     training: bool = ...,
     *,
-    x_bias: Tensor | None = ...,
-    eps: float = ...,
     prenorm: Literal[True],
-    out_dtype: torch.dtype | None = ...,
-    rng: Rng = ...,
-    shared_axes: Sequence[int] = ...,
-    mode: Mode = ...,
-    shard: Shard | None = ...,
-    samples: Samples | None = ...,
+    **options: Unpack[_NormKeywords],
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -105,15 +91,8 @@ def dropout_add_layer_norm(
     p: float = ...,
     training: bool = ...,
     *,
-    x_bias: Tensor | None = ...,
-    eps: float = ...,
     prenorm: bool,
-    out_dtype: torch.dtype | None = ...,
-    rng: Rng = ...,
-    shared_axes: Sequence[int] = ...,
-    mode: Mode = ...,
-    shard: Shard | None = ...,
-    samples: Samples | None = ...,
+    **options: Unpack[_NormKeywords],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
@@ -136,11 +115,9 @@ def dropout_add_layer_norm(
     shard: Shard | None = None,
     samples: Samples | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """The layer norm of `h = dropout(x + x_bias) + residual` over the last axis; with `prenorm`, that and `h`."""
-    inputs = x, x_bias, residual, weight, bias
-    return _dropout_add_norm(
-        True, inputs, eps, prenorm, out_dtype, rng, samples, p, training, rng, shared_axes, mode, shard
-    )
+    """Give the layer norm of `h = dropout(x + x_bias) + residual` over the last axis; with `prenorm`, that and `h`."""
+    settings = p, training, rng, shared_axes, mode, shard, samples
+    return _dropout_add_norm(True, (x, x_bias, residual, weight, bias), eps, prenorm, out_dtype, settings)
 
 
 @overload
@@ -151,15 +128,8 @@ def dropout_add_rms_norm(
     p: float = ...,
     training: bool = ...,
     *,
-    x_bias: Tensor | None = ...,
-    eps: float = ...,
     prenorm: Literal[False] = ...,
-    out_dtype: torch.dtype | None = ...,
-    rng: Rng = ...,
-    shared_axes: Sequence[int] = ...,
-    mode: Mode = ...,
-    shard: Shard | None = ...,
-    samples: Samples | None = ...,
+    **options: Unpack[_NormKeywords],
 ) -> Tensor: ...
 
 
@@ -171,15 +141,8 @@ def dropout_add_rms_norm(
     p: float = ...,
     training: bool = ...,
     *,
-    x_bias: Tensor | None = ...,
-    eps: float = ...,
     prenorm: Literal[True],
-    out_dtype: torch.dtype | None = ...,
-    rng: Rng = ...,
-    shared_axes: Sequence[int] = ...,
-    mode: Mode = ...,
-    shard: Shard | None = ...,
-    samples: Samples | None = ...,
+    **options: Unpack[_NormKeywords],
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -191,15 +154,8 @@ def dropout_add_rms_norm(
     p: float = ...,
     training: bool = ...,
     *,
-    x_bias: Tensor | None = ...,
-    eps: float = ...,
     prenorm: bool,
-    out_dtype: torch.dtype | None = ...,
-    rng: Rng = ...,
-    shared_axes: Sequence[int] = ...,
-    mode: Mode = ...,
-    shard: Shard | None = ...,
-    samples: Samples | None = ...,
+    **options: Unpack[_NormKeywords],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
@@ -221,8 +177,6 @@ def dropout_add_rms_norm(
     shard: Shard | None = None,
     samples: Samples | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """The RMS norm of `h = dropout(x + x_bias) + residual` over the last axis; with `prenorm`, that and `h`."""
-    inputs = x, x_bias, residual, weight, None
-    return _dropout_add_norm(
-        False, inputs, eps, prenorm, out_dtype, rng, samples, p, training, rng, shared_axes, mode, shard
-    )
+    """Give the RMS norm of `h = dropout(x + x_bias) + residual` over the last axis; with `prenorm`, that and `h`."""
+    settings = p, training, rng, shared_axes, mode, shard, samples
+    return _dropout_add_norm(False, (x, x_bias, residual, weight, None), eps, prenorm, out_dtype, settings)

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 from maskless.torch import _family
 from maskless.torch._functional import dropout_of_checked
 from maskless.torch._internals import PLAIN_TYPES
-from maskless.torch._runtime import sites
-from maskless.torch._runtime.checks import obstacle, warn_left_to_torch
+from maskless.torch._runtime import ambient
+from maskless.torch._runtime.autocast import autocast
+from maskless.torch._runtime.devices import obstacle, warn_left_to_torch
 from maskless.torch._runtime.dispatch import dispatch
+from maskless.torch._runtime.draws import usual_draw
 from maskless.torch._snapshots import own_copies, snapshot
-from maskless.torch._transformer import autocast, check_attention
+from maskless.torch._transformer import check_attention
 
 Function = Callable[..., Any]
 
@@ -36,7 +38,7 @@ def drops(x: Any, p: Any, training: Any = True) -> bool:
     """Whether the call drops anything, and is one that our kernels take."""
     if not is_dropping(p, training) or (type(x) is not Tensor and not isinstance(x, Tensor)):
         if training and isinstance(p, Tensor):
-            sites.refuse("its rate is a tensor", "Give the rate as a float")
+            ambient.chooser.refuse("its rate is a tensor", "Give the rate as a float")
         return False
     is_foreign = type(x) is not Tensor and has_own_functions(x)
     reason = "a tensor subclass with its own __torch_function__" if is_foreign else obstacle(x)
@@ -79,7 +81,7 @@ def attention(own: Function) -> Function:
         if out is not None:
             return out
         if is_dropping(dropout_p, True):
-            sites.refuse(
+            ambient.chooser.refuse(
                 "our attention does not take its arguments",
                 "Call maskless.torch's own function there, whose error says why",
             )
@@ -91,7 +93,9 @@ def attention(own: Function) -> Function:
 def _attend(inputs: Any, p: Any, is_causal: Any, options: dict[str, Any]) -> Tensor | None:
     query, *_, attn_mask = inputs
     # On a GPU, torch's flash kernel already draws its mask in registers, but it takes no key.
-    if not (isinstance(query, Tensor) and (query.is_cpu or sites.is_keyed_here(query.device)) and drops(query, p)):
+    if not (
+        isinstance(query, Tensor) and (query.is_cpu or ambient.chooser.is_keyed_here(query.device)) and drops(query, p)
+    ):
         return None
     if any(map(has_own_functions, inputs)) or (is_causal and attn_mask is not None):
         return None
@@ -99,7 +103,7 @@ def _attend(inputs: Any, p: Any, is_causal: Any, options: dict[str, Any]) -> Ten
         return None
     try:
         scale, enable_gqa = options.get("scale"), options.get("enable_gqa", False)
-        operation, inputs, draw = check_attention(inputs, float(p), is_causal, scale, enable_gqa, None, None)
+        operation, inputs = check_attention(inputs, is_causal, scale, enable_gqa)
     except (TypeError, ValueError):
         return None  # torch accepts it after all, or raises its own error
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
@@ -109,14 +113,14 @@ def _attend(inputs: Any, p: Any, is_causal: Any, options: dict[str, Any]) -> Ten
     else:
         inputs = *inputs[:3], *autocast(query, attn_mask)
     # Torch's result is contiguous, so models are free to view it.
-    return dispatch(operation, inputs, draw, None)[0].contiguous()
+    return dispatch(operation, inputs, usual_draw(float(p)), None)[0].contiguous()
 
 
 def attend_with_biases(inputs: Sequence[Tensor], biases: list[Tensor], p: float, scale: float) -> Tensor | None:
     """For attention that a model writes out by hand. None if the tensors do not go together."""
     try:
         for bias in biases or [None]:  # type: ignore[list-item]
-            operation, checked, draw = check_attention((*inputs, bias), p, False, scale, False, None, None)
+            operation, checked = check_attention((*inputs, bias), False, scale, False)
     except (TypeError, ValueError):
         return None
     mask = functools.reduce(operator.add, biases) if biases else None
@@ -124,7 +128,7 @@ def attend_with_biases(inputs: Sequence[Tensor], biases: list[Tensor], p: float,
         checked = *own_copies(checked[:3]), snapshot(biases[0], biases[0].dtype) if len(biases) == 1 else mask
     else:
         checked = *checked[:3], mask
-    return dispatch(operation, checked, draw, None)[0].contiguous()
+    return dispatch(operation, checked, usual_draw(p), None)[0].contiguous()
 
 
 NATIVE: dict[str, Function] = {

@@ -1,58 +1,49 @@
 """The functions for a transformer's attention and adapters."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskless._core.mask import Draw, Mode, Shard, check_p
+from maskless._core.mask import Mode, Shard, check_p
 from maskless._front.docstrings import explained
 from maskless._front.rng import check_rng
-from maskless.torch._internals import materialise_causal_bias
+from maskless._ops.checks import check_shape
+from maskless._ops.plan import remember
+from maskless.torch._internals import materialise_causal_bias, plain_layouts
 from maskless.torch._operations.attention import Attention, FlashAttention
 from maskless.torch._operations.linear import DROPOUT_LINEAR, DropoutLinear
 from maskless.torch._operations.softmax import SoftmaxDropout
+from maskless.torch._runtime.autocast import autocast, autocast_widens
 from maskless.torch._runtime.checks import (
-    any_given,
-    autocast_widens,
     check_axes,
-    check_beside,
-    check_draw,
     check_number,
+    check_operand,
     check_tensor,
     goes_to_torch,
-    once_for_each_layout,
 )
 from maskless.torch._runtime.dispatch import dispatch
-from maskless.torch._runtime.keys import Rng, Samples, by_sample
+from maskless.torch._runtime.draws import checked_draw
+from maskless.torch._runtime.keys import Rng, Samples
 from maskless.torch._runtime.launch import uses_cpu_kernels
 from maskless.torch._runtime.operation import Tensors
-from maskless.torch._runtime.registration import register
 
-register(SoftmaxDropout, DropoutLinear, Attention, FlashAttention)
-
-
-def _check_attn_mask(attn_mask: Any, like: Tensor, shape: Sequence[int]) -> None:
-    if attn_mask is None:
-        return
-    if not isinstance(attn_mask, Tensor) or attn_mask.dtype is not torch.bool:
-        check_tensor("attn_mask", attn_mask)
-    check_beside("attn_mask", attn_mask, like, None)
-    sizes = zip(attn_mask.shape[::-1], shape[::-1], strict=False)
-    if attn_mask.dim() > len(shape) or any(size != 1 and size != wanted for size, wanted in sizes):
-        raise ValueError(f"attn_mask must broadcast to shape {tuple(shape)}, got {tuple(attn_mask.shape)}")
+_Value = TypeVar("_Value")
 
 
-def autocast(like: Tensor, *tensors: Any) -> list[Any]:
-    """Cast as autocast does for a matrix product."""
-    device = like.device.type
-    if like.is_meta or not torch.is_autocast_enabled(device):
-        return list(tensors)
-    dtype = torch.get_autocast_dtype(device)
-    eligible = (torch.float32, torch.float16, torch.bfloat16)
-    return [each.to(dtype) if isinstance(each, Tensor) and each.dtype in eligible else each for each in tensors]
+def _once_for_each_layout(check: Callable[..., _Value]) -> Callable[..., _Value]:
+    """For a check of some tensors and options that looks at no values."""
+    known: dict[Any, _Value] = {}
+
+    def remembering(tensors: Sequence[Any], *options: Any) -> _Value:
+        layouts = plain_layouts(tensors)
+        if layouts is None:
+            return check(tensors, *options)
+        return known.get((layouts, options)) or remember(known, (layouts, options), check(tensors, *options))
+
+    return remembering
 
 
 @explained(scale="What `x` is multiplied by first.")
@@ -73,12 +64,9 @@ def softmax_dropout(
     """`dropout(softmax(x * scale + attn_mask))` over the last axis. A row with no key left gives zeros."""
     check_tensor("x", x)
     check_axes("x", x, 2 if is_causal else 1)
-    _check_attn_mask(attn_mask, x, x.shape)
-    draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
-    if samples is not None:
-        draw, rng = by_sample(x.shape, draw, rng, samples, SoftmaxDropout.inner_axes)
+    draw, source = checked_draw(x.shape, p, training, rng, shared_axes, mode, shard, samples, SoftmaxDropout.inner_axes)
     operation = SoftmaxDropout(check_number("scale", scale), bool(is_causal), autocast_widens("softmax.int", x))
-    return dispatch(operation, (x, attn_mask), draw, rng)[0]
+    return dispatch(operation, (x, attn_mask), draw, source)[0]
 
 
 @explained(weight="Of shape (out_features, in_features).", bias="Of shape (out_features,), or None.")
@@ -98,19 +86,15 @@ def dropout_linear(
     """`linear(dropout(x), weight, bias)`. It saves `x` itself, so adapters on one input share one saved tensor."""
     check_tensor("x", x)
     check_axes("x", x, 1)
-    check_tensor("weight", weight, x)
-    if weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
-        raise ValueError(f"weight must have shape (out_features, {x.shape[-1]}), got {tuple(weight.shape)}")
-    if bias is not None:
-        check_tensor("bias", bias, x, weight.shape[:1])
+    check_tensor("weight", weight)
+    check_axes("weight", weight, 2)
+    DROPOUT_LINEAR.check((x, weight, bias))
     sample, weight, bias = autocast(x, torch.empty(0, dtype=x.dtype, device=x.device), weight, bias)
     _check_same_dtype(sample, weight=weight, bias=bias)
-    draw = check_draw(x.shape, p, training, rng, shared_axes, mode, shard)
-    if samples is not None:
-        draw, rng = by_sample(x.shape, draw, rng, samples, DropoutLinear.inner_axes)
+    draw, source = checked_draw(x.shape, p, training, rng, shared_axes, mode, shard, samples, DropoutLinear.inner_axes)
     if not draw.p and draw.scale == 1:
         return F.linear(x, weight, bias)
-    return dispatch(DROPOUT_LINEAR, (x, weight, bias), draw, rng)[0]
+    return dispatch(DROPOUT_LINEAR, (x, weight, bias), draw, source)[0]
 
 
 def _check_same_dtype(first: Tensor, **others: Tensor | None) -> None:
@@ -134,21 +118,21 @@ def _leading_shape(query: Tensor, enable_gqa: bool, **shared: Tensor) -> Sequenc
     return leading
 
 
-@once_for_each_layout
+@_once_for_each_layout
 def _weights_shape(inputs: Tensors, enable_gqa: bool) -> tuple[Sequence[int], bool]:
     """Also whether the query lacks some of its leading axes."""
     query, key, value, attn_mask = inputs
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_tensor(name, tensor, query)
         check_axes(name, tensor, 2)
-    if key.shape[-1] != query.shape[-1]:
-        raise ValueError(f"key must have query's head size {query.shape[-1]}, got shape {tuple(key.shape)}")
-    if value.shape[-2] != key.shape[-2]:
-        raise ValueError(f"value must have key's length {key.shape[-2]}, got shape {tuple(value.shape)}")
+    check_shape("key", key.shape, (*key.shape[:-1], query.shape[-1]))
+    check_shape("value", value.shape, (*value.shape[:-2], key.shape[-2], value.shape[-1]))
     _check_same_dtype(query, key=key, value=value)
     leading = _leading_shape(query, enable_gqa, key=key, value=value)
     shape = (*leading, query.shape[-2], key.shape[-2])
-    _check_attn_mask(attn_mask, query, shape)
+    if attn_mask is not None:
+        check_operand("attn_mask", attn_mask, query)
+        check_shape("attn_mask", attn_mask.shape, shape, broadcasts=True)
     return shape, list(query.shape[:-2]) != leading
 
 
@@ -178,46 +162,41 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Torch's function, in memory linear in the length. The mask is that of the (..., heads, queries, keys) weights."""
     rate = check_p(dropout_p, "dropout_p") * bool(training)
-    if not rate and isinstance(query, Tensor):  # torch's function would not look at these
-        check_rng(rng)
-        if scale is not None:
-            check_number("scale", scale)
-        if any_given(shard, samples):
-            operation, inputs, draw = check_attention(
-                (query, key, value, attn_mask), rate, is_causal, scale, enable_gqa, rng, shard
-            )
-            if samples is not None:
-                by_sample(operation.dropped_shape(inputs), draw, rng, samples, operation.inner_axes)
     # Torch's function can take neither a shard's diagonal, nor a mask together with is_causal.
-    suits_torch = not is_causal or (shard is None and attn_mask is None)
-    if goes_to_torch(query, rate > 0, any_given(rng, shard, samples), "query") or (not rate and suits_torch):
+    is_torchs = not rate and (not is_causal or (shard is None and attn_mask is None))
+    is_left = goes_to_torch(query, rate > 0, (rng, shard, samples), "query")
+    if is_left or (is_torchs and shard is None and samples is None):
+        check_rng(rng)  # torch's function would not look at these
+        if scale is not None and isinstance(query, Tensor):
+            check_number("scale", scale)
+    else:
+        operation, inputs = check_attention((query, key, value, attn_mask), is_causal, scale, enable_gqa)
+        shape, inner_axes = operation.dropped_shape(inputs), operation.inner_axes
+        draw, source = checked_draw(shape, rate, True, rng, (), "upscale_in_train", shard, samples, inner_axes)
+    if is_left or is_torchs:
         return F.scaled_dot_product_attention(
             query, key, value, attn_mask, rate, is_causal, scale=scale, enable_gqa=enable_gqa
         )
-    operation, inputs, draw = check_attention(
-        (query, key, value, attn_mask), rate, is_causal, scale, enable_gqa, rng, shard
-    )
-    if samples is not None:
-        draw, rng = by_sample(operation.dropped_shape(inputs), draw, rng, samples, operation.inner_axes)
     (attn_mask,) = autocast(query, inputs[3])
     if attn_mask is not None and not torch.compiler.is_compiling() and attn_mask.is_inference():
         attn_mask = attn_mask.clone()  # autograd refuses to save an inference tensor
-    return dispatch(operation, (*inputs[:3], attn_mask), draw, rng)[0]
+    return dispatch(operation, (*inputs[:3], attn_mask), draw, source)[0]
 
 
-def check_attention(
-    inputs: Tensors, rate: float, is_causal: bool, scale: Any, enable_gqa: bool, rng: Any, shard: Shard | None
-) -> tuple[Attention, Tensors, Draw]:
-    """Nothing is drawn yet, and the mask is not cast yet."""
+def check_attention(inputs: Tensors, is_causal: bool, scale: object, enable_gqa: bool) -> tuple[Attention, Tensors]:
+    """Give the operation and its inputs. The mask is not cast yet."""
     query, key, value, attn_mask = inputs
     if isinstance(attn_mask, Tensor) and type(attn_mask).__name__ == "CausalBias":  # it has no values, only a rule
         attn_mask = materialise_causal_bias(attn_mask, query.device)
     if isinstance(query, Tensor) and torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
         query, key, value = autocast(query, query, key, value)
     shape, is_expanded = _weights_shape((query, key, value, attn_mask), bool(enable_gqa))
-    draw = check_draw(shape, rate, True, rng, (), "upscale_in_train", shard)
     if is_expanded:
         query = query.expand(*shape[:-1], query.shape[-1])
-    inputs = query, key, value, attn_mask
     kind = Attention if uses_cpu_kernels(query) else FlashAttention
-    return kind(None if scale is None else check_number("scale", scale), bool(is_causal)), inputs, draw
+    return kind(None if scale is None else check_number("scale", scale), bool(is_causal)), (
+        query,
+        key,
+        value,
+        attn_mask,
+    )

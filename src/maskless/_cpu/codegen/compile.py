@@ -51,10 +51,11 @@ def _code_generator() -> Any:
 @functools.cache
 def _fingerprint() -> bytes | None:
     """All that a kernel's code depends on. None after an upgrade since import: the code in memory may be a mix."""
-    if loading.digest_of_sources() != loading.DIGEST_AT_IMPORT:
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in loading.kernel_sources())).digest()
+    if loading.kernel_sources() != loading.SOURCES_AT_IMPORT:
         return None
     tools = numba.__version__, llvmlite.__version__, target.TRIPLE, target.CPU_NAME, target.FEATURES
-    return loading.DIGEST_AT_IMPORT + repr(tools).encode()
+    return digest + repr(tools).encode()
 
 
 def _cache_file(name: str) -> Path:

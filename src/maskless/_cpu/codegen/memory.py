@@ -35,7 +35,7 @@ from maskless._cpu.codegen.target import LANES
 STORED_AS = {name: ir.IntType(8 * size) for name, size in ITEM_SIZES.items()} | {"float64": F64, "float32": F32}
 _VOID = ir.VoidType()
 
-Walk = Literal["dense", "repeat", "strided"]
+Stepping = Literal["dense", "repeat", "strided"]
 
 
 def _pointer(address: Value, pointee: Type = I8) -> ir.Value:
@@ -167,7 +167,7 @@ class Access(NamedTuple):
     """What is known at compile time about an operand: its dtype, and how it lies along the innermost loop."""
 
     dtype: str
-    walk: Walk = "dense"
+    walk: Stepping = "dense"
 
     @classmethod
     def of(cls, dtype: str, step: int) -> "Access":

@@ -29,16 +29,16 @@ def vector_type(element: Type, lanes: int) -> Type:
     return ir.VectorType(element, lanes) if lanes else element
 
 
-def _binary(on_ints: str, on_floats: str = "", reflected: bool = False) -> Callable[["Value", "Operand"], "Value"]:
-    def method(self: "Value", other: "Operand") -> "Value":
+def _binary(on_ints: str, on_floats: str = "", reflected: bool = False) -> Callable[["Value", "ValueLike"], "Value"]:
+    def method(self: "Value", other: "ValueLike") -> "Value":
         left, right = _alike(other, self) if reflected else _alike(self, other)
         return Value(getattr(builder(), on_floats if self.is_float else on_ints)(left.ir, right.ir))
 
     return method
 
 
-def _comparison(symbol: str, on_ints: str = "icmp_signed") -> Callable[["Value", "Operand"], "Value"]:
-    def method(self: "Value", other: "Operand") -> "Value":
+def _comparison(symbol: str, on_ints: str = "icmp_signed") -> Callable[["Value", "ValueLike"], "Value"]:
+    def method(self: "Value", other: "ValueLike") -> "Value":
         left, right = _alike(self, other)
         return Value(getattr(builder(), "fcmp_ordered" if self.is_float else on_ints)(symbol, left.ir, right.ir))
 
@@ -119,7 +119,7 @@ class Value:
         return self.fold(lambda left, right: left + right)
 
 
-Operand = Value | int | float
+ValueLike = Value | int | float
 
 
 def constant(element: Type, value: float | Sequence[int], lanes: int = 0) -> Value:
@@ -128,7 +128,7 @@ def constant(element: Type, value: float | Sequence[int], lanes: int = 0) -> Val
     return Value(element(value)).broadcast(lanes)
 
 
-def _alike(*operands: Operand) -> list[Value]:
+def _alike(*operands: ValueLike) -> list[Value]:
     values = [operand for operand in operands if isinstance(operand, Value)]
     element, lanes = values[0].element, max(value.lanes for value in values)
     return [each.broadcast(lanes) if isinstance(each, Value) else constant(element, each, lanes) for each in operands]
@@ -143,28 +143,28 @@ def call(name: str, result: Type, *arguments: Any) -> Any:
     return builder().call(cgutils.get_or_insert_function(builder().module, signature, name), arguments)
 
 
-def intrinsic(name: str, *operands: Operand) -> Value:
+def intrinsic(name: str, *operands: ValueLike) -> Value:
     values = _alike(*operands)
     return Value(call(f"llvm.{name}.{type_suffix(values[0])}", values[0].ir.type, *(value.ir for value in values)))
 
 
-def multiply_add(first: Operand, second: Operand, addend: Operand) -> Value:
+def multiply_add(first: ValueLike, second: ValueLike, addend: ValueLike) -> Value:
     """Fused where the processor can. `a * b + c` is never fused, so it rounds as NumPy does."""
     return intrinsic("fmuladd", first, second, addend)
 
 
-def select(condition: Value, if_true: Operand, if_false: Operand) -> Value:
+def select(condition: Value, if_true: ValueLike, if_false: ValueLike) -> Value:
     first, second = _alike(if_true, if_false)
     lanes = condition.lanes or first.lanes
     return Value(builder().select(condition.ir, first.broadcast(lanes).ir, second.broadcast(lanes).ir))
 
 
-def minimum(value: Value, bound: Operand) -> Value:
+def minimum(value: Value, bound: ValueLike) -> Value:
     """A NaN `value` stays NaN."""
     return select(value > bound, bound, value)
 
 
-def maximum(value: Value, bound: Operand) -> Value:
+def maximum(value: Value, bound: ValueLike) -> Value:
     """A NaN `value` stays NaN."""
     return select(value < bound, bound, value)
 

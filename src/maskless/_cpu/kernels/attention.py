@@ -27,15 +27,15 @@ from maskless._cpu.codegen.simd import (
     while_true,
 )
 from maskless._cpu.codegen.target import HAS_QUICK_BFLOAT16_DOT, LANES
-from maskless._cpu.kernels.attention_cut import COUNTS, UNIT, Cut, Options, Scratch, cut_up
-from maskless._cpu.kernels.copies import Operand, clear, copy_in, copy_out, copy_pairs
-from maskless._cpu.kernels.masks import Consecutive, Decisions, Drawn
+from maskless._cpu.kernels.attention_cut import COUNTS, UNIT, AttentionCut, AttentionOptions, Scratch, cut_up
+from maskless._cpu.kernels.copies import StoredMatrix, clear, copy_in, copy_out, copy_pairs
+from maskless._cpu.kernels.masks import Consecutive, Decisions, PhiloxSource
 from maskless._cpu.kernels.matmul import Matrix, multiply, panels, transpose_into_panels
 from maskless._cpu.kernels.softmax import Rows, SoftmaxRow, visible_keys
-from maskless._cpu.runtime.launch import Arguments, in_turn, make_launch
+from maskless._cpu.runtime.launch import Arguments, in_turn, make_binder
 from maskless._cpu.runtime.tiling import accumulate, loop_table, move
 from maskless._ops.attention import AttentionBackward, AttentionForward
-from maskless._ops.problem import Launch, Problem
+from maskless._ops.problem import Binder, Problem
 from maskless._ops.softmax import SoftmaxBackward, SoftmaxForward
 
 
@@ -50,19 +50,19 @@ class _Span(NamedTuple):
         return self.start + self.size
 
 
-_Forward = AttentionForward[Operand, Value]
-_Backward = AttentionBackward[Operand, Value]
+_Forward = AttentionForward[StoredMatrix, Value]
+_Backward = AttentionBackward[StoredMatrix, Value]
 
 
-def prepare(problem: Problem) -> Launch:
+def prepare(problem: Problem) -> Binder:
     options, cut, loops, shared_bytes, thread_bytes, most_threads = cut_up(problem)
     items = math.prod(axis.size for axis in loops)
-    return make_launch(
+    return make_binder(
         problem, attention, options, items, cut, loop_table(loops), shared_bytes, thread_bytes, most_threads
     )
 
 
-def attention(options: Options, block: Value) -> None:
+def attention(options: AttentionOptions, block: Value) -> None:
     head = _Head(options, block)
     for call in head.each():
         if isinstance(call, AttentionBackward):
@@ -72,11 +72,11 @@ def attention(options: Options, block: Value) -> None:
 
 
 class _Head:
-    def __init__(self, options: Options, block: Value) -> None:
+    def __init__(self, options: AttentionOptions, block: Value) -> None:
         self._options, self._access = options, dict(options.operands)
         self._real, self._working = (F64, Access("float64")) if options.is_double else (F32, Access("float32"))
         self._arguments = arguments = Arguments(block, [*self._access], len(options.form.signature.NUMBERS))
-        self._cut = cut = arguments.read(Cut, [*self._access, "index", "entry"])
+        self._cut = cut = arguments.read(AttentionCut, [*self._access, "index", "entry"])
         memory, self._itemsize = arguments.own_scratch(), 8 if options.is_double else 4
         narrow = Scratch(*(Matrix(memory + offset, cut.narrow_step, self._itemsize) for offset in cut.offsets))
         wide = {name: getattr(narrow, name)._replace(row_step=cut.wide_step) for name in ("scores", "dscores", "dmask")}
@@ -85,7 +85,7 @@ class _Head:
         self._in_pairs = (
             HAS_QUICK_BFLOAT16_DOT and not options.is_double and all(each.dtype == "bfloat16" for each in factors)
         )
-        decisions = Consecutive(Drawn(arguments, options.table_width)) if options.drawn else Decisions()
+        decisions = Consecutive(PhiloxSource(arguments, options.table_width)) if options.drawn else Decisions()
         self._softmax = SoftmaxRow(self._real, self._real, decisions, arguments.scale.to(self._real))
         self._one, self._all_keys = constant(self._real, 1.0), _Span(constant(I64, 0), cut.keys)
 
@@ -97,7 +97,7 @@ class _Head:
             self._origins = origins = move(arguments.addresses | counts, item, arguments.table, cut.loops)
             self._softmax.decisions.choose_key(origins["entry"])
             operands = {
-                name: Operand(access, Matrix(origins[name], cut.row_steps[name], cut.column_steps[name]))
+                name: StoredMatrix(access, Matrix(origins[name], cut.row_steps[name], cut.column_steps[name]))
                 for name, access in self._access.items()
             }
             yield self._options.form.fill(operands, arguments.numbers)
@@ -202,21 +202,21 @@ class _Head:
         for start in loop(keys.start, keys.stop, self._cut.chunk):
             yield _Span(start, minimum(keys.stop - start, self._cut.chunk))
 
-    def _read(self, operand: Operand, rows: _Span, width: Value, buffer: Matrix, add: bool = False) -> Matrix:
-        copy_in(self._real, add, Operand(self._working, buffer), operand.from_row(rows.start), rows.size, width)
+    def _read(self, operand: StoredMatrix, rows: _Span, width: Value, buffer: Matrix, add: bool = False) -> Matrix:
+        copy_in(self._real, add, StoredMatrix(self._working, buffer), operand.from_row(rows.start), rows.size, width)
         return buffer
 
-    def _write(self, operand: Operand, rows: _Span, width: Value, buffer: Matrix, scale: Value) -> None:
-        copy_out(Operand(self._working, buffer), operand.from_row(rows.start), rows.size, width, scale)
+    def _write(self, operand: StoredMatrix, rows: _Span, width: Value, buffer: Matrix, scale: Value) -> None:
+        copy_out(StoredMatrix(self._working, buffer), operand.from_row(rows.start), rows.size, width, scale)
 
-    def _rows(self, operand: Operand, keys: _Span, width: Value) -> Matrix:
+    def _rows(self, operand: StoredMatrix, keys: _Span, width: Value) -> Matrix:
         rows = self._scratch.rows
         return self._read(operand, keys, width, rows) if self._options.streams else rows.from_place(keys.start, 0)
 
     def _panels_in(self, buffer: Matrix, width: Value) -> Matrix:
         return panels(buffer.address, (width + 15) // 16 * 16, self._real)
 
-    def _read_factor(self, operand: Operand, rows: _Span, width: Value, buffer: Matrix) -> Value:
+    def _read_factor(self, operand: StoredMatrix, rows: _Span, width: Value, buffer: Matrix) -> Value:
         """For a product of two inputs. Return the width in the buffer's elements, which may be pairs."""
         if not self._in_pairs:
             self._read(operand, rows, width, buffer)
@@ -224,17 +224,17 @@ class _Head:
         copy_pairs(buffer, operand.from_row(rows.start), rows.size, width)
         return (width + 1) // 2
 
-    def _read_panels(self, operand: Operand, keys: _Span, width: Value, buffer: Matrix) -> None:
+    def _read_panels(self, operand: StoredMatrix, keys: _Span, width: Value, buffer: Matrix) -> None:
         depth = self._read_factor(operand, keys, width, self._scratch.rows)
         transpose_into_panels(self._real, self._panels_in(buffer, width), self._scratch.rows, keys.size, depth)
 
     def _multiply_rows(
         self,
         result: Matrix,
-        left: Operand,
+        left: StoredMatrix,
         block: _Span,
         held: Matrix,
-        right: Operand,
+        right: StoredMatrix,
         seen: _Span,
         width: Value,
         buffer: Matrix,
@@ -355,7 +355,7 @@ class _Head:
         with in_turn(shared + 8 * (origins["dkey_part"] * cut.dkey_counters + keys.start // cut.chunk), turn):
             for (operand, width, buffer, scale), column in zip(parts, (0, cut.key_width), strict=True):
                 is_wide = operand.access.dtype == self._working.dtype
-                so_far = operand if is_wide else Operand(self._working, sums.from_place(0, column))
+                so_far = operand if is_wide else StoredMatrix(self._working, sums.from_place(0, column))
                 with when(turn > 0):
                     self._read(so_far, keys, width, buffer, add=True)
                 with when(turn < cut.dkey_turns - 1):

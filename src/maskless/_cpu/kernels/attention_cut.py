@@ -8,9 +8,10 @@ import math
 from typing import Generic, NamedTuple, TypeVar
 
 from maskless._core.layout import Axis
+from maskless._core.mask import Ints
 from maskless._cpu.codegen.memory import Access
 from maskless._cpu.runtime.launch import Word
-from maskless._ops.attention import AttentionBackward, head_loops
+from maskless._ops.attention import AttentionBackward, dmask_kind, head_loops
 from maskless._ops.problem import Problem
 from maskless._ops.signature import Form
 
@@ -26,7 +27,7 @@ COUNTS = ("index", "entry", "first_query", "dkey_part", "dkey_turn", "dmask_part
 _Part = TypeVar("_Part")
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     operands: tuple[tuple[str, Access], ...]
     form: Form
     drawn: bool
@@ -54,7 +55,7 @@ class Scratch(NamedTuple, Generic[_Part]):
     dmask: _Part
 
 
-class Cut(NamedTuple, Generic[Word]):
+class AttentionCut(NamedTuple, Generic[Word]):
     queries: Word
     keys: Word
     key_width: Word
@@ -75,9 +76,9 @@ class Cut(NamedTuple, Generic[Word]):
     column_steps: dict[str, Word]
 
 
-class Work(NamedTuple):
-    options: Options
-    cut: Cut[int]
+class AttentionWork(NamedTuple):
+    options: AttentionOptions
+    cut: AttentionCut[int]
     loops: list[Axis]
     shared_bytes: int
     thread_bytes: int
@@ -103,58 +104,54 @@ def _with_turns(loops: list[Axis], shares: list[bool]) -> tuple[list[Axis], int,
     return stepped[::-1], parts, turns
 
 
-def cut_up(problem: Problem) -> Work:
+def _blocks(problem: Problem, streams: bool) -> tuple[int, int, int]:
+    """Choose the queries of a block and of an item, and the keys that scratch memory holds."""
     *leading, queries, keys = problem.shape
-    layouts, backward, itemsize = (
-        problem.layouts,
-        problem.form.signature is AttentionBackward,
-        8 if problem.is_double else 4,
-    )
-    key_width, value_width, heads = layouts["key"].shape[-1], layouts["value"].shape[-1], math.prod(leading)
-    strides = {name: problem.strides(name) for name in layouts} | {
-        "index": problem.index_steps,
-        "entry": problem.key_steps,
-    }
-
-    # The 64 extra bytes keep a matrix's rows from competing for the same cache sets.
-    narrow_step, wide_step = (_round_up(size) * itemsize + 64 for size in (max(key_width, value_width), keys))
-    streams = keys * narrow_step > _RESIDENT_BYTES
     if streams:
         block = item_queries = min(max(UNIT, _MOST_SCORES // keys // 8 * 8), _STREAMED_BLOCK)
     else:
-        block, item_queries = (
-            _BLOCK,
-            max(_LEAST_ITEM_BLOCKS * _BLOCK, _round_up(queries * heads // _ITEMS_WANTED, _BLOCK)),
-        )
-    block, chunk = min(block, _round_up(max(1, queries), 8)), _CHUNK if streams else _round_up(max(1, keys))
+        even_share = _round_up(queries * math.prod(leading) // _ITEMS_WANTED, _BLOCK)
+        block, item_queries = _BLOCK, max(_LEAST_ITEM_BLOCKS * _BLOCK, even_share)
+    return min(block, _round_up(max(1, queries), 8)), item_queries, _CHUNK if streams else _round_up(max(1, keys))
 
+
+def _item_loops(problem: Problem, strides: dict[str, Ints], item_queries: int) -> tuple[list[Axis], int, int, int]:
+    """Give the loops over all items, the parts and turns of the key's gradient, and the parts of the mask's."""
     loops = [Axis(axis.size, (*axis.steps, 0)) for axis in head_loops(problem, strides)[0]]
-    loops.append(Axis(max(1, -(-queries // item_queries)), (0,) * len(strides) + (item_queries,)))
-    counts, dmask = [], ""
-    if "dmask" in layouts and queries and strides["dmask"][-1]:  # a row's score gradients sum to 0
-        dmask = "rows" if strides["dmask"][-2] else "one row"
-    for name in ("dkey", "dmask"):
-        shares = [name in layouts and 0 not in leading and not axis.steps[list(strides).index(name)] for axis in loops]
-        if name == "dmask" and dmask == "rows":
-            shares[-1] = False  # a head's items have other rows of it
-        loops, *found = _with_turns(loops, shares)
-        counts.append(found)
-    (dkey_parts, dkey_turns), (dmask_parts, _) = counts
+    loops.append(Axis(max(1, -(-problem.shape[-2] // item_queries)), (0,) * len(strides) + (item_queries,)))
 
-    by_query, by_key, scores = block * narrow_step, chunk * narrow_step, block * wide_step
-    sizes = Scratch(
-        **dict.fromkeys(("queries", "upstream", "results"), by_query),
-        **dict.fromkeys(("scores", "dscores"), scores),
-        **dict.fromkeys(("key_panels", "value_panels", "rows", "dkey", "dvalue"), by_key),
-        **dict.fromkeys(("powers", "dmask"), wide_step),
-    )
-    if not backward:
-        sizes = sizes._replace(upstream=0, dscores=0, value_panels=0, dkey=0, dvalue=0, dmask=0)
+    def shares(name: str) -> list[bool]:
+        is_summed = name in problem.layouts and 0 not in problem.shape[:-2]
+        return [is_summed and not axis.steps[list(strides).index(name)] for axis in loops]
+
+    loops, dkey_parts, dkey_turns = _with_turns(loops, shares("dkey"))
+    *by_head, by_item = shares("dmask")  # with rows, a head's items have other ones
+    loops, dmask_parts, _ = _with_turns(loops, [*by_head, by_item and dmask_kind(problem) != "rows"])
+    return loops, dkey_parts, dkey_turns, dmask_parts
+
+
+def _scratch_sizes(problem: Problem, by_query: int, by_key: int, scores: int, row: int) -> Scratch[int]:
+    sizes = Scratch(*[by_query] * 3, *[scores] * 2, *[by_key] * 5, *[row] * 2)
+    is_backward = problem.form.signature is AttentionBackward
+    return sizes if is_backward else sizes._replace(upstream=0, dscores=0, value_panels=0, dkey=0, dvalue=0, dmask=0)
+
+
+def cut_up(problem: Problem) -> AttentionWork:
+    (queries, keys), layouts, itemsize = problem.shape[-2:], problem.layouts, 8 if problem.is_double else 4
+    key_width, value_width, dmask = layouts["key"].shape[-1], layouts["value"].shape[-1], dmask_kind(problem)
+    strides = {name: problem.strides(name) for name in layouts}
+    strides |= {"index": problem.index_steps, "entry": problem.key_steps}
+    # The 64 extra bytes keep a matrix's rows from competing for the same cache sets.
+    narrow_step, wide_step = (_round_up(size) * itemsize + 64 for size in (max(key_width, value_width), keys))
+    streams = keys * narrow_step > _RESIDENT_BYTES
+    block, item_queries, chunk = _blocks(problem, streams)
+    loops, dkey_parts, dkey_turns, dmask_parts = _item_loops(problem, strides, item_queries)
+    sizes = _scratch_sizes(problem, block * narrow_step, chunk * narrow_step, block * wide_step, wide_step)
     dkey_counters, dmask_counters = max(1, -(-keys // chunk)), -(-item_queries // block) if dmask == "rows" else 1
     dmask_counters_at = 8 * dkey_parts * dkey_counters if dkey_turns > 1 else 0
     sums_at = _round_up(dmask_counters_at + (8 * dmask_parts * dmask_counters if dmask else 0), 64)
     has_sums = dkey_turns > 1 and min(layouts["dkey"].itemsize, layouts["dvalue"].itemsize) < itemsize
-    cut = Cut(
+    cut = AttentionCut(
         queries=queries,
         keys=keys,
         key_width=key_width,
@@ -175,11 +172,11 @@ def cut_up(problem: Problem) -> Work:
         column_steps={name: steps[-1] for name, steps in strides.items()},
     )
     operands = tuple((name, _access(problem, name)) for name in layouts)
-    options = Options(
+    options = AttentionOptions(
         operands, problem.form, problem.drawn, problem.key_width, problem.is_double, streams, dkey_turns > 1, dmask
     )
     shared_bytes = sums_at + (dkey_parts * keys * (key_width + value_width) * itemsize if has_sums else 0)
     # Scratch memory may take as much as the operands do, or what any machine can spare.
     spare = max(1 << 28, sum(layout.span()[1] for layout in layouts.values()))
     is_tiny = math.prod(problem.shape) * (key_width + value_width) <= _ONE_THREAD
-    return Work(options, cut, loops, shared_bytes, sum(sizes), 1 if is_tiny else max(2, spare // sum(sizes)))
+    return AttentionWork(options, cut, loops, shared_bytes, sum(sizes), 1 if is_tiny else max(2, spare // sum(sizes)))

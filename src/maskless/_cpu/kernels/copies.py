@@ -9,13 +9,13 @@ from maskless._cpu.kernels.matmul import Matrix
 _ROWS_AHEAD = 8
 
 
-class Operand(NamedTuple):
+class StoredMatrix(NamedTuple):
     """A matrix, with its dtype."""
 
     access: Access
     matrix: Matrix
 
-    def from_row(self, first: Value) -> "Operand":
+    def from_row(self, first: Value) -> "StoredMatrix":
         return self._replace(matrix=self.matrix.from_place(first, 0))
 
     def row(self, number: Value | int, column: Value | int = 0) -> Row:
@@ -23,7 +23,7 @@ class Operand(NamedTuple):
 
 
 @subroutine
-def copy_in(real: Type, add: bool, buffer: Operand, source: Operand, rows: Value, width: Value) -> None:
+def copy_in(real: Type, add: bool, buffer: StoredMatrix, source: StoredMatrix, rows: Value, width: Value) -> None:
     for number in loop(0, rows):
         row, held = source.row(number), buffer.row(number)
         for at in vectors(constant(I64, 0), width):
@@ -33,7 +33,7 @@ def copy_in(real: Type, add: bool, buffer: Operand, source: Operand, rows: Value
 
 
 @subroutine
-def copy_pairs(buffer: Matrix, source: Operand, rows: Value, width: Value) -> None:
+def copy_pairs(buffer: Matrix, source: StoredMatrix, rows: Value, width: Value) -> None:
     """16-bit rows as they are, with a 0 after an odd width."""
     for number in loop(0, rows):
         row = source.row(number)
@@ -43,7 +43,7 @@ def copy_pairs(buffer: Matrix, source: Operand, rows: Value, width: Value) -> No
 
 
 @subroutine
-def copy_out(buffer: Operand, target: Operand, rows: Value, width: Value, scale: Value) -> None:
+def copy_out(buffer: StoredMatrix, target: StoredMatrix, rows: Value, width: Value, scale: Value) -> None:
     for number in loop(0, rows):
         row = target.row(number)
         for at in vectors(constant(I64, 0), width):

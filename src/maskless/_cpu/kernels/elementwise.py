@@ -6,9 +6,9 @@ from maskless._cpu.codegen.simd import I8, Type, Value, constant, loop
 from maskless._cpu.codegen.target import LANES
 from maskless._cpu.kernels.functions import activate, activation_gradient
 from maskless._cpu.kernels.masks import SCATTERED_ROWS, decisions_for, dropped
-from maskless._cpu.runtime.tiling import COUNTS, Options, Walk, accumulate, loops_of, tiled_launch
+from maskless._cpu.runtime.tiling import COUNTS, Options, Walk, accumulate, loops_of, tiled_binder
 from maskless._ops.elementwise import AlphaForward, ApplyBits, DropoutBackward, DropoutForward, WriteBits, WriteMask
-from maskless._ops.problem import Launch, Problem
+from maskless._ops.problem import Binder, Problem
 from maskless._ops.signature import Signature, full
 
 
@@ -16,17 +16,17 @@ def _has_one_key(axis: Axis) -> bool:
     return not axis.steps[-3]
 
 
-def prepare(problem: Problem) -> Launch:
+def prepare(problem: Problem) -> Binder:
     loops = merge_axes(problem.in_memory_order(loops_of(problem)))
     still = Axis(1, (0,) * (len(problem.layouts) + len(COUNTS)))
     columns = next(filter(_has_one_key, reversed(loops)), still)
     outer = [axis for axis in loops if axis is not columns]
     if columns.steps[-2] in (0, 1):
-        return tiled_launch(problem, elementwise, [*outer, columns])
+        return tiled_binder(problem, elementwise, [*outer, columns])
     # The mask index is scattered along a row, so the rows must be an axis along which it is consecutive or constant.
     suited = [axis for axis in outer if axis.steps[-2] in (0, 1) and _has_one_key(axis)]
     rows = max(reversed(suited), key=lambda axis: axis.steps[-2], default=still)
-    return tiled_launch(
+    return tiled_binder(
         problem, elementwise, [*(axis for axis in outer if axis is not rows), rows, columns], SCATTERED_ROWS
     )
 

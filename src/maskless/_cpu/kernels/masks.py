@@ -33,7 +33,7 @@ _SCATTERED_COLUMNS = 1024
 Decided = tuple[Lanes, Value | None]
 
 
-class Drawn:
+class PhiloxSource:
     def __init__(self, arguments: Arguments, key_width: int) -> None:
         self.key_width, self._table, self._threshold = key_width, arguments.seed, arguments.threshold
         self._seed, self._stream = Variable(arguments.seed), Variable(arguments.stream)
@@ -94,12 +94,12 @@ class Decisions:
 class Consecutive(Decisions):
     """Decides one aligned block of indices at a time, and keeps it. Short and misaligned rows waste no draws."""
 
-    def __init__(self, source: Drawn | _Packed) -> None:
+    def __init__(self, source: PhiloxSource | _Packed) -> None:
         self._source, self._bytes, self._held = source, stack_buffer(_BLOCK + LANES), Variable(-1)
         self._entry = Variable(-1)
 
     def choose_key(self, entry: Value) -> None:
-        if isinstance(self._source, Drawn) and self._source.key_width:
+        if isinstance(self._source, PhiloxSource) and self._source.key_width:
             with when(~self._entry.value.equals(entry)):
                 self._source.read_key(entry)
                 self._entry.value, self._held.value = entry, constant(I64, -1)
@@ -121,7 +121,7 @@ class Consecutive(Decisions):
                 yield at, ~load(decisions + at.column, I8, LANES).equals(0)
 
 
-class _Constant(Consecutive):
+class _OneForEachRow(Consecutive):
     """One decision for the whole row."""
 
     def vectors(self, origin: Value, start: Value, stop: Value) -> Iterator[Decided]:
@@ -133,12 +133,12 @@ class _Constant(Consecutive):
 class _Scattered(Decisions):
     """For layouts such as channels-last, where consecutive indices run down the rows. A lane draws for a column."""
 
-    def __init__(self, source: Drawn | _Packed, row_step: Value, column_step: Value) -> None:
+    def __init__(self, source: PhiloxSource | _Packed, row_step: Value, column_step: Value) -> None:
         self._source, self._row_step, self._column_step = source, row_step, column_step
         self._bits = stack_buffer(8 * _SCATTERED_COLUMNS)
 
     def pieces(self, strip: Strip) -> Iterator[Strip]:
-        if isinstance(self._source, Drawn) and self._source.key_width:
+        if isinstance(self._source, PhiloxSource) and self._source.key_width:
             self._source.read_key(strip.origins["entry"])
         self._origin = strip.origins["index"]
         misaligned = (self._origin | self._column_step) & 7 > 0
@@ -161,14 +161,14 @@ class _Scattered(Decisions):
 
 def decisions_for(walk: Walk) -> Decisions:
     indexing, arguments = walk.options.indexing, walk.arguments
-    source: Drawn | _Packed = Drawn(arguments, walk.options.key_width)
+    source: PhiloxSource | _Packed = PhiloxSource(arguments, walk.options.key_width)
     if walk.options.form.signature is ApplyBits:
         (bits,) = walk.packed.values()
         source = _Packed(bits, walk.packed_bytes)
     if indexing == "scattered":
         return _Scattered(source, walk.row_steps["index"], walk.column_steps["index"])
     if indexing == "constant":
-        return _Constant(source)
+        return _OneForEachRow(source)
     return Consecutive(source) if indexing else Decisions()
 
 

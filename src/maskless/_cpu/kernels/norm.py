@@ -6,16 +6,16 @@ from maskless._cpu.codegen.memory import Lanes, Row, decode, encode, vectors
 from maskless._cpu.codegen.simd import I64, Value, Variable, constant, intrinsic, loop, multiply_add
 from maskless._cpu.codegen.target import LANES
 from maskless._cpu.kernels.masks import Decisions, decisions_for, dropped
-from maskless._cpu.runtime.tiling import Options, Walk, accumulate, row_launch
+from maskless._cpu.runtime.tiling import Options, Walk, accumulate, row_binder
 from maskless._ops.norm import NormBackward, NormForward
-from maskless._ops.problem import Launch, Problem
+from maskless._ops.problem import Binder, Problem
 
 Forward = NormForward[Row, Value]
 Backward = NormBackward[Row, Value]
 
 
-def prepare(problem: Problem) -> Launch:
-    return row_launch(problem, norm, scratch_rows=1)
+def prepare(problem: Problem) -> Binder:
+    return row_binder(problem, norm, scratch_rows=1)
 
 
 def norm(options: Options, block: Value) -> None:

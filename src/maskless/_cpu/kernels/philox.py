@@ -18,6 +18,7 @@ from maskless._cpu.codegen.simd import (
     vector_type,
     when,
 )
+from maskless._cpu.codegen.target import PHILOX_LANES
 
 _LOW = 0xFFFFFFFF
 
@@ -92,6 +93,7 @@ def keep_bytes_for_avx2(first: Value, seed: Value, stream: Value, threshold: Val
     A product changes the order of the lanes, and a second one changes it back. So words 0 and 1 always have the
     order that the counters start in, and words 2 and 3 the other.
     """
+    assert PHILOX_LANES == 16, "the shuffles below are written for 16 counters"
     # With this start, the last shuffle moves nothing between the halves of a register, which is slow.
     lanes, swapped = [2 * pair + lane for pair in _middles_swapped(8) for lane in (0, 1)], _middles_swapped(16)
     words = [first.to(I32) | constant(I32, lanes), *(each.to(I32) for each in (first >> 32, stream, stream >> 32))]

@@ -19,13 +19,13 @@ from maskless._cpu.codegen.simd import (
 from maskless._cpu.codegen.target import LANES
 from maskless._cpu.kernels.functions import exp_of_negative
 from maskless._cpu.kernels.masks import Decisions, decisions_for, dropped
-from maskless._cpu.runtime.tiling import Options, Walk, row_launch
-from maskless._ops.problem import Launch, Problem
+from maskless._cpu.runtime.tiling import Options, Walk, row_binder
+from maskless._ops.problem import Binder, Problem
 from maskless._ops.softmax import SoftmaxBackward, SoftmaxForward
 
 
-def prepare(problem: Problem) -> Launch:
-    return row_launch(problem, softmax, scratch_rows=2)
+def prepare(problem: Problem) -> Binder:
+    return row_binder(problem, softmax, scratch_rows=2)
 
 
 Rows = SoftmaxForward[Row, Value] | SoftmaxBackward[Row, Value]

@@ -8,15 +8,15 @@ from maskless._cpu.codegen.memory import Access, Row, load, store, vectors
 from maskless._cpu.codegen.simd import I8, I32, Value, Variable, lane_numbers, loop, minimum
 from maskless._cpu.codegen.target import LANES, PHILOX_LANES
 from maskless._cpu.kernels.philox import philox
-from maskless._cpu.runtime.launch import Arguments, Word, make_launch
-from maskless._ops.problem import Launch, Problem
+from maskless._cpu.runtime.launch import Arguments, Word, make_binder
+from maskless._ops.problem import Binder, Problem
 from maskless._ops.tile_mask import TileGeometry, WriteTileMask
 
 _ITEM_SIZE = 1 << 15
 _DRAWN = min(16, PHILOX_LANES)
 
 
-class _Cut(NamedTuple, Generic[Word]):
+class _TileMaskCut(NamedTuple, Generic[Word]):
     height: Word
     width: Word
     row_step: Word
@@ -29,18 +29,18 @@ class _Cut(NamedTuple, Generic[Word]):
     item_tiles: Word
 
 
-def prepare(problem: Problem) -> Launch:
+def prepare(problem: Problem) -> Binder:
     call: WriteTileMask[Layout, None] = problem.operands
     tile, mask, (height, width) = call.tile, call.mask_out, problem.shape
     across = max(1, -(-width // tile.columns))
     tiles = across * -(-height // tile.rows)
     item_tiles = max(1, _ITEM_SIZE // (tile.rows * tile.columns))
     row_step, column_step = mask.strides
-    cut = _Cut(
+    cut = _TileMaskCut(
         height, width, row_step, column_step, tile, tile.steps, tile.tiles_across(width), across, tiles, item_tiles
     )
     options = Access.of(mask.dtype, mask.strides[1]), tile.simd % _DRAWN == 0
-    return make_launch(
+    return make_binder(
         problem,
         tile_mask,
         options,
@@ -54,7 +54,7 @@ def tile_mask(options: tuple[Access, bool], block: Value) -> None:
     access, whole_draws = options
     arguments = Arguments(block, [*WriteTileMask.ROLES])
     (mask,) = arguments.addresses.values()
-    cut: _Cut[Value] = arguments.read(_Cut)
+    cut: _TileMaskCut[Value] = arguments.read(_TileMaskCut)
     rows, columns, block_rows, block_columns, simd, _ = cast(tuple[Value, ...], cut.tile)
     dropped = arguments.own_scratch()
     for item in arguments.items():

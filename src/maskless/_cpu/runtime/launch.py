@@ -17,7 +17,7 @@ from maskless._cpu.codegen.memory import fetch_and_add, load
 from maskless._cpu.codegen.simd import F64, I32, I64, Value, Variable, call, constant, select, when, while_true
 from maskless._cpu.codegen.subnormals import caller_flushes
 from maskless._cpu.runtime.threads import run_parallel, thread_count
-from maskless._ops.problem import Launch, Problem, Start
+from maskless._ops.problem import Binder, Launch, Problem
 
 _LINE = 64
 _SMALL_SCRATCH = 1 << 16  # up to here it is part of the block, which saves an allocation
@@ -93,7 +93,7 @@ def in_turn(counter: Value, turn: Value) -> Iterator[None]:
     fetch_and_add(counter, constant(I64, 1))
 
 
-def make_launch(
+def make_binder(
     problem: Problem,
     program: Program,
     options: Hashable,
@@ -103,7 +103,7 @@ def make_launch(
     shared_bytes: int = 0,
     thread_bytes: int = 0,
     most_threads: int = 2**31,
-) -> Launch:
+) -> Binder:
     """`table` holds words whose count is not known at compile time.
 
     Scratch memory starts as zeros: `shared_bytes` for all threads, and `thread_bytes` for each.
@@ -118,11 +118,11 @@ def make_launch(
     pack = struct.Struct(f"{block.format}{shared_bytes + thread_bytes + _LINE}x").pack if is_small else block.pack
     run, words_of = compiled.call, (lambda table: (address_of(table), 0)) if problem.key_width else host_key
 
-    def launch(draw: Draw, index: int, numbers: Sequence[float]) -> Start:
+    def bind(draw: Draw, index: int, numbers: Sequence[float]) -> Launch:
         sizes = items, shared_bytes, thread_bytes, shares, block.size
         fixed = settings.pack(threshold_of(draw.p), index, draw.scale, *numbers, *sizes) + own
 
-        def start(arrays: Sequence[Any], addresses: list[int], key: Any) -> None:
+        def launch(arrays: Sequence[Any], addresses: list[int], key: Any) -> None:
             # The kernel counts its items in the packed bytes, which nothing else has seen.
             seed, stream = key if type(key) is tuple else words_of(key)
             if is_small:
@@ -139,6 +139,6 @@ def make_launch(
             else:
                 run_parallel(compiled, arguments, threads, host, (arrays, scratch, key))
 
-        return start
+        return launch
 
-    return launch
+    return bind

@@ -13,8 +13,8 @@ from maskless._cpu.codegen.compile import Program
 from maskless._cpu.codegen.memory import Access, Lanes, Row, load, store
 from maskless._cpu.codegen.simd import F32, F64, I64, Type, Value, Variable, constant, loop, minimum, when
 from maskless._cpu.codegen.target import LANES
-from maskless._cpu.runtime.launch import Arguments, Word, make_launch
-from maskless._ops.problem import Launch, Problem
+from maskless._cpu.runtime.launch import Arguments, Word, make_binder
+from maskless._ops.problem import Binder, Problem
 from maskless._ops.signature import Form, bits
 
 # Beside addresses, the walk counts the place in a table of keys, the mask index, and the position on axis -2.
@@ -47,7 +47,7 @@ class Options(NamedTuple):
         return F64 if self.is_double else F32
 
 
-class _Cut(NamedTuple, Generic[Word]):
+class _ItemCut(NamedTuple, Generic[Word]):
     columns: Word
     item_columns: Word
     blocks: Word  # items side by side
@@ -71,7 +71,7 @@ def loops_of(problem: Problem) -> list[Axis]:
     """One loop per axis, with the step of each operand and each count."""
     rank = len(problem.shape)
     partial_sum = (0,) * (rank - 1) + (8,)
-    strides = [partial_sum if role.is_row_sum else problem.strides(name) for name, role in problem.roles.items()]
+    strides = [partial_sum if role.is_column_sum else problem.strides(name) for name, role in problem.roles.items()]
     return axes_of(problem.shape, [*strides, problem.key_steps, problem.mask_steps, problem.position_steps])
 
 
@@ -79,18 +79,18 @@ def _ceiling(count: int, part: int) -> int:
     return -(-count // part)
 
 
-def tiled_launch(
+def tiled_binder(
     problem: Problem,
     program: Program,
     loops: Sequence[Axis],
     most_rows: int = 2**63,
     whole_rows: bool = False,
     thread_bytes: int = 0,
-) -> Launch:
+) -> Binder:
     """`loops` go from the outermost to the columns. `most_rows` limits a strip."""
     still = Axis(1, (0,) * (len(problem.layouts) + len(COUNTS)))
     *outer, rows, columns = [still] * (2 - len(loops)) + list(loops)
-    sums = [number for number, role in enumerate(problem.roles.values()) if role.is_row_sum]
+    sums = [number for number, role in enumerate(problem.roles.values()) if role.is_column_sum]
     width = problem.shape[-1] if sums else 0
     sums_by_column = bool(sums and columns.steps[sums[0]])
 
@@ -113,7 +113,7 @@ def tiled_launch(
     partial_bytes = _ceiling(width, 64) * 64 * 12  # a float64 row, and then a float32 one
     names = [*problem.layouts, *COUNTS]
     own_steps = {name: layout.strides[-1] if layout.strides else 0 for name, layout in problem.layouts.items()}
-    cut = _Cut(
+    cut = _ItemCut(
         columns=columns.size,
         item_columns=item_columns,
         blocks=blocks,
@@ -134,14 +134,14 @@ def tiled_launch(
     )
     shared_bytes = groups * blocks // items_per_partial * len(sums) * partial_bytes
     options = _options(problem, columns)._replace(has_long_rows=whole_rows and columns.size > _LONG_ROW)
-    return make_launch(problem, program, options, groups * blocks, cut, loop_table(outer), shared_bytes, thread_bytes)
+    return make_binder(problem, program, options, groups * blocks, cut, loop_table(outer), shared_bytes, thread_bytes)
 
 
-def row_launch(problem: Problem, program: Program, scratch_rows: int) -> Launch:
+def row_binder(problem: Problem, program: Program, scratch_rows: int) -> Binder:
     """For kernels that reduce over the last axis. Each thread gets `scratch_rows` rows in the working precision."""
     *leading, columns = loops_of(problem)
     loops = [*merge_axes(problem.in_memory_order(leading)), columns]
-    return tiled_launch(
+    return tiled_binder(
         problem, program, loops, whole_rows=True, thread_bytes=scratch_rows * 8 * (columns.size + 2 * LANES)
     )
 
@@ -150,11 +150,11 @@ def _options(problem: Problem, columns: Axis) -> Options:
     operands = []
     for (name, layout), step in zip(problem.layouts.items(), columns.steps, strict=False):
         role = problem.roles[name]
-        if role.is_row_sum:
+        if role.is_column_sum:
             access = Access(layout.dtype, "dense" if step else "repeat")
         else:
             access = Access.of(layout.dtype, layout.strides[0] if role.shape is bits else step)
-        operands.append((name, access if columns.size > 1 or role.is_row_sum else Access(layout.dtype)))
+        operands.append((name, access if columns.size > 1 or role.is_column_sum else Access(layout.dtype)))
     indexing = {0: "constant", 1: "consecutive"}.get(columns.steps[-2] if columns.size > 1 else 1, "scattered")
     indexing = indexing if problem.is_indexed else ""
     return Options(problem.form, tuple(operands), indexing, problem.is_double, problem.key_width)
@@ -185,15 +185,15 @@ class Strip(NamedTuple):
 
 
 class Walk:
-    """The kernel's side of `tiled_launch`."""
+    """The kernel's side of `tiled_binder`."""
 
     def __init__(self, options: Options, block: Value) -> None:
         self.options, self.real = options, options.real
         self.access = dict(options.operands)
         self.arguments = arguments = Arguments(block, [*self.access], len(options.form.signature.NUMBERS))
         self._roles = options.form.signature.ROLES
-        self._sums = [name for name in self.access if self._roles[name].is_row_sum]
-        self._cut = cut = arguments.read(_Cut, [*self.access, *COUNTS])
+        self._sums = [name for name in self.access if self._roles[name].is_column_sum]
+        self._cut = cut = arguments.read(_ItemCut, [*self.access, *COUNTS])
         self.columns, self.packed_bytes = cut.columns, cut.packed_bytes
         self.column_steps, self.row_steps = cut.column_steps, cut.row_steps
         self._working_dtype = "float64" if options.is_double else "float32"

@@ -12,10 +12,10 @@ from maskless._gpu.blocks import Block, block_for
 from maskless._gpu.kernels.attention_backward import attention_keys, attention_mask, attention_queries
 from maskless._gpu.kernels.attention_forward import attention_forward
 from maskless._gpu.kernels.memory import Divisor, Operand
-from maskless._gpu.kernels.scores import Form, Heads
+from maskless._gpu.kernels.scores import AttentionForm, Heads
 from maskless._gpu.kernels.walk import count_of, counter_of, element_strides, index_of, operand_of
 from maskless._gpu.runtime.work import Buffer, Constant, Settings, Short, Stage, Work
-from maskless._ops.attention import WIDEST_HEAD, AttentionForward, head_loops
+from maskless._ops.attention import WIDEST_HEAD, AttentionForward, dmask_kind, head_loops
 from maskless._ops.problem import Problem
 
 _LEAST_AXES = 3  # of heads: the batch, the key's heads and their groups. A batch of one then needs no new kernel
@@ -25,8 +25,7 @@ def lay_out(problem: Problem, settings: Settings) -> Work:
     if problem.form.signature is AttentionForward:
         return Work([_stage(attention_forward, problem, settings)], {})
     stages = [_stage(attention_queries, problem, settings), _stage(attention_keys, problem, settings, "dkey")]
-    # A row's score gradients sum to 0, so a mask that is the same for all its keys gets nothing.
-    if "dmask" in problem.layouts and problem.strides("dmask")[-1] and problem.shape[-2]:
+    if dmask_kind(problem):
         stages.append(_stage(attention_mask, problem, settings, "dmask"))
     return Work(stages, {"means": (math.prod(problem.shape[:-1]), "float32")})
 
@@ -43,9 +42,7 @@ def _block(kernel: Any, problem: Problem, settings: Settings) -> Block:
         return _interpreted_block(problem)
     key, value = problem.layouts["key"], problem.layouts["value"]
     table = "attention float32" if key.dtype == "float32" else kernel.fn.__name__.replace("_", " ")
-    block = block_for(table, max(key.shape[-1], value.shape[-1]) * key.itemsize)
-    if settings.backend == "hip":  # it has 64 KiB of shared memory
-        return block._replace(stages=1)
+    block = block_for(table, max(key.shape[-1], value.shape[-1]) * key.itemsize, settings.backend)
     if "attn_mask" in problem.layouts and problem.strides("attn_mask")[-2]:  # its tiles take shared memory too
         block = block._replace(stages=min(block.stages, 2))
         return block._replace(rows=64, warps=4) if block.rows > 64 else block
@@ -88,7 +85,7 @@ def _stage(kernel: Any, problem: Problem, settings: Settings, summed: str = "") 
     down, across = triton.cdiv(queries, block.rows), triton.cdiv(keys, block.columns)
     blocks = across if kernel is attention_keys else down
     if kernel is attention_mask:
-        arguments["IS_ROW"] = not strides["dmask"][-2]
+        arguments["IS_ROW"] = dmask_kind(problem) == "one row"
         blocks = across * (1 if arguments["IS_ROW"] else down)
     diagonal = max(-queries - block.rows, min(int(settings.numbers["diagonal"]), keys)) if call.causal else keys
     divisors, members = tuple(Divisor.of(axis.size) for axis in planes), math.prod(axis.size for axis in sharing)
@@ -98,7 +95,7 @@ def _stage(kernel: Any, problem: Problem, settings: Settings, summed: str = "") 
     if kernel is attention_keys:
         arguments |= {"IS_CAUSAL": call.causal, "IS_SHARED": members > 1}
     is_additive = call.attn_mask is not None and call.attn_mask.dtype != "bool"
-    arguments["FORM"] = Form(
+    arguments["FORM"] = AttentionForm(
         queries=block.rows,
         keys=block.columns,
         key_width=call.key.shape[-1],

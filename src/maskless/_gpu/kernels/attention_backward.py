@@ -12,11 +12,11 @@ from triton.language import tensor
 from maskless._gpu.kernels.attention_forward import query_block
 from maskless._gpu.kernels.functions import product
 from maskless._gpu.kernels.memory import Index, Operand, divide, real_number
-from maskless._gpu.kernels.philox import read_draw, shuffled_columns, unshuffle
+from maskless._gpu.kernels.philox import read_decider, shuffled_columns, unshuffle
 from maskless._gpu.kernels.scores import (
+    HeadMatrix,
     Heads,
-    Matrix,
-    draw_of_head,
+    decider_of_head,
     dropped,
     head_of,
     hides_block,
@@ -28,12 +28,12 @@ from maskless._gpu.kernels.scores import (
     scores_of,
     store_rows,
 )
-from maskless._gpu.runtime.work import Key
+from maskless._gpu.runtime.work import KeyWords
 
 
 @triton.jit
 def _by_query(
-    matrix: Matrix, column: tl.constexpr, first: tensor, heads: Heads, other: tl.constexpr, FORM: tl.constexpr
+    matrix: HeadMatrix, column: tl.constexpr, first: tensor, heads: Heads, other: tl.constexpr, FORM: tl.constexpr
 ) -> tensor:
     rows = tl.arange(0, FORM.queries)
     places = matrix.base + column * matrix.column_step + rows * matrix.row_step
@@ -43,7 +43,7 @@ def _by_query(
 
 
 @triton.jit
-def _softmax_of(statistics: Matrix, first: tensor, heads: Heads, FORM: tl.constexpr) -> tl.tuple:
+def _softmax_of(statistics: HeadMatrix, first: tensor, heads: Heads, FORM: tl.constexpr) -> tl.tuple:
     """Past the last query, these give weights of 0."""
     shift = tl.zeros((1, 1), tl.float32) if FORM.folds_scale else _by_query(statistics, 0, first, heads, 0.0, FORM)
     return shift, _by_query(statistics, 1, first, heads, float("inf"), FORM)
@@ -59,7 +59,7 @@ def attention_queries(
     dquery: Operand,
     statistics: Operand,
     means: Operand,
-    rng: Key,
+    rng: KeyWords,
     index: Index,
     heads: Heads,
     threshold: tensor,
@@ -68,7 +68,10 @@ def attention_queries(
     FORM: tl.constexpr,
 ) -> None:
     head, first = query_block(heads, FORM)
-    draw, factor = draw_of_head(read_draw(rng, threshold), index, head, heads, FORM), real_number(scale, tl.float32)
+    decider, factor = (
+        decider_of_head(read_decider(rng, threshold), index, head, heads, FORM),
+        real_number(scale, tl.float32),
+    )
     rows, order = tl.arange(0, FORM.queries), shuffled_columns(FORM.keys)
     queries, keys = heads.queries.to(tl.int32), heads.keys.to(tl.int32)
     ks, vs, indices = head_of(key, head, heads), head_of(value, head, heads), head_of(index, head, heads)
@@ -90,7 +93,7 @@ def attention_queries(
             scores = scores_of(q, k, mask, first, start, heads, factor, at_edge, FORM)
             products = product(upstream, tl.trans(v), None, FORM)
             weights = powers_of(scores, peak, log_total, factor, FORM)
-            weighted = tl.where(keep_block(scores, indices, first, start, draw, FORM), weights * products, 0.0)
+            weighted = tl.where(keep_block(scores, indices, first, start, decider, FORM), weights * products, 0.0)
             mean += tl.sum(weighted, 1)
             weighted_keys = product(weighted.to(k.dtype), k, weighted_keys, FORM)
             mean_keys = product(weights.to(k.dtype), k, mean_keys, FORM)
@@ -100,7 +103,7 @@ def attention_queries(
 
 
 @triton.jit
-def _query_ranges(mask: Matrix, start: tensor, heads: Heads, FORM: tl.constexpr) -> tl.tuple:
+def _query_ranges(mask: HeadMatrix, start: tensor, heads: Heads, FORM: tl.constexpr) -> tl.tuple:
     """For a block of keys: its first block of queries, the first that sees all of it, and the end."""
     unseen, high = start - heads.diagonal.to(tl.int32), tl.cdiv(heads.queries.to(tl.int32), FORM.queries)
     low = tl.minimum(tl.maximum(unseen, 0) // FORM.queries, high)
@@ -127,7 +130,7 @@ def attention_keys(
     dvalue: Operand,
     statistics: Operand,
     means: Operand,
-    rng: Key,
+    rng: KeyWords,
     index: Index,
     heads: Heads,
     threshold: tensor,
@@ -138,7 +141,7 @@ def attention_keys(
     FORM: tl.constexpr,
 ) -> None:
     """A program takes a block of keys past the queries of all heads that share them."""
-    common, factor = read_draw(rng, threshold), real_number(scale, tl.float32)
+    common, factor = read_decider(rng, threshold), real_number(scale, tl.float32)
     group, block = divide(tl.program_id(0), heads.blocks)
     leader, start = group * heads.sharing, block.to(tl.int32) * FORM.keys
     rows, order = tl.arange(0, FORM.queries), shuffled_columns(FORM.keys)
@@ -149,7 +152,7 @@ def attention_keys(
     dk, dv = tl.full((FORM.key_lanes, FORM.keys), 0, tl.float32), tl.full((FORM.value_lanes, FORM.keys), 0, tl.float32)
     for member in tl.range(heads.sharing.to(tl.int32) if IS_SHARED else 1, disable_licm=True):  # hoisted values spill
         head = leader + member
-        draw = draw_of_head(common, index, head, heads, FORM)
+        decider = decider_of_head(common, index, head, heads, FORM)
         qs, dys, indices = head_of(query, head, heads), head_of(dy, head, heads), head_of(index, head, heads)
         mask = None if attn_mask is None else head_of(attn_mask, head, heads)
         own_statistics, own_means = head_of(statistics, head, heads), head_of(means, head, heads)
@@ -167,7 +170,7 @@ def attention_keys(
                 powers_of(scores, peak, log_total, factor, FORM),
                 _by_query(own_means, 0, first, heads, 0.0, FORM),
             )
-            kept = dropped(weights, keep_block(scores, indices, first, start, draw, FORM), FORM)
+            kept = dropped(weights, keep_block(scores, indices, first, start, decider, FORM), FORM)
             dscores = kept * products - weights * mean
             dv = product(tl.trans(upstream), kept.to(q.dtype), dv, FORM)
             dk = product(tl.trans(q), dscores.to(q.dtype), dk, FORM)
@@ -186,7 +189,7 @@ def attention_mask(
     dmask: Operand,
     statistics: Operand,
     means: Operand,
-    rng: Key,
+    rng: KeyWords,
     index: Index,
     heads: Heads,
     threshold: tensor,
@@ -196,7 +199,7 @@ def attention_mask(
     FORM: tl.constexpr,
 ) -> None:
     """A program adds to one block of an additive mask's gradient, over all heads and queries that share it."""
-    common, factor = read_draw(rng, threshold), real_number(scale, tl.float32)
+    common, factor = read_decider(rng, threshold), real_number(scale, tl.float32)
     group, block = divide(tl.program_id(0), heads.blocks)
     rows, order = tl.arange(0, FORM.queries), shuffled_columns(FORM.keys)
     queries, keys = heads.queries.to(tl.int32), heads.keys.to(tl.int32)
@@ -207,7 +210,7 @@ def attention_mask(
     total = tl.full((FORM.queries, FORM.keys), 0, tl.float32)
     for member in range(heads.sharing.to(tl.int32)):
         head = group * heads.sharing + member
-        draw = draw_of_head(common, index, head, heads, FORM)
+        decider = decider_of_head(common, index, head, heads, FORM)
         k = load_rows(head_of(key, head, heads), start, order, keys, FORM.key_width, FORM.key_lanes)
         v = load_rows(head_of(value, head, heads), start, order, keys, FORM.value_width, FORM.value_lanes)
         for first in range(tl.maximum(top, unseen), queries if IS_ROW else top + 1, FORM.queries):
@@ -217,7 +220,7 @@ def attention_mask(
             peak, log_total = _softmax_of(head_of(statistics, head, heads), first, heads, FORM)
             weights = powers_of(scores, peak, log_total, factor, FORM)
             mean = _by_query(head_of(means, head, heads), 0, first, heads, 0.0, FORM)
-            keep = keep_block(scores, head_of(index, head, heads), first, start, draw, FORM)
+            keep = keep_block(scores, head_of(index, head, heads), first, start, decider, FORM)
             total += weights * (tl.where(keep, product(upstream.to(q.dtype), tl.trans(v), None, FORM), 0.0) - mean)
     gradient = unshuffle(total) * real_number(kept_scale, tl.float32)
     if IS_ROW:

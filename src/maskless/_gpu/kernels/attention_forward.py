@@ -6,10 +6,10 @@ from triton.language import tensor
 
 from maskless._gpu.kernels.functions import LOG2_E, product
 from maskless._gpu.kernels.memory import Index, Operand, divide, real_number
-from maskless._gpu.kernels.philox import read_draw, shuffled_columns
+from maskless._gpu.kernels.philox import read_decider, shuffled_columns
 from maskless._gpu.kernels.scores import (
     Heads,
-    draw_of_head,
+    decider_of_head,
     dropped,
     head_of,
     keep_block,
@@ -20,7 +20,7 @@ from maskless._gpu.kernels.scores import (
     store_rows,
 )
 from maskless._gpu.kernels.softmax import finite, reciprocal_or_zero
-from maskless._gpu.runtime.work import Key
+from maskless._gpu.runtime.work import KeyWords
 
 
 @triton.jit
@@ -38,7 +38,7 @@ def attention_forward(
     attn_mask: Operand,
     out: Operand,
     statistics: Operand,
-    rng: Key,
+    rng: KeyWords,
     index: Index,
     heads: Heads,
     threshold: tensor,
@@ -47,7 +47,10 @@ def attention_forward(
     FORM: tl.constexpr,
 ) -> None:
     head, first = query_block(heads, FORM)
-    draw, factor = draw_of_head(read_draw(rng, threshold), index, head, heads, FORM), real_number(scale, tl.float32)
+    decider, factor = (
+        decider_of_head(read_decider(rng, threshold), index, head, heads, FORM),
+        real_number(scale, tl.float32),
+    )
     rows, order = tl.arange(0, FORM.queries), shuffled_columns(FORM.keys)
     queries, keys = heads.queries.to(tl.int32), heads.keys.to(tl.int32)
     ks, vs, indices = head_of(key, head, heads), head_of(value, head, heads), head_of(index, head, heads)
@@ -66,7 +69,7 @@ def attention_forward(
             fade = tl.where(higher == peak, 1.0, powers_of(peak, higher, 0.0, factor, FORM))
             powers = powers_of(scores, finite(higher)[:, None], 0.0, factor, FORM)
             peak, total = higher, total * fade + tl.sum(powers, 1)
-            weights = dropped(powers, keep_block(scores, indices, first, start, draw, FORM), FORM)
+            weights = dropped(powers, keep_block(scores, indices, first, start, decider, FORM), FORM)
             v = load_rows(vs, start, order, keys if at_edge else None, FORM.value_width, FORM.value_lanes)
             result = product(weights.to(v.dtype), v, result * fade[:, None], FORM)
     result *= (reciprocal_or_zero(total) * real_number(kept_scale, tl.float32))[:, None]

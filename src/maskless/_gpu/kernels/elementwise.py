@@ -7,20 +7,20 @@ from triton.language import tensor
 from maskless._gpu.blocks import block_for
 from maskless._gpu.kernels.functions import activate, activation_gradient
 from maskless._gpu.kernels.memory import Index, Operand, Tile, divide, load_any, load_row, real_number, row_bases, store
-from maskless._gpu.kernels.philox import Draw, keep_tile, read_draw
-from maskless._gpu.kernels.sums import row_sums, store_partial, with_sums
-from maskless._gpu.kernels.walk import Loops, Walk, blocks_of, operand_of, tile_at
-from maskless._gpu.runtime.work import Key, Settings, Stage, Work
+from maskless._gpu.kernels.philox import Decider, keep_tile, read_decider
+from maskless._gpu.kernels.sums import column_sums, store_partial, with_sums
+from maskless._gpu.kernels.walk import Loops, Tiling, blocks_of, operand_of, tile_at
+from maskless._gpu.runtime.work import KeyWords, Settings, Stage, Work
 from maskless._ops import signature
 from maskless._ops.problem import Problem
 
 
 def lay_out(problem: Problem, settings: Settings) -> Work:
-    sums, roles = row_sums(problem), problem.roles
-    has_row = any(role.shape is signature.row for role in roles.values())
-    loops = Loops(problem, [name for name in roles if name not in sums], settings, last_axis_inside=has_row)
+    sums, roles = column_sums(problem), problem.roles
+    has_columns = any(role.shape is signature.per_column for role in roles.values())
+    loops = Loops(problem, [name for name in roles if name not in sums], settings, last_axis_inside=has_columns)
     table = "elementwise down" if loops.indexing == "down" else "elementwise"
-    block = block_for(table if loops.outer or has_row else "flat", loops.columns.size)
+    block = block_for(table if loops.outer or has_columns else "flat", loops.columns.size)
     cut = loops.cut(block, whole_rows=False, is_summed=bool(sums))
     arguments = cut.arguments | {"ACTIVATION": problem.form.named_statics.get("activation")}
     for name, role in roles.items():
@@ -30,14 +30,14 @@ def lay_out(problem: Problem, settings: Settings) -> Work:
 
 
 @triton.jit
-def _keep(mask: Operand, bits: Operand, index: Index, tile: Tile, draw: Draw, FORM: tl.constexpr) -> tensor:
+def _keep(mask: Operand, bits: Operand, index: Index, tile: Tile, decider: Decider, FORM: tl.constexpr) -> tensor:
     if bits is not None:
         indices = row_bases(index, tile) + tile.columns * index.column_step
         keep = ((tl.load(bits.base + (indices >> 3) * bits.column_step, tile.has_element) >> (indices & 7)) & 1) != 0
     elif mask is not None:
         keep = load_any(mask, tile).to(tl.float64 if mask.base.dtype.element_ty.is_fp64() else tl.float32) != 0
     else:
-        keep = keep_tile(index, tile, draw, FORM)
+        keep = keep_tile(index, tile, decider, FORM)
     return keep
 
 
@@ -69,9 +69,9 @@ def elementwise(
     mask_out: Operand,
     bits_out: Operand,
     dbias: tensor,
-    rng: Key,
+    rng: KeyWords,
     index: Index,
-    walk: Walk,
+    walk: Tiling,
     threshold: tensor,
     kept_scale: tensor,
     kept_shift: tensor,
@@ -79,7 +79,7 @@ def elementwise(
     ACTIVATION: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    draw, scale = read_draw(rng, threshold), real_number(kept_scale, FORM.real)
+    decider, scale = read_decider(rng, threshold), real_number(kept_scale, FORM.real)
     group, across = divide(tl.program_id(0), walk.across)
     if dx is not None:
         first, stop = blocks_of(walk, group)
@@ -89,14 +89,14 @@ def elementwise(
             gradient = load_any(dy, tile).to(FORM.real) * scale
             if ACTIVATION is not None:
                 gradient = activation_gradient(_biased(x, bias, tile, FORM), gradient, ACTIVATION)
-            gradient = tl.where(keep_tile(index, tile, draw, FORM) & tile.has_element, gradient, 0.0)
+            gradient = tl.where(keep_tile(index, tile, decider, FORM) & tile.has_element, gradient, 0.0)
             store(dx, tile, gradient)
             totals += gradient
         if dbias is not None:
             store_partial(dbias, group, walk.columns, tile_at(walk, first, across * FORM.columns, FORM), totals)
     else:
         tile = tile_at(walk, group, across * FORM.columns, FORM)
-        keep = _keep(mask, bits, index, tile, draw, FORM)
+        keep = _keep(mask, bits, index, tile, decider, FORM)
         if out is not None:
             value = _biased(x, bias, tile, FORM)
             if ACTIVATION is not None:

@@ -7,10 +7,10 @@ from triton.language import tensor
 from maskless._gpu.blocks import block_for
 from maskless._gpu.kernels.functions import product
 from maskless._gpu.kernels.memory import Index, Operand, Tile, divide, load, narrow, real_number, row_bases, store
-from maskless._gpu.kernels.philox import keep_tile, read_draw
+from maskless._gpu.kernels.philox import keep_tile, read_decider
 from maskless._gpu.kernels.sums import with_sums
-from maskless._gpu.kernels.walk import Loops, Walk, blocks_of, element_strides, operand_of, step_of, tile_at
-from maskless._gpu.runtime.work import Key, Settings, Stage, Work
+from maskless._gpu.kernels.walk import Loops, Tiling, blocks_of, element_strides, operand_of, tile_at
+from maskless._gpu.runtime.work import KeyWords, Settings, Stage, Work
 from maskless._ops.linear import LinearBackward
 from maskless._ops.problem import Problem
 
@@ -19,15 +19,11 @@ def lay_out(problem: Problem, settings: Settings) -> Work:
     layouts, is_backward = problem.layouts, problem.form.signature is LinearBackward
     weight, sums = layouts["weight"], [name for name in layouts if name == "dweight"]
     ranks = max(16, triton.next_power_of_2(weight.shape[0]))
-    block = block_for("linear backward" if is_backward else "linear forward", ranks * weight.itemsize)
-    if settings.backend == "hip":
-        block = block._replace(stages=1)
+    block = block_for("linear backward" if is_backward else "linear forward", ranks * weight.itemsize, settings.backend)
     loops = Loops(problem, [name for name in layouts if name in ("x", "dx", "out", "dy")], settings, True)
     cut = loops.cut(block, whole_rows=not is_backward, is_summed=bool(sums))
     row_step, column_step = (stride // weight.itemsize for stride in weight.strides)
     arguments = cut.arguments | {"weight": operand_of("weight", column_step, row_step, [0])}
-    result = "dy" if is_backward else "out"  # its columns are not the input's
-    arguments[result] = arguments[result]._replace(column_step=step_of(element_strides(problem, result)[-1]))
     if "bias" in layouts:
         arguments["bias"] = operand_of("bias", element_strides(problem, "bias")[-1], 0, [0])
     arguments |= {"RANK": weight.shape[0], "RANKS": ranks}
@@ -43,7 +39,7 @@ def _load_weight(weight: Operand, tile: Tile, RANK: tl.constexpr, RANKS: tl.cons
 
 
 @triton.jit
-def _narrow_rows(operand: Operand, tile: Tile, walk: Walk, RANK: tl.constexpr, RANKS: tl.constexpr) -> tl.tuple:
+def _narrow_rows(operand: Operand, tile: Tile, walk: Tiling, RANK: tl.constexpr, RANKS: tl.constexpr) -> tl.tuple:
     """The addresses of the tile's rows of the result or of its gradient, and which of them exist."""
     ranks = tl.arange(0, RANKS)[None, :]
     return row_bases(operand, tile) + ranks.to(tl.int64) * operand.column_step, (tile.rows < walk.rows) & (ranks < RANK)
@@ -62,21 +58,21 @@ def linear_forward(
     weight: Operand,
     bias: Operand,
     out: Operand,
-    rng: Key,
+    rng: KeyWords,
     index: Index,
-    walk: Walk,
+    walk: Tiling,
     threshold: tensor,
     kept_scale: tensor,
     RANK: tl.constexpr,
     RANKS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    draw, block = read_draw(rng, threshold), tl.program_id(0)
+    decider, block = read_decider(rng, threshold), tl.program_id(0)
     total = tl.full((FORM.rows, RANKS), 0, tl.float32)
     for number in range(tl.cdiv(walk.columns, FORM.columns).to(tl.int32)):
         tile = tile_at(walk, block, tl.cast(number, tl.int64) * FORM.columns, FORM)
         factor = _load_weight(weight, tile, RANK, RANKS)
-        dropped = _dropped(x, tile, keep_tile(index, tile, draw, FORM), factor.dtype)
+        dropped = _dropped(x, tile, keep_tile(index, tile, decider, FORM), factor.dtype)
         total = product(dropped, tl.trans(factor), total, FORM)
     total *= real_number(kept_scale, tl.float32)
     if bias is not None:
@@ -93,16 +89,16 @@ def linear_backward(
     dy: Operand,
     dx: Operand,
     dweight: tensor,
-    rng: Key,
+    rng: KeyWords,
     index: Index,
-    walk: Walk,
+    walk: Tiling,
     threshold: tensor,
     kept_scale: tensor,
     RANK: tl.constexpr,
     RANKS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    draw, scale = read_draw(rng, threshold), real_number(kept_scale, tl.float32)
+    decider, scale = read_decider(rng, threshold), real_number(kept_scale, tl.float32)
     group, across = divide(tl.program_id(0), walk.across)
     first, stop = blocks_of(walk, group)
     columns = tile_at(walk, first, across * FORM.columns, FORM)
@@ -110,7 +106,7 @@ def linear_backward(
     for block in range(first, stop):
         tile = tile_at(walk, block, across * FORM.columns, FORM)
         places, exists = _narrow_rows(dy, tile, walk, RANK, RANKS)
-        upstream, keep = narrow(tl.load(places, exists, 0.0), factor.dtype), keep_tile(index, tile, draw, FORM)
+        upstream, keep = narrow(tl.load(places, exists, 0.0), factor.dtype), keep_tile(index, tile, decider, FORM)
         if dweight is not None:
             total = product(tl.trans(upstream), _dropped(x, tile, keep, factor.dtype), total, FORM)
         if dx is not None:

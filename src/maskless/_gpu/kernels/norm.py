@@ -8,16 +8,16 @@ from triton.language import tensor
 
 from maskless._gpu.blocks import block_for
 from maskless._gpu.kernels.memory import Index, Operand, Tile, load, load_row, narrow, real_number, store
-from maskless._gpu.kernels.philox import Draw, keep_tile, read_draw
-from maskless._gpu.kernels.sums import add_to_partial, row_sums, store_partial, with_sums
-from maskless._gpu.kernels.walk import Loops, Walk, blocks_of, tile_at
-from maskless._gpu.runtime.work import Key, Settings, Stage, Work
+from maskless._gpu.kernels.philox import Decider, keep_tile, read_decider
+from maskless._gpu.kernels.sums import add_to_partial, column_sums, store_partial, with_sums
+from maskless._gpu.kernels.walk import Loops, Tiling, blocks_of, tile_at
+from maskless._gpu.runtime.work import KeyWords, Settings, Stage, Work
 from maskless._ops.norm import NormBackward
 from maskless._ops.problem import Problem
 
 
 def lay_out(problem: Problem, settings: Settings) -> Work:
-    sums, width = row_sums(problem), problem.shape[-1]
+    sums, width = column_sums(problem), problem.shape[-1]
     loops = Loops(problem, [name for name in problem.layouts if name not in sums], settings, last_axis_inside=True)
     block = block_for("norm backward" if problem.form.signature is NormBackward else "norm", width)
     is_held = width <= block.columns
@@ -57,7 +57,7 @@ def _standardise(stored: tensor, tile: Tile, width: tensor, eps: tensor, CENTRED
 
 @triton.jit
 def _statistics(
-    h: Operand, walk: Walk, block: tensor, eps: tensor, CENTRED: tl.constexpr, FORM: tl.constexpr
+    h: Operand, walk: Tiling, block: tensor, eps: tensor, CENTRED: tl.constexpr, FORM: tl.constexpr
 ) -> _Statistics:
     """For long rows. Sums are in float64, since they have thousands of terms."""
     total = tl.full((FORM.rows, 1), 0, tl.float64)
@@ -131,9 +131,9 @@ def norm_forward(
     bias: Operand,
     out: Operand,
     h: Operand,
-    rng: Key,
+    rng: KeyWords,
     index: Index,
-    walk: Walk,
+    walk: Tiling,
     threshold: tensor,
     kept_scale: tensor,
     eps: tensor,
@@ -141,16 +141,16 @@ def norm_forward(
     HELD: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    draw, scale, block = read_draw(rng, threshold), real_number(kept_scale, FORM.real), tl.program_id(0)
+    decider, scale, block = read_decider(rng, threshold), real_number(kept_scale, FORM.real), tl.program_id(0)
     if HELD:
         tile = tile_at(walk, block, 0, FORM)
-        stored = _store_h(x, x_bias, residual, h, tile, keep_tile(index, tile, draw, FORM), scale, FORM)
+        stored = _store_h(x, x_bias, residual, h, tile, keep_tile(index, tile, decider, FORM), scale, FORM)
         standard, _ = _standardise(stored, tile, walk.columns.to(tl.int32), real_number(eps, FORM.real), CENTRED)
         _store_out(out, weight, bias, tile, standard)
     else:
         for start in range(0, walk.columns, FORM.columns):
             tile = tile_at(walk, block, start, FORM)
-            _store_h(x, x_bias, residual, h, tile, keep_tile(index, tile, draw, FORM), scale, FORM)
+            _store_h(x, x_bias, residual, h, tile, keep_tile(index, tile, decider, FORM), scale, FORM)
         tl.debug_barrier()  # h is read back, perhaps by other threads
         statistics = _statistics(h, walk, block, real_number(eps, FORM.real), CENTRED, FORM)
         for start in range(0, walk.columns, FORM.columns):
@@ -166,7 +166,7 @@ def _store_gradients(
     dresidual: Operand,
     index: Index,
     tile: Tile,
-    draw: Draw,
+    decider: Decider,
     scale: tensor,
     FORM: tl.constexpr,
 ) -> tensor:
@@ -174,7 +174,7 @@ def _store_gradients(
     gradient = through_norm if dh is None else through_norm + load(dh, tile).to(FORM.real)
     if dresidual is not None:
         store(dresidual, tile, gradient)
-    dropped = tl.where(keep_tile(index, tile, draw, FORM) & tile.has_element, gradient * scale, 0.0)
+    dropped = tl.where(keep_tile(index, tile, decider, FORM) & tile.has_element, gradient * scale, 0.0)
     store(dx, tile, dropped)
     return dropped
 
@@ -190,9 +190,9 @@ def norm_backward(
     dx_bias: tensor,
     dweight: tensor,
     dbias: tensor,
-    rng: Key,
+    rng: KeyWords,
     index: Index,
-    walk: Walk,
+    walk: Tiling,
     threshold: tensor,
     kept_scale: tensor,
     eps: tensor,
@@ -200,7 +200,7 @@ def norm_backward(
     HELD: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    draw, scale, group = read_draw(rng, threshold), real_number(kept_scale, FORM.real), tl.program_id(0)
+    decider, scale, group = read_decider(rng, threshold), real_number(kept_scale, FORM.real), tl.program_id(0)
     first, stop = blocks_of(walk, group)
     if HELD:
         width = walk.columns.to(tl.int32)
@@ -215,7 +215,7 @@ def norm_backward(
             inner = gradient - standard * (_sums(gradient * standard) / width)
             if CENTRED:
                 inner -= _sums(gradient) / width
-            dx_sums += _store_gradients(inner * reciprocal, dh, dx, dresidual, index, tile, draw, scale, FORM)
+            dx_sums += _store_gradients(inner * reciprocal, dh, dx, dresidual, index, tile, decider, scale, FORM)
             dweight_sums += tl.where(tile.rows < walk.rows, upstream * standard, 0.0)  # past the end, eps = 0 gives NaN
             dy_sums += upstream
         columns = tile_at(walk, first, 0, FORM)
@@ -241,7 +241,7 @@ def norm_backward(
                 tile = tile_at(walk, block, start, FORM)
                 upstream, standard = load(dy, tile).to(FORM.real), _load_standard(h, tile, statistics)
                 inner = (_weighted(upstream, weight, tile) - mean - standard * projection) * statistics.reciprocal
-                dropped = _store_gradients(inner, dh, dx, dresidual, index, tile, draw, scale, FORM)
+                dropped = _store_gradients(inner, dh, dx, dresidual, index, tile, decider, scale, FORM)
                 if dx_bias is not None:
                     add_to_partial(dx_bias, group, walk.columns, tile, dropped, block - first)
                 if dweight is not None:

@@ -8,13 +8,13 @@ from triton.language import tensor
 
 from maskless._core.mask import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS
 from maskless._gpu.kernels.memory import Index, Operand, Tile, plane_base, row_bases
-from maskless._gpu.runtime.work import Key
+from maskless._gpu.runtime.work import KeyWords
 
 _MULTIPLIER_0, _MULTIPLIER_1 = map(tl.constexpr, PHILOX_MULTIPLIERS)
 _KEY_STEP_0, _KEY_STEP_1 = map(tl.constexpr, PHILOX_KEY_STEPS)
 
 
-class Draw(NamedTuple):
+class Decider(NamedTuple):
     seed: tensor
     stream: tensor
     threshold: tensor
@@ -22,13 +22,13 @@ class Draw(NamedTuple):
 
 
 @triton.jit
-def read_draw(rng: Key, threshold: tensor) -> Draw:
+def read_decider(rng: KeyWords, threshold: tensor) -> Decider:
     """A key in device memory is read here, so the host never waits for it and a captured graph sees each new one."""
     zero = tl.zeros((), tl.int64)  # a cast would do, but the interpreter's leaves some 32-bit values as they are
     words = (zero + rng.address).to(tl.pointer_type(tl.int64))
     seed = tl.load(words, rng.words > 0, (zero + rng.seed).to(tl.int64))
     stream = tl.load(words + 1, rng.words > 1, (zero + rng.stream).to(tl.int64))
-    return Draw(seed, stream, zero + threshold, words)
+    return Decider(seed, stream, zero + threshold, words)
 
 
 @triton.jit
@@ -51,32 +51,32 @@ def first_entry(index: Index, plane: tensor, planes: tl.tuple) -> tensor:
 
 
 @triton.jit
-def draw_from_table(draw: Draw, entries: tensor, FORM: tl.constexpr) -> Draw:
-    seed, stream = tl.load(draw.table + entries), tl.load(draw.table + entries + 1)
+def decider_from_table(decider: Decider, entries: tensor, FORM: tl.constexpr) -> Decider:
+    seed, stream = tl.load(decider.table + entries), tl.load(decider.table + entries + 1)
     if FORM.table_width == 3:
-        words = philox(tl.load(draw.table + entries + 2), stream, seed, 10)
+        words = philox(tl.load(decider.table + entries + 2), stream, seed, 10)
         stream = words[0].to(tl.int64) | (words[1].to(tl.int64) << 32)
-    return Draw(seed, stream, draw.threshold, draw.table)
+    return Decider(seed, stream, decider.threshold, decider.table)
 
 
 @triton.jit
-def _draw_of_tile(index: Index, tile: Tile, draw: Draw, FORM: tl.constexpr) -> Draw:
+def _decider_of_tile(index: Index, tile: Tile, decider: Decider, FORM: tl.constexpr) -> Decider:
     if FORM.table_width:
         entries = first_entry(index, tile.plane, tile.planes)
         if FORM.has_key_for_each_row:
             entries = entries + tile.rows * index.entry_row_step
         if FORM.has_key_for_each_column:
             entries = entries + tile.columns * index.entry_column_step
-        own = draw_from_table(draw, tl.minimum(entries, index.last_entry), FORM)
+        own = decider_from_table(decider, tl.minimum(entries, index.last_entry), FORM)
     else:
-        own = draw
+        own = decider
     return own
 
 
 @triton.jit
-def _reaches(draws: tensor, draw: Draw) -> tensor:
+def _reaches(draws: tensor, decider: Decider) -> tensor:
     """The threshold is 1 to 2**32, so that this is one 32-bit comparison."""
-    return draws > (draw.threshold - 1).to(tl.uint32)
+    return draws > (decider.threshold - 1).to(tl.uint32)
 
 
 @triton.jit
@@ -95,20 +95,22 @@ def _pick(number: tensor, w0: tensor, w1: tensor, w2: tensor, w3: tensor) -> ten
 
 
 @triton.jit
-def _keep_each(indices: tensor, draw: Draw) -> tensor:
-    w0, w1, w2, w3 = philox(counters_of(indices), draw.stream, draw.seed, 10)
+def _keep_each(indices: tensor, decider: Decider) -> tensor:
+    w0, w1, w2, w3 = philox(counters_of(indices), decider.stream, decider.seed, 10)
     word = _pick((indices.to(tl.int32) >> 1) & 3, w0, w1, w2, w3)
-    return _reaches(tl.where((indices & 1) == 0, _swap_halves(word), word), draw)
+    return _reaches(tl.where((indices & 1) == 0, _swap_halves(word), word), decider)
 
 
 @triton.jit
-def _eight_draws(counters: tensor, following: tensor, origins: tensor, draw: Draw, ALIGNED: tl.constexpr) -> tl.tuple:
+def _eight_draws(
+    counters: tensor, following: tensor, origins: tensor, decider: Decider, ALIGNED: tl.constexpr
+) -> tl.tuple:
     """For eight indices in a row, from `origins % 8` into a counter's: the even ones' draws, then the odd ones'."""
-    a0, a1, a2, a3 = philox(counters, draw.stream, draw.seed, 10)
+    a0, a1, a2, a3 = philox(counters, decider.stream, decider.seed, 10)
     if ALIGNED:
         draws = _swap_halves(a0), _swap_halves(a1), _swap_halves(a2), _swap_halves(a3), a0, a1, a2, a3
     else:
-        b0, b1, b2, b3 = philox(following, draw.stream, draw.seed, 10)
+        b0, b1, b2, b3 = philox(following, decider.stream, decider.seed, 10)
         by_4, by_2, by_1 = (origins & 4) != 0, (origins & 2) != 0, (origins & 1) != 0
         c0, c1, c2 = tl.where(by_4, a2, a0), tl.where(by_4, a3, a1), tl.where(by_4, b0, a2)
         c3, c4, c5 = tl.where(by_4, b1, a3), tl.where(by_4, b2, b0), tl.where(by_4, b3, b1)
@@ -128,47 +130,47 @@ def _eight_draws(counters: tensor, following: tensor, origins: tensor, draw: Dra
 
 
 @triton.jit
-def _keep_bits(counters: tensor, draw: Draw) -> tensor:
-    words, bits = philox(counters, draw.stream, draw.seed, 10), tl.zeros(counters.shape, tl.int32)
+def _keep_bits(counters: tensor, decider: Decider) -> tensor:
+    words, bits = philox(counters, decider.stream, decider.seed, 10), tl.zeros(counters.shape, tl.int32)
     for number in tl.static_range(4):
-        bits = tl.where(_reaches(_swap_halves(words[number]), draw), bits | (1 << 2 * number), bits)
-        bits = tl.where(_reaches(words[number], draw), bits | (2 << 2 * number), bits)
+        bits = tl.where(_reaches(_swap_halves(words[number]), decider), bits | (1 << 2 * number), bits)
+        bits = tl.where(_reaches(words[number], decider), bits | (2 << 2 * number), bits)
     return bits
 
 
 @triton.jit
-def _keep_along(origins: tensor, draw: Draw, FORM: tl.constexpr, LENGTH: tl.constexpr) -> tensor:
+def _keep_along(origins: tensor, decider: Decider, FORM: tl.constexpr, LENGTH: tl.constexpr) -> tensor:
     """`origins` is a column, which holds the first of each row's consecutive indices."""
     eights = tl.arange(0, LENGTH // 8)[None, :]
     counters = counters_of(origins) + eights
     if FORM.is_aligned:
-        w0, w1, w2, w3 = philox(counters, draw.stream, draw.seed, 10)
+        w0, w1, w2, w3 = philox(counters, decider.stream, decider.seed, 10)
         words = tl.interleave(tl.interleave(w0, w2), tl.interleave(w1, w3))
-        keep = _reaches(tl.interleave(_swap_halves(words), words), draw)
+        keep = _reaches(tl.interleave(_swap_halves(words), words), decider)
     else:  # neighbours are seldom in one thread then, and bits are the cheapest to pass on
-        bits = _keep_bits(counters, draw)
+        bits = _keep_bits(counters, decider)
         if FORM.has_spare_columns:
             following = tl.gather(bits, tl.broadcast_to((eights + 1) % (LENGTH // 8), bits.shape), 1)
         else:
-            following = _keep_bits(counters + 1, draw)
+            following = _keep_bits(counters + 1, decider)
         shifted = (bits | (following << 8)) >> (origins & 7).to(tl.int32)
         keep = tl.reshape(shifted[:, :, None] & (1 << tl.arange(0, 8))[None, None, :], (bits.shape[0], LENGTH)) != 0
     return keep
 
 
 @triton.jit
-def keep_tile(index: Index, tile: Tile, common: Draw, FORM: tl.constexpr) -> tensor:
-    draw = _draw_of_tile(index, tile, common, FORM)
+def keep_tile(index: Index, tile: Tile, common: Decider, FORM: tl.constexpr) -> tensor:
+    decider = _decider_of_tile(index, tile, common, FORM)
     if FORM.indexing == "along":
-        keep = _keep_along(row_bases(index, tile) + tile.first_column, draw, FORM, FORM.columns)
+        keep = _keep_along(row_bases(index, tile) + tile.first_column, decider, FORM, FORM.columns)
     elif FORM.indexing == "down":
         columns = tile.first_column + tl.arange(0, FORM.columns)[:, None]
         origins = plane_base(index, tile.plane, tile.planes) + tile.first_row + columns * index.column_step
-        keep = tl.trans(_keep_along(origins, draw, FORM, FORM.rows))
+        keep = tl.trans(_keep_along(origins, decider, FORM, FORM.rows))
     elif FORM.indexing == "constant":
-        keep = _keep_each(row_bases(index, tile), draw)
+        keep = _keep_each(row_bases(index, tile), decider)
     elif FORM.indexing == "scattered":
-        keep = _keep_each(row_bases(index, tile) + tile.columns * index.column_step, draw)
+        keep = _keep_each(row_bases(index, tile) + tile.columns * index.column_step, decider)
     else:
         keep = tl.full((1, 1), 1, tl.int1)
     return keep
@@ -201,7 +203,7 @@ def _spread(values: tensor, like: tensor) -> tensor:
 
 
 @triton.jit
-def _keep_by_thread(product: tensor, origins: tensor, eight: tensor, draw: Draw, ALIGNED: tl.constexpr) -> tensor:
+def _keep_by_thread(product: tensor, origins: tensor, eight: tensor, decider: Decider, ALIGNED: tl.constexpr) -> tensor:
     """Each element asks for a Philox call of its own, and LLVM merges the eight that are equal.
 
     A zero that is made from the product, and later folded away, makes Triton work in the product's layout, so that
@@ -213,17 +215,17 @@ def _keep_by_thread(product: tensor, origins: tensor, eight: tensor, draw: Draw,
     first = (counters_of(origins) + eight)[:, None, None, None, None] + threads * (product.shape[1] // 32)
     # Written alike, so that one group's second call merges with the next group's first.
     counters, following = zero + _spread(first + groups, product), zero + _spread(first + (groups + 1), product)
-    e0, e1, e2, e3, o0, o1, o2, o3 = _eight_draws(counters, following, zero + origins[:, None], draw, ALIGNED)
+    e0, e1, e2, e3, o0, o1, o2, o3 = _eight_draws(counters, following, zero + origins[:, None], decider, ALIGNED)
     pair = _spread(tl.arange(0, 4)[None, None, :, None, None], product)
     is_even = _spread(tl.arange(0, 2)[None, None, None, None, :], product) == 0
-    return _reaches(tl.where(is_even, _pick(pair, e0, e1, e2, e3), _pick(pair, o0, o1, o2, o3)), draw)
+    return _reaches(tl.where(is_even, _pick(pair, e0, e1, e2, e3), _pick(pair, o0, o1, o2, o3)), decider)
 
 
 @triton.jit
-def keep_shuffled(product: tensor, origins: tensor, eight: tensor, draw: Draw, ALIGNED: tl.constexpr) -> tensor:
+def keep_shuffled(product: tensor, origins: tensor, eight: tensor, decider: Decider, ALIGNED: tl.constexpr) -> tensor:
     """Decisions for a float32 product with shuffled columns, which start `8 * eight` after each row's origin."""
     if product.shape[1] < 32:  # a thread holds less than a call's worth
-        keep = _keep_each(origins[:, None] + (8 * eight + shuffled_columns(product.shape[1]))[None, :], draw)
+        keep = _keep_each(origins[:, None] + (8 * eight + shuffled_columns(product.shape[1]))[None, :], decider)
     else:
-        keep = _keep_by_thread(product, origins, eight, draw, ALIGNED)
+        keep = _keep_by_thread(product, origins, eight, decider, ALIGNED)
     return keep

@@ -13,11 +13,18 @@ from triton.language import tensor
 
 from maskless._gpu.kernels.functions import LOG2_E, product
 from maskless._gpu.kernels.memory import Divisor, Index, Operand, plane_base
-from maskless._gpu.kernels.philox import Draw, draw_from_table, first_entry, keep_shuffled, shuffle, shuffled_columns
+from maskless._gpu.kernels.philox import (
+    Decider,
+    decider_from_table,
+    first_entry,
+    keep_shuffled,
+    shuffle,
+    shuffled_columns,
+)
 
 
 @dataclass(frozen=True)
-class Form:
+class AttentionForm:
     """What is compiled into an attention kernel."""
 
     queries: int  # in a block
@@ -49,7 +56,7 @@ class Heads(NamedTuple):
     sharing: Any  # how many heads share one
 
 
-class Matrix(NamedTuple):
+class HeadMatrix(NamedTuple):
     """Steps have 32 bits if offsets within a block fit in that. 64-bit ones take so many registers that they spill."""
 
     base: tensor
@@ -58,24 +65,24 @@ class Matrix(NamedTuple):
 
 
 @triton.jit
-def head_of(operand: Operand, head: tensor, heads: Heads) -> Matrix:
-    return Matrix(plane_base(operand, head, heads.planes), operand.row_step, operand.column_step)
+def head_of(operand: Operand, head: tensor, heads: Heads) -> HeadMatrix:
+    return HeadMatrix(plane_base(operand, head, heads.planes), operand.row_step, operand.column_step)
 
 
 @triton.jit
-def draw_of_head(draw: Draw, index: Index, head: tensor, heads: Heads, FORM: tl.constexpr) -> Draw:
-    return draw_from_table(draw, first_entry(index, head, heads.planes), FORM) if FORM.table_width else draw
+def decider_of_head(decider: Decider, index: Index, head: tensor, heads: Heads, FORM: tl.constexpr) -> Decider:
+    return decider_from_table(decider, first_entry(index, head, heads.planes), FORM) if FORM.table_width else decider
 
 
 @triton.jit
-def _places(matrix: Matrix, first: tensor, rows: tensor, columns: tensor) -> tensor:
+def _places(matrix: HeadMatrix, first: tensor, rows: tensor, columns: tensor) -> tensor:
     within = rows[:, None] * matrix.row_step + columns[None, :] * matrix.column_step
     return matrix.base + tl.cast(first, tl.int64) * matrix.row_step + within
 
 
 @triton.jit
 def load_rows(
-    matrix: Matrix, first: tensor, rows: tensor, count: tensor, WIDTH: tl.constexpr, LANES: tl.constexpr
+    matrix: HeadMatrix, first: tensor, rows: tensor, count: tensor, WIDTH: tl.constexpr, LANES: tl.constexpr
 ) -> tensor:
     """The rows `first + rows`, with 0 outside the matrix. `count` is None if they are known to exist."""
     columns = tl.arange(0, LANES)
@@ -90,7 +97,9 @@ def load_rows(
 
 
 @triton.jit
-def store_rows(matrix: Matrix, first: tensor, rows: tensor, count: tensor, values: tensor, WIDTH: tl.constexpr) -> None:
+def store_rows(
+    matrix: HeadMatrix, first: tensor, rows: tensor, count: tensor, values: tensor, WIDTH: tl.constexpr
+) -> None:
     columns = tl.arange(0, values.shape[1])
     exists = (rows < count - first)[:, None] & (columns < WIDTH)[None, :]
     tl.store(_places(matrix, first, rows, columns), values.to(matrix.base.dtype.element_ty), exists)
@@ -98,7 +107,7 @@ def store_rows(matrix: Matrix, first: tensor, rows: tensor, count: tensor, value
 
 @triton.jit
 def mask_places(
-    mask: Matrix, first: tensor, start: tensor, heads: Heads, FORM: tl.constexpr, IS_ROW: tl.constexpr
+    mask: HeadMatrix, first: tensor, start: tensor, heads: Heads, FORM: tl.constexpr, IS_ROW: tl.constexpr
 ) -> tl.tuple:
     """Addresses for the block of queries from `first` and of keys from `start`, and which of them exist."""
     rows, columns = tl.arange(0, 1 if IS_ROW else FORM.queries), tl.arange(0, FORM.keys)
@@ -109,20 +118,20 @@ def mask_places(
 
 
 @triton.jit
-def _load_mask(mask: Matrix, first: tensor, start: tensor, heads: Heads, FORM: tl.constexpr) -> tensor:
+def _load_mask(mask: HeadMatrix, first: tensor, start: tensor, heads: Heads, FORM: tl.constexpr) -> tensor:
     places, exists = mask_places(mask, first, start, heads, FORM, FORM.mask_is_a_row)
     return tl.load(places, exists, float("-inf") if mask.base.dtype.element_ty.is_floating() else 0)
 
 
 @triton.jit
-def hides_block(mask: Matrix, first: tensor, start: tensor, heads: Heads, FORM: tl.constexpr) -> tensor:
+def hides_block(mask: HeadMatrix, first: tensor, start: tensor, heads: Heads, FORM: tl.constexpr) -> tensor:
     values = _load_mask(mask, first, start, heads, FORM)
     shown = values.to(tl.float32) != float("-inf") if mask.base.dtype.element_ty.is_floating() else values != 0
     return tl.max(shown.to(tl.int32)) == 0
 
 
 @triton.jit
-def key_ranges(mask: Matrix, first: tensor, heads: Heads, FORM: tl.constexpr) -> tl.tuple:
+def key_ranges(mask: HeadMatrix, first: tensor, heads: Heads, FORM: tl.constexpr) -> tl.tuple:
     """For a block of queries: its first block of keys, the first that needs bounds checks, and the end.
 
     Blocks that are hidden whole are cut off both ends.
@@ -142,7 +151,7 @@ def key_ranges(mask: Matrix, first: tensor, heads: Heads, FORM: tl.constexpr) ->
 def scores_of(
     q: tensor,
     k: tensor,
-    mask: Matrix,
+    mask: HeadMatrix,
     first: tensor,
     start: tensor,
     heads: Heads,
@@ -188,10 +197,12 @@ def dropped(values: tensor, keep: tensor, FORM: tl.constexpr) -> tensor:
 
 
 @triton.jit
-def keep_block(scores: tensor, index: Matrix, first: tensor, start: tensor, draw: Draw, FORM: tl.constexpr) -> tensor:
+def keep_block(
+    scores: tensor, index: HeadMatrix, first: tensor, start: tensor, decider: Decider, FORM: tl.constexpr
+) -> tensor:
     if FORM.drops:
         origins = index.base + (first + tl.arange(0, FORM.queries)).to(tl.int64) * index.row_step
-        keep = keep_shuffled(scores, origins, tl.cast(start, tl.int32) >> 3, draw, FORM.is_aligned)
+        keep = keep_shuffled(scores, origins, tl.cast(start, tl.int32) >> 3, decider, FORM.is_aligned)
     else:
         keep = tl.full((1, 1), 1, tl.int1)
     return keep

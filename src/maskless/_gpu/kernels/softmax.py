@@ -7,9 +7,9 @@ from triton.language import tensor
 from maskless._gpu.blocks import block_for
 from maskless._gpu.kernels.functions import exp
 from maskless._gpu.kernels.memory import Index, Operand, Tile, load_any, real_number, row_bases, store
-from maskless._gpu.kernels.philox import keep_tile, read_draw
-from maskless._gpu.kernels.walk import Loops, Walk, tile_at
-from maskless._gpu.runtime.work import Key, Settings, Stage, Work
+from maskless._gpu.kernels.philox import keep_tile, read_decider
+from maskless._gpu.kernels.walk import Loops, Tiling, tile_at
+from maskless._gpu.runtime.work import KeyWords, Settings, Stage, Work
 from maskless._ops.problem import Problem
 
 
@@ -70,9 +70,9 @@ def softmax(
     out: Operand,
     dx: Operand,
     positions: Operand,
-    rng: Key,
+    rng: KeyWords,
     index: Index,
-    walk: Walk,
+    walk: Tiling,
     threshold: tensor,
     kept_scale: tensor,
     scale: tensor,
@@ -81,13 +81,13 @@ def softmax(
     HELD: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    draw, block = read_draw(rng, threshold), tl.program_id(0)
+    decider, block = read_decider(rng, threshold), tl.program_id(0)
     score_scale, boost = real_number(scale, FORM.real), real_number(kept_scale, FORM.real)
     centred = None
     if HELD:
         tile = tile_at(walk, block, 0, FORM)
         seen = _seen(positions, diagonal, tile)
-        scores, keep = _scores(x, attn_mask, tile, seen, score_scale), keep_tile(index, tile, draw, FORM)
+        scores, keep = _scores(x, attn_mask, tile, seen, score_scale), keep_tile(index, tile, decider, FORM)
         if positions is not None:
             keep = keep & seen
         powers = exp(scores - finite(tl.max(scores, 1, keep_dims=True)))
@@ -110,14 +110,14 @@ def softmax(
             fade, powers = exp(peak - finite(higher)), exp(scores - finite(higher))
             peak, total = higher, total * fade + tl.sum(powers, 1, keep_dims=True)
             if dy is not None:
-                gradient = tl.where(keep_tile(index, tile, draw, FORM) & seen, load_any(dy, tile).to(FORM.real), 0.0)
+                gradient = tl.where(keep_tile(index, tile, decider, FORM) & seen, load_any(dy, tile).to(FORM.real), 0.0)
                 product = product * fade + tl.sum(powers * gradient, 1, keep_dims=True)
         normaliser = reciprocal_or_zero(total)
         mean, factor = (product * normaliser).to(FORM.real), normaliser.to(FORM.real) * boost
         for start in range(0, walk.columns, FORM.columns):
             tile = tile_at(walk, block, start, FORM)
             seen = _seen(positions, diagonal, tile)
-            keep = keep_tile(index, tile, draw, FORM) & seen
+            keep = keep_tile(index, tile, decider, FORM) & seen
             weights = exp(_scores(x, attn_mask, tile, seen, score_scale) - finite(peak)) * factor
             if dy is None:
                 _store_results(out, None, tile, keep, weights, None)

@@ -7,9 +7,9 @@ from triton.language import tensor
 from maskless._core.mask import TILE_MASK_ROUNDS
 from maskless._gpu.blocks import Block
 from maskless._gpu.kernels.memory import Operand
-from maskless._gpu.kernels.philox import philox, read_draw
+from maskless._gpu.kernels.philox import philox, read_decider
 from maskless._gpu.kernels.walk import count_of, element_strides, operand_of
-from maskless._gpu.runtime.work import Key, Settings, Stage, Work
+from maskless._gpu.runtime.work import KeyWords, Settings, Stage, Work
 from maskless._ops.problem import Problem
 
 _BLOCK = Block(8, 128)
@@ -40,7 +40,7 @@ def lay_out(problem: Problem, settings: Settings) -> Work:
 @triton.jit
 def tile_mask(
     mask_out: Operand,
-    rng: Key,
+    rng: KeyWords,
     threshold: tensor,
     height: tensor,
     width: tensor,
@@ -54,7 +54,7 @@ def tile_mask(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    draw = read_draw(rng, threshold)
+    decider = read_decider(rng, threshold)
     across = tl.cdiv(tl.cast(width, tl.int64), COLUMNS)
     rows = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -64,9 +64,9 @@ def tile_mask(
     band = tl.minimum(TILE_ROWS - top, BLOCK_ROWS)
     place = top * TILE_COLUMNS + (x // BLOCK_COLUMNS * band + y - top) * BLOCK_COLUMNS + x % BLOCK_COLUMNS
     lanes = (rows // TILE_ROWS * tiles_across + columns // TILE_COLUMNS) * SIMD + place % SIMD
-    w0, w1, w2, w3 = philox(draw.stream + place // (4 * SIMD), lanes, draw.seed, ROUNDS)
+    w0, w1, w2, w3 = philox(decider.stream + place // (4 * SIMD), lanes, decider.seed, ROUNDS)
     number = place // SIMD % 4
     word = tl.where(number < 2, tl.where(number == 0, w0, w1), tl.where(number == 2, w2, w3))
-    dropped = tl.where(word.to(tl.int64) < draw.threshold, 1.0, 0.0).to(mask_out.base.dtype.element_ty)
+    dropped = tl.where(word.to(tl.int64) < decider.threshold, 1.0, 0.0).to(mask_out.base.dtype.element_ty)
     places = mask_out.base + rows * mask_out.row_step + columns * mask_out.column_step
     tl.store(places, dropped, (rows < height) & (columns < width))

@@ -22,7 +22,7 @@ _INTERPRETED_TILE = 1 << 16  # the interpreter's cost is per tile
 
 
 @dataclass(frozen=True)
-class Form:
+class TileForm:
     """What is compiled into a kernel that walks tiles."""
 
     rows: int
@@ -41,7 +41,7 @@ class Form:
         return tl.float64 if self.is_double else tl.float32
 
 
-class Walk(NamedTuple):
+class Tiling(NamedTuple):
     """A program takes `turns` blocks of rows, and one of the `across` blocks of their columns."""
 
     columns: Any
@@ -54,7 +54,7 @@ class Walk(NamedTuple):
 
 
 @triton.jit
-def tile_at(walk: Walk, block: tensor, first_column: tensor, FORM: tl.constexpr) -> Tile:
+def tile_at(walk: Tiling, block: tensor, first_column: tensor, FORM: tl.constexpr) -> Tile:
     plane, down = divide(block, walk.down)
     first_column = tl.zeros((), tl.int64) + first_column
     rows = down * FORM.rows + tl.arange(0, FORM.rows)[:, None]
@@ -74,7 +74,7 @@ def tile_at(walk: Walk, block: tensor, first_column: tensor, FORM: tl.constexpr)
 
 
 @triton.jit
-def blocks_of(walk: Walk, group: tensor) -> tl.tuple:
+def blocks_of(walk: Tiling, group: tensor) -> tl.tuple:
     """The range of a program's blocks of rows."""
     first = group.to(tl.int64) * walk.turns
     return first.to(tl.int32), tl.minimum(first + walk.turns, walk.blocks).to(tl.int32)
@@ -121,8 +121,10 @@ class Loops:
             self.outer, self.columns = merge_axes(problem.in_memory_order(axes[:-1])), axes[-1]
         else:
             *self.outer, self.columns = merge_axes(problem.in_memory_order(axes)) or [self._still]
-        if self.columns.size == 1:  # its steps are never taken, so they may be the usual ones
-            self.columns = Axis(1, (1,) * len(names) + (0, 1, 0))
+        if self.columns.size == 1:  # a step that is never taken may be the usual one
+            is_wide = [problem.layouts[name].shape[-1:] not in ((), (1,)) and last_axis_inside for name in names]
+            steps = [step if own else 1 for step, own in zip(self.columns.steps, is_wide, strict=False)]
+            self.columns = Axis(1, (*steps, 0, 1, 0))
         self.indexing = {0: "constant", 1: "along"}.get(self.columns.steps[-2], "scattered")
         if self.indexing == "scattered" and any(axis.steps[-2] == 1 for axis in self.outer):
             self.indexing = "down"
@@ -138,7 +140,7 @@ class Loops:
         filling = (axis for axis in reversed(self.outer) if axis.size >= 8 * block.rows or not axis.size % block.rows)
         return next(filling, max(self.outer, key=lambda axis: axis.size, default=self._still))
 
-    def cut(self, block: Block, whole_rows: bool, is_summed: bool) -> "Cut":
+    def cut(self, block: Block, whole_rows: bool, is_summed: bool) -> "Grid":
         settings, columns, rows = self._settings, self.columns, self._rows(block)
         if settings.is_interpreted:
             block = _interpreted(block, columns.size, rows.size)
@@ -159,10 +161,10 @@ class Loops:
         arguments: dict[str, Any] = {name: operand_of(name, *steps(at), is_even) for at, name in enumerate(self._names)}
         arguments |= settings.arguments()
         arguments["index"] = index_of(self._problem, counter_of(settings.first_index, *steps(-2)), *steps(-3))
-        arguments["walk"] = Walk(
+        arguments["walk"] = Tiling(
             count_of(columns.size), rows.size, Divisor.of(across), Divisor.of(down), divisors, blocks, turns
         )
-        arguments["FORM"] = Form(
+        arguments["FORM"] = TileForm(
             rows=block.rows,
             columns=block.columns,
             indexing=self.indexing,
@@ -174,10 +176,10 @@ class Loops:
             is_double=self._problem.is_double,
             backend=settings.backend,
         )
-        return Cut(block, triton.cdiv(blocks, turns), across, arguments, counter_of(0, *steps(-1)))
+        return Grid(block, triton.cdiv(blocks, turns), across, arguments, counter_of(0, *steps(-1)))
 
 
-class Cut(NamedTuple):
+class Grid(NamedTuple):
     block: Block
     groups: int  # of blocks of rows. Each has its own partial sums
     across: int

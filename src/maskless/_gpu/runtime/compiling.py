@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import triton
 from triton.compiler import ASTSource
 
-from maskless._gpu.runtime.work import Buffer, Constant, Eights, Key, Short, Stage, Unsigned
+from maskless._gpu.runtime.work import Buffer, Constant, Eights, KeyWords, Short, Stage, Unsigned
 
 _TYPES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "bool": "u1"}
 _TYPES |= {f"{kind}{bits}": f"{kind[0]}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
@@ -19,7 +19,7 @@ class Pointer(NamedTuple):
     is_aligned: bool  # to 16 bytes
 
 
-class Variant(NamedTuple):
+class KernelVariant(NamedTuple):
     """All that a kernel's machine code depends on, beside the target."""
 
     kernel: Any
@@ -35,7 +35,7 @@ def arguments_of(stage: Stage) -> dict[str, Any]:
     names = stage.kernel.arg_names
     if unknown := stage.arguments.keys() - set(names):
         raise TypeError(f"the kernel {stage.kernel.fn.__name__} must take every argument, lacks {unknown}")
-    given = stage.arguments | {"rng": Key(0, 0, Unsigned(0), Unsigned(0))}
+    given = stage.arguments | {"rng": KeyWords(0, 0, Unsigned(0), Unsigned(0))}
     return {name: given.get(name) for name in names}
 
 
@@ -45,7 +45,7 @@ def map_leaves(function: Callable[[Any, Path], Any], tree: Any, path: Path = ())
     return tuple.__new__(type(tree), [map_leaves(function, each, (*path, place)) for place, each in enumerate(tree)])
 
 
-def variant_of(stage: Stage, pointers: Mapping[str, Pointer]) -> Variant:
+def variant_of(stage: Stage, pointers: Mapping[str, Pointer]) -> KernelVariant:
     arguments, constants, multiples = arguments_of(stage), [], []
     names = list(arguments)
 
@@ -62,10 +62,10 @@ def variant_of(stage: Stage, pointers: Mapping[str, Pointer]) -> Variant:
         return {int: "i64", Eights: "i64", Short: "i32", Unsigned: "u64"}[type(leaf)]
 
     types = map_leaves(type_of, tuple(arguments.values()))
-    return Variant(stage.kernel, types, tuple(constants), tuple(multiples), stage.block.warps, stage.block.stages)
+    return KernelVariant(stage.kernel, types, tuple(constants), tuple(multiples), stage.block.warps, stage.block.stages)
 
 
-def compile_variant(variant: Variant, target: Any = None) -> Any:
+def compile_variant(variant: KernelVariant, target: Any = None) -> Any:
     """By default for the current device."""
     signature = dict(zip(variant.kernel.arg_names, variant.types, strict=True))
     hints = {path: [["tt.divisibility", factor]] for path, factor in variant.multiples}
@@ -74,7 +74,7 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
 
 
 @functools.cache
-def loaded(variant: Variant, device: int | None) -> Callable[[int, list[Any]], None]:
+def loaded(variant: KernelVariant, device: int | None) -> Callable[[int, list[Any]], None]:
     """Launches that many programs. `device` must be current: a compiled kernel belongs to the first that it runs on."""
     compiled, driver, hooks = compile_variant(variant), triton.runtime.driver.active, triton.knobs.runtime
     run, stream_of, index = compiled.run, driver.get_current_stream, driver.get_current_device()

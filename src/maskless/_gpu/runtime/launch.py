@@ -12,8 +12,8 @@ import triton
 from maskless._core.layout import address_of
 from maskless._core.mask import Draw, host_key, is_table, signed, threshold_of
 from maskless._gpu.runtime import compiling
-from maskless._gpu.runtime.work import Buffer, Constant, Key, Settings, Short, Stage, Work
-from maskless._ops.problem import Launch, Problem, Start
+from maskless._gpu.runtime.work import Buffer, Constant, KeyWords, Settings, Short, Stage, Work
+from maskless._ops.problem import Binder, Launch, Problem
 
 _INTERPRETED = triton.knobs.runtime.interpret
 _MOST_PROGRAMS = 2**31 - 1
@@ -38,16 +38,21 @@ class _Launcher:
         self._template = [compiling.map_leaves(_plain, each) for each in arguments.values()]
         self._key_place = list(arguments).index("rng") if "rng" in arguments else None
         self._slots = []  # an argument's place, its buffer's place, and its other fields
+        self._groups = []  # the place of a tuple of operands, and the last two of those for each
         for place, each in enumerate(self._template):
             first, rest = (each[0], each[1:]) if isinstance(each, tuple) else (each, None)
             if type(first) is Buffer:
                 self._slots.append((place, list(dtypes).index(first.name), rest))
+            elif isinstance(first, tuple):
+                self._groups.append((place, [(list(dtypes).index(part[0].name), part[1:]) for part in each]))
         self._runners: dict[Any, Any] = {}
 
     def run(self, arrays: Sequence[Any], addresses: list[int], key: tuple[int, ...], misaligned: Any) -> None:
         arguments = self._template.copy()
         for place, source, rest in self._slots:
             arguments[place] = addresses[source] if rest is None else (addresses[source], *rest)
+        for place, parts in self._groups:
+            arguments[place] = tuple([(addresses[source], *rest) for source, rest in parts])
         if self._key_place is not None:
             arguments[self._key_place] = key
         (self._runners.get(misaligned) or self._load(addresses, misaligned))(self._programs, arguments)
@@ -61,12 +66,15 @@ class _Launcher:
 
 class _Interpreter(_Launcher):
     def run(self, arrays: Sequence[Any], addresses: list[int], key: tuple[int, ...], misaligned: Any) -> None:
-        arguments, dtypes = self._template.copy(), list(self._dtypes.values())
-        for place, source, rest in self._slots:
-            tensor = _as_tensor(arrays[source], addresses[source], dtypes[source])
-            arguments[place] = tensor if rest is None else type(arguments[place])(tensor, *rest)
+        tensors = dict(
+            zip(map(Buffer, self._dtypes), map(_as_tensor, arrays, addresses, self._dtypes.values()), strict=True)
+        )
+        arguments = [
+            compiling.map_leaves(lambda leaf, _: tensors[leaf] if type(leaf) is Buffer else leaf, each)
+            for each in self._template
+        ]
         if self._key_place is not None:
-            arguments[self._key_place] = Key(*map(signed, key))
+            arguments[self._key_place] = KeyWords(*map(signed, key))
         self._stage.kernel[(self._programs,)](*arguments)
 
 
@@ -84,7 +92,7 @@ def _as_tensor(array: Any, address: int, dtype: str) -> torch.Tensor:
 
 
 def _key_words(key: Any, device: torch.device) -> tuple[Any, tuple[int, ...]]:
-    """The tensor to keep alive, and the fields of a `Key`. The host never waits for a key that is on the device."""
+    """Give the tensor to keep alive, and the `KeyWords`. The host never waits for a key that is on the device."""
     if is_table(key):
         return key, (address_of(key), 0, 0, 0)
     if key is None or key.device != device or (_INTERPRETED and not key.is_cpu):
@@ -95,30 +103,30 @@ def _key_words(key: Any, device: torch.device) -> tuple[Any, tuple[int, ...]]:
     return key, (key.data_ptr(), key.numel(), 0, 0)
 
 
-def _start_of(work: Work, problem: Problem, device: torch.device) -> Start:
+def _launch_of(work: Work, problem: Problem, device: torch.device) -> Launch:
     dtypes = {name: layout.dtype for name, layout in problem.layouts.items()}
     dtypes |= {name: dtype for name, (_, dtype) in work.scratch.items()}
     kind = _Interpreter if _INTERPRETED else _Launcher
-    launchers = [kind(stage, dtypes, device).run for stage in work.stages if stage.programs]
+    stages = [kind(stage, dtypes, device).run for stage in work.stages if stage.programs]
     scratch = [(max(1, length), getattr(torch, dtype)) for length, dtype in work.scratch.values()]
     index = device.index
 
-    def start(arrays: Sequence[Any], addresses: list[int], key: Any) -> None:
+    def launch(arrays: Sequence[Any], addresses: list[int], key: Any) -> None:
         if index is not None and index != torch.cuda.current_device():  # Triton launches on the current device
             with torch.cuda.device(index):
-                return start(arrays, addresses, key)
+                return launch(arrays, addresses, key)
         key, words = (None, (0, 0, *key)) if type(key) is tuple else _key_words(key, device)
         if scratch:
             buffers = [torch.empty(length, dtype=dtype, device=device) for length, dtype in scratch]
             arrays, addresses = [*arrays, *buffers], addresses + [each.data_ptr() for each in buffers]
         misaligned = math.gcd(*addresses) % 16 and tuple(each % 16 > 0 for each in addresses)
-        for launcher in launchers:
-            launcher(arrays, addresses, words, misaligned)
+        for run in stages:
+            run(arrays, addresses, words, misaligned)
 
-    return start
+    return launch
 
 
-def make_launch(problem: Problem, lay_out: Callable[[Problem, Settings], Work]) -> Launch:
+def make_binder(problem: Problem, lay_out: Callable[[Problem, Settings], Work]) -> Binder:
     device = torch.device(problem.layouts[problem.leader].device)
     backend, names = backend_for(device), problem.form.signature.NUMBERS
     for name, layout in problem.layouts.items():
@@ -126,11 +134,11 @@ def make_launch(problem: Problem, lay_out: Callable[[Problem, Settings], Work]) 
             raise ValueError(f"{name} must have strides of whole elements for Triton, got {layout.strides} bytes")
 
     @functools.lru_cache(maxsize=16)
-    def bind(threshold: int, index: int, scale: float, *numbers: float) -> Start:
+    def bound(threshold: int, index: int, scale: float, *numbers: float) -> Launch:
         settings = Settings(threshold, index, scale, dict(zip(names, numbers, strict=True)), backend)
-        return _start_of(lay_out(problem, settings), problem, device)
+        return _launch_of(lay_out(problem, settings), problem, device)
 
-    def launch(draw: Draw, index: int, numbers: Sequence[float]) -> Start:
-        return bind(threshold_of(draw.p) if problem.drawn else 0, index, draw.scale, *numbers)
+    def bind(draw: Draw, index: int, numbers: Sequence[float]) -> Launch:
+        return bound(threshold_of(draw.p) if problem.drawn else 0, index, draw.scale, *numbers)
 
-    return launch
+    return bind

@@ -13,7 +13,7 @@ from maskless._gpu.blocks import Block
 
 @dataclass(frozen=True)
 class Buffer:
-    """The address of an operand, or of scratch memory. It is an argument, or the first field of one."""
+    """The address of an operand, or of scratch memory. It is an argument, or the first field of an operand."""
 
     name: str
 
@@ -38,7 +38,7 @@ class Unsigned(int):
     """An int of up to 64 bits."""
 
 
-class Key(NamedTuple):
+class KeyWords(NamedTuple):
     """Each kernel's argument `rng`. The first `words` of the key are read from device memory, at `address`.
 
     A table of keys is at `address` too, with `words` 0.

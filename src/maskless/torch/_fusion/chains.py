@@ -1,4 +1,4 @@
-"""Finds the chains of calls that one kernel could run, and edits a function's tree so that it asks `fusion.py`.
+"""Finds the chains of calls that one kernel could run, and edits a function's tree so that it asks `steps.py`.
 
 `norm(drop(x) + r)` becomes `finish_norm(later(norm, later(add, later(drop, x), r)))`. A chain may go on through a
 variable, from one statement to the very next, if nothing else reads that variable.
@@ -17,7 +17,7 @@ from maskless.torch._code.bytecode import Reference
 from maskless.torch._code.flow import Place, assigned_by, dotted, only_reads, reads_of
 from maskless.torch._code.references import resolve
 from maskless.torch._code.source import definition_of, walk_scope
-from maskless.torch._fusion import fusion
+from maskless.torch._fusion import steps
 from maskless.torch._fusion.parts import ACTIVATION, DROPOUT, ENDS_IN_DROPOUT, LINEAR, Parts, kind_of_part
 from maskless.torch._sites.catalogue import torch_name
 
@@ -255,7 +255,7 @@ def fuse(definition: ast.FunctionDef, function: FunctionType, parts: Parts, is_o
     chains.find(is_opened)
     if chains.found:
         chains.visit(definition)
-        function.__globals__[_RUNTIME] = fusion
+        function.__globals__[_RUNTIME] = steps
     return chains.found
 
 

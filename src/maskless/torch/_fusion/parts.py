@@ -18,7 +18,7 @@ from maskless.torch._internals import checkpoint_of, has_hooks, pack_hook, runs_
 from maskless.torch._modules import Dropout
 from maskless.torch._runtime.keys import in_backward
 from maskless.torch._sites.catalogue import is_stock_forward, torch_name
-from maskless.torch._sites.naming import ATTRIBUTE
+from maskless.torch._sites.naming import PATCH_ATTRIBUTE
 
 # Pickles hold these strings.
 DROPOUT, NORM, LINEAR, ACTIVATION, ENDS_IN_DROPOUT = "dropout", "norm", "linear", "activation", "ends in dropout"
@@ -96,7 +96,7 @@ def _as_in_unknown_checkpoints(place: Any, finding: _Finding) -> _Finding:
 
 
 def _call_of_class(cls: Any) -> str:
-    patch = getattr(cls, ATTRIBUTE, None)
+    patch = getattr(cls, PATCH_ATTRIBUTE, None)
     return _called_by((cls if patch is None or "forward" in cls.__dict__ else patch.original).forward)
 
 
@@ -110,7 +110,7 @@ def _call_of(module: nn.Module) -> str:
     name = _call_of_class(cls)
     if not name or "forward" in module.__dict__ or cls.__call__ is not nn.Module.__call__ or has_hooks(module):
         return ""
-    if name == "dropout" and not hasattr(cls, ATTRIBUTE) and cls is not Dropout:
+    if name == "dropout" and not hasattr(cls, PATCH_ATTRIBUTE) and cls is not Dropout:
         return ""
     if isinstance(getattr(cls, "weight", None), property):  # a parametrisation, which may draw a mask of its own
         return ""

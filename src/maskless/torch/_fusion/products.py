@@ -13,12 +13,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from maskless._core.mask import Draw
 from maskless.torch._internals import base_of, in_forward_mode, is_plain, is_real, pack_hook, version_of
 from maskless.torch._operations.linear import as_rows, product_dtype
-from maskless.torch._runtime import sites
+from maskless.torch._runtime import ambient
+from maskless.torch._runtime.autocast import autocast
 from maskless.torch._runtime.dispatch import dispatch
 from maskless.torch._runtime.keys import Chosen, draw_key
 from maskless.torch._runtime.operation import Operation, Tensors
 from maskless.torch._snapshots import snapshot
-from maskless.torch._transformer import autocast
 
 # Saved first. If a checkpoint's other run saves as torch does, the shapes then differ, and the checkpoint says so.
 _MARK = (0,) * 7
@@ -33,7 +33,7 @@ class _Recipe(NamedTuple):
         return dispatch(self.operation, (x, None)[: len(self.operation.inputs)], self.draw, self.rng)[0]
 
 
-class _Source(NamedTuple):
+class _Undropped(NamedTuple):
     x: Tensor
     recipe: _Recipe
     is_held: bool  # whether autograd saves `x` anyway
@@ -49,14 +49,14 @@ def can_remember(tensors: Tensors) -> bool:
 
 
 def drop_and_remember(operation: Operation, x: Tensor, draw: Draw, is_held: bool = True) -> Tensor:
-    draw, rng = sites.placed(x.shape, x.device, draw, None) if sites.is_keying() else (draw, None)
+    draw, rng = ambient.chooser.placed(x.shape, x.device, draw, None) if ambient.chooser.is_keying() else (draw, None)
     recipe = _Recipe(operation, draw, Chosen(draw_key(rng, x, is_plain((x,)))))
     out = recipe.make(x)
-    _SOURCES[out] = _Source(x, recipe, is_held, (version_of(x), version_of(out)), pack_hook())
+    _SOURCES[out] = _Undropped(x, recipe, is_held, (version_of(x), version_of(out)), pack_hook())
     return out
 
 
-def _take_source(dropped: Any, weight: Any, bias: Any = None) -> _Source | None:
+def _take_source(dropped: Any, weight: Any, bias: Any = None) -> _Undropped | None:
     """Unless torch would not save `dropped` at all. It may be another shape of what was remembered."""
     if torch.compiler.is_dynamo_compiling() or not _SOURCES or not can_remember((dropped, weight, bias)):
         return None
@@ -94,14 +94,14 @@ def matmul(dropped: Any, other: Any) -> Tensor | None:
     return _MatmulOfDropped.apply(dropped, other.contiguous(), source)  # torch saves such a copy too
 
 
-def _save(ctx: Any, dropped: Tensor, other: Tensor, source: _Source) -> None:
+def _save(ctx: Any, dropped: Tensor, other: Tensor, source: _Undropped) -> None:
     ctx.save_for_backward(other.new_empty(_MARK), source.x, other)
     ctx.recipe, ctx.shape = source.recipe, dropped.shape
 
 
 class _LinearOfDropped(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, dropped: Tensor, weight: Tensor, bias: Tensor | None, source: _Source) -> Tensor:
+    def forward(ctx: Any, dropped: Tensor, weight: Tensor, bias: Tensor | None, source: _Undropped) -> Tensor:
         _save(ctx, dropped, weight, source)
         dtype = product_dtype(weight)
         with torch.autocast(dropped.device.type, enabled=False):
@@ -122,7 +122,7 @@ class _LinearOfDropped(torch.autograd.Function):
 
 class _MatmulOfDropped(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, dropped: Tensor, other: Tensor, source: _Source) -> Tensor:
+    def forward(ctx: Any, dropped: Tensor, other: Tensor, source: _Undropped) -> Tensor:
         _save(ctx, dropped, other, source)
         return (dropped @ other).detach()
 

@@ -11,14 +11,17 @@ from torch import nn
 from maskless._core.mask import Key, check_int, host_key
 from maskless._front.rng import check_rng, key_from
 from maskless._front.samples import checked_ids
+from maskless.torch._keyed import passes, sites
+from maskless.torch._keyed.passes import NO_SAMPLES, UNBATCHED
+from maskless.torch._keyed.sites import MARK_ATTRIBUTE, Mark
 from maskless.torch._keyed.survey import Survey, survey_of
 from maskless.torch._keyed.watch import watch
-from maskless.torch._runtime import passes
+from maskless.torch._runtime import ambient
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._runtime.keys import Samples
-from maskless.torch._runtime.passes import NO_SAMPLES, UNBATCHED
-from maskless.torch._runtime.sites import ATTRIBUTE, Mark
 from maskless.torch._sites.naming import Modules, named_modules
+
+ambient.chooser = sites
 
 
 def _unbatched_names(patterns: Any, modules: Modules, survey: Survey) -> set[str]:
@@ -37,21 +40,21 @@ def _unbatched_names(patterns: Any, modules: Modules, survey: Survey) -> set[str
 
 
 @contextlib.contextmanager
-def _marking(modules: Modules, survey: Survey, block: passes.Block) -> Iterator[None]:
+def _marking(modules: Modules, survey: Survey, block: passes.KeyedBlock) -> Iterator[None]:
     """Marks that compiled code has read stay, since it reads them again when a checkpoint recomputes."""
     earlier = []
     for number, tensor in survey.marks.items():
         attributes = vars(modules[number][1])
-        earlier.append((number, attributes, attributes.get(ATTRIBUTE)))
-        attributes[ATTRIBUTE] = Mark(tensor, block.modules[number][1])
+        earlier.append((number, attributes, attributes.get(MARK_ATTRIBUTE)))
+        attributes[MARK_ATTRIBUTE] = Mark(tensor, block.modules[number][1])
     try:
         yield
     finally:
         for number, attributes, mark in earlier:
             if mark and (not block.has_compiled_sites or passes.blocks_of(number)):
-                attributes[ATTRIBUTE] = mark
+                attributes[MARK_ATTRIBUTE] = mark
             elif not block.has_compiled_sites:
-                attributes.pop(ATTRIBUTE, None)
+                attributes.pop(MARK_ATTRIBUTE, None)
 
 
 @contextlib.contextmanager
@@ -84,6 +87,6 @@ def keyed(
         number: (name, NO_SAMPLES if ids is None else UNBATCHED if name in without_batch else axis)
         for number, (name, _) in modules.items()
     }
-    block = passes.Block(host_key(key_from(rng)), ids, axes)
+    block = passes.KeyedBlock(host_key(key_from(rng)), ids, axes)
     with _marking(modules, survey, block), passes.opened(block), watch(model, modules, survey, block):
         yield

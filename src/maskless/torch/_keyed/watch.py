@@ -21,9 +21,9 @@ from maskless.torch._internals import (
     is_inductors_seed,
     words_between,
 )
+from maskless.torch._keyed import generators, passes
+from maskless.torch._keyed.generators import CPU
 from maskless.torch._keyed.survey import Survey, refusal_of_mask
-from maskless.torch._runtime import generators, passes
-from maskless.torch._runtime.generators import CPU
 from maskless.torch._runtime.keys import in_backward
 from maskless.torch._sites.masking import Trail
 from maskless.torch._sites.naming import Modules
@@ -50,7 +50,7 @@ def _is_in_class(code: CodeType) -> bool:
 
 
 class _KeyedWatcher(Watcher):
-    def __init__(self, modules: Modules, survey: Survey, block: passes.Block) -> None:
+    def __init__(self, modules: Modules, survey: Survey, block: passes.KeyedBlock) -> None:
         super().__init__()
         self.modules, self.survey, self.block = modules, survey, block
         self.trail, self.has_run = Trail[int](), False
@@ -196,7 +196,7 @@ def _move_since(before: generators.States) -> int | None:
 
 
 @contextlib.contextmanager
-def _watched(model: nn.Module, modules: Modules, survey: Survey, block: passes.Block) -> Iterator[None]:
+def _watched(model: nn.Module, modules: Modules, survey: Survey, block: passes.KeyedBlock) -> Iterator[None]:
     before = block.states[CPU]
     with _KeyedWatcher(modules, survey, block) as watcher:
         yield
@@ -209,7 +209,7 @@ def _watched(model: nn.Module, modules: Modules, survey: Survey, block: passes.B
 
 
 @contextlib.contextmanager
-def _compared(model: nn.Module, survey: Survey, block: passes.Block) -> Iterator[None]:
+def _compared(model: nn.Module, survey: Survey, block: passes.KeyedBlock) -> Iterator[None]:
     yield
     move = _move_since(block.states)
     if move is not None and move not in survey.harmless_moves:
@@ -224,7 +224,7 @@ def _compared(model: nn.Module, survey: Survey, block: passes.Block) -> Iterator
             warn_once(model, "late", message)
 
 
-def watch(model: nn.Module, modules: Modules, survey: Survey, block: passes.Block) -> AbstractContextManager[None]:
+def watch(model: nn.Module, modules: Modules, survey: Survey, block: passes.KeyedBlock) -> AbstractContextManager[None]:
     if in_backward():  # a checkpoint repeats the block, whose first run was watched
         return contextlib.nullcontext()
     block.states.update(generators.states())

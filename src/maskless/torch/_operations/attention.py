@@ -16,6 +16,7 @@ from maskless.torch._operations.attention_tiles import attend_in_tiles
 from maskless.torch._operations.softmax import composed_softmax
 from maskless.torch._runtime.launch import Run, only_allocate, uses_cpu_kernels
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, working_dtype
+from maskless.torch._runtime.registration import register
 
 _STATISTICS = New(torch.float32, "contiguous")
 
@@ -183,9 +184,12 @@ class FlashAttention(Attention):
     def composed(self, drop: Drop, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         return *super().composed(drop, draw, inputs), _no_statistics(inputs[0])
 
-    def stand_ins(self, saved: Tensors, grads: Tensors, wanted: Wanted) -> Tensors:
+    def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
         return saved[:-1]
 
 
 def _no_statistics(query: Tensor) -> Tensor:
     return query.new_zeros((*query.shape[:-1], 2), dtype=torch.float32)
+
+
+register(Attention, FlashAttention)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from maskless._core.mask import Activation, Draw
 from maskless._ops.elementwise import AlphaForward, ApplyBits, DropoutBackward, DropoutForward
-from maskless.torch._runtime.checks import check_optional
 from maskless.torch._runtime.launch import Run, new, new_contiguous
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, plus, promoted
+from maskless.torch._runtime.registration import register
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -23,7 +23,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 @dataclass
-class Dropout(Operation):
+class PlainDropout(Operation):
     name = "dropout"
     inputs = ("x",)
 
@@ -33,17 +33,17 @@ class Dropout(Operation):
         return (call.out,)
 
     def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
-        return Dropout.forward(self, run, draw, grads)
+        return PlainDropout.forward(self, run, draw, grads)
 
     def composed(self, drop: Drop, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         return (drop(inputs[0]),)
 
-    def stand_ins(self, saved: Tensors, grads: Tensors, wanted: Wanted) -> Tensors:
+    def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
         return (torch.zeros_like(grads[0]),)
 
 
 @dataclass
-class AlphaDropout(Dropout):
+class ShiftedDropout(PlainDropout):
     name = "alpha_dropout"
     kept_shift: float
     dropped_value: float
@@ -62,13 +62,10 @@ class AlphaDropout(Dropout):
 class BiasDropoutAdd(Operation):
     name = "bias_dropout_add"
     inputs = ("x", "bias", "residual")
+    signature = DropoutForward
     parameters = ("bias",)
     passes_gradient_to = "residual"
     contiguous: bool | None = None  # otherwise the result has the layout of x
-
-    def check(self, inputs: Tensors) -> None:
-        x, bias, residual = inputs
-        check_optional(x, residual, bias=bias)
 
     def forward(self, run: Run, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         x, bias, residual = inputs
@@ -85,7 +82,7 @@ class BiasDropoutAdd(Operation):
         x, bias, residual = inputs
         return (plus(drop(plus(x, bias)), residual),)
 
-    def stand_ins(self, saved: Tensors, grads: Tensors, wanted: Wanted) -> Tensors:
+    def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
         dy = grads[0]
         return torch.zeros_like(dy), dy.new_zeros(dy.shape[-1:]), None
 
@@ -94,11 +91,9 @@ class BiasDropoutAdd(Operation):
 class BiasActDropout(Operation):
     name = "bias_act_dropout"
     inputs = saved = ("x", "bias")
+    signature = DropoutForward
     parameters = ("bias",)
     activation: Activation
-
-    def check(self, inputs: Tensors) -> None:
-        check_optional(inputs[0], bias=inputs[1])
 
     def forward(self, run: Run, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         x, bias = inputs
@@ -139,8 +134,10 @@ class ApplyMask(Operation):
             mask = bits.flatten()[: x.numel()].view(x.shape)
         return (torch.where(mask != 0, drop(x), 0),)
 
-    def stand_ins(self, saved: Tensors, grads: Tensors, wanted: Wanted) -> Tensors:
+    def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
         return torch.zeros_like(grads[0]), saved[0]
 
 
-DROPOUT, BIAS_DROPOUT_ADD = Dropout(), BiasDropoutAdd()
+PLAIN_DROPOUT, BIAS_DROPOUT_ADD = PlainDropout(), BiasDropoutAdd()
+
+register(PlainDropout, ShiftedDropout, BiasDropoutAdd, BiasActDropout, ApplyMask)

@@ -5,17 +5,22 @@ from collections.abc import Callable
 from typing import Any
 
 from maskless.torch._operations.attention import Attention
-from maskless.torch._operations.elementwise import AlphaDropout, ApplyMask, BiasActDropout, BiasDropoutAdd, Dropout
+from maskless.torch._operations.elementwise import (
+    ApplyMask,
+    BiasActDropout,
+    BiasDropoutAdd,
+    PlainDropout,
+    ShiftedDropout,
+)
 from maskless.torch._operations.linear import DropoutLinear
 from maskless.torch._operations.norm import DropoutAddNorm
 from maskless.torch._operations.softmax import SoftmaxDropout
-from maskless.torch._runtime.composed import LIBRARY
 from maskless.torch._runtime.operation import Operation
-from maskless.torch._runtime.tools import operator_named
+from maskless.torch._runtime.schemas import LIBRARY
+from maskless.torch._runtime.traced import operator_named
 
-_SETTINGS = "float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers"
 _OPERATIONS: dict[type[Operation], Callable[[Any, list[float]], Operation]] = {
-    Dropout: lambda variant, numbers: AlphaDropout(*numbers) if numbers else Dropout(),
+    PlainDropout: lambda variant, numbers: ShiftedDropout(*numbers) if numbers else PlainDropout(),
     BiasDropoutAdd: lambda variant, numbers: BiasDropoutAdd(),
     BiasActDropout: lambda variant, numbers: BiasActDropout(variant),
     ApplyMask: lambda variant, numbers: ApplyMask(variant == "packed"),
@@ -37,9 +42,5 @@ def _backward(kind: type[Operation], *arguments: Any) -> Any:
 
 
 for _kind in _OPERATIONS:
-    LIBRARY.define(f"{_kind.name}({_kind.tensor_schema(backward=False)}, {_SETTINGS}) -> Tensor[]")
     LIBRARY.impl(_kind.name, functools.partial(_forward, _kind), "CompositeImplicitAutograd")
-    LIBRARY.define(
-        f"{_kind.name}_backward({_kind.tensor_schema(backward=True)}, {_SETTINGS}, int[] wanted) -> Tensor[]"
-    )
     LIBRARY.impl(f"{_kind.name}_backward", functools.partial(_backward, _kind), "CompositeImplicitAutograd")

@@ -15,6 +15,7 @@ from maskless._ops.linear import LARGEST_RANK, LinearBackward, LinearForward
 from maskless._ops.signature import New
 from maskless.torch._runtime.launch import Run, allocate, new_contiguous, only_allocate, uses_cpu_kernels
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, working_dtype
+from maskless.torch._runtime.registration import register
 
 _THIN = 64  # output features
 _PIECE = 1 << 20  # elements; smaller pieces were slower, and larger ones no faster
@@ -27,6 +28,7 @@ class DropoutLinear(Operation):
     name = "dropout_linear"
     inputs = ("x", "weight", "bias")
     saved = ("x", "weight")
+    signature = LinearForward
     inner_axes = 1
     parameters = ("weight", "bias")
 
@@ -73,7 +75,7 @@ class DropoutLinear(Operation):
         x, weight, bias = inputs
         return (F.linear(drop(x).to(weight.dtype), weight, bias),)
 
-    def stand_ins(self, saved: Tensors, grads: Tensors, wanted: Wanted) -> Tensors:
+    def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
         return *saved, saved[1].new_zeros(saved[1].shape[:1])
 
 
@@ -130,3 +132,5 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 
 DROPOUT_LINEAR = DropoutLinear()
+
+register(DropoutLinear)

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from maskless._core.mask import Draw
 from maskless._ops.norm import NormBackward, NormForward
-from maskless.torch._runtime.checks import check_axes, check_optional
+from maskless.torch._runtime.checks import check_axes
 from maskless.torch._runtime.launch import Run, new, new_contiguous
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, plus, promoted, working_dtype
+from maskless.torch._runtime.registration import register
 
 
 @dataclass
@@ -18,6 +19,7 @@ class DropoutAddNorm(Operation):
 
     name = "dropout_add_norm"
     inputs = ("x", "x_bias", "residual", "weight", "bias")
+    signature = NormForward
     outputs = ("out", "h")
     saved = ("h", "weight")
     inner_axes = 1
@@ -31,9 +33,8 @@ class DropoutAddNorm(Operation):
         return self.out_dtype or (working_dtype(h) if self.widens else h)
 
     def check(self, inputs: Tensors) -> None:
-        x, x_bias, residual, weight, bias = inputs
-        check_optional(x, residual, x_bias=x_bias, weight=weight, bias=bias)
-        check_axes("x", x, 1)
+        Operation.check(self, inputs)
+        check_axes("x", inputs[0], 1)
 
     def forward(self, run: Run, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         x, x_bias, residual, weight, bias = inputs
@@ -79,6 +80,9 @@ class DropoutAddNorm(Operation):
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
         return plus(normed if weight is None else normed * weight, bias).to(self._dtype(h.dtype)), h
 
-    def stand_ins(self, saved: Tensors, grads: Tensors, wanted: Wanted) -> Tensors:
+    def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
         h, weight = saved
         return torch.zeros_like(h), h.new_zeros(h.shape[-1:]), h, weight, h.new_zeros(h.shape[-1:])
+
+
+register(DropoutAddNorm)

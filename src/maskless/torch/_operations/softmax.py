@@ -10,6 +10,7 @@ from maskless._core.mask import Draw
 from maskless._ops.softmax import SoftmaxBackward, SoftmaxForward, diagonal_of
 from maskless.torch._runtime.launch import Run, new
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, promoted, working_dtype
+from maskless.torch._runtime.registration import register
 
 
 def composed_softmax(scores: Tensor, attn_mask: Tensor | None, causal: bool, draw: Draw) -> Tensor:
@@ -28,6 +29,7 @@ class SoftmaxDropout(Operation):
 
     name = "softmax_dropout"
     inputs = saved = ("x", "attn_mask")
+    signature = SoftmaxForward
     inner_axes = 1
     scale: float
     causal: bool
@@ -65,3 +67,6 @@ class SoftmaxDropout(Operation):
         (x, attn_mask), dtype = inputs, self._dtype(inputs)
         weights = composed_softmax(x.to(working_dtype(dtype)) * self.scale, attn_mask, self.causal, draw)
         return (drop(weights).to(dtype),)
+
+
+register(SoftmaxDropout)

@@ -14,11 +14,11 @@ from torch import fx, jit, nn
 
 from maskless.torch._code import bytecode
 from maskless.torch._code.members import functions_in
-from maskless.torch._fusion.fusion import OPENED
+from maskless.torch._fusion.steps import OPENED
 from maskless.torch._patch.disguise import KEEPS_PATCH, is_wrapper_name, metaclass_for
 from maskless.torch._patch.live import live_function, live_method
 from maskless.torch._patch.methods import Find, Method, Variant, replaced_methods
-from maskless.torch._sites.naming import ATTRIBUTE, original_of
+from maskless.torch._sites.naming import PATCH_ATTRIBUTE, original_of
 
 
 class Patch(NamedTuple):
@@ -31,7 +31,7 @@ class Patched:
     """The first base of every patched class."""
 
     def __init_subclass__(cls, **options: Any) -> None:
-        if ATTRIBUTE not in vars(cls):  # the original's hook may register each subclass somewhere
+        if PATCH_ATTRIBUTE not in vars(cls):  # the original's hook may register each subclass somewhere
             super().__init_subclass__(**options)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -43,9 +43,9 @@ class Patched:
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle finds a class by its name, which is the original's."""
         cls, reduced = type(self), super().__reduce_ex__(protocol)
-        if ATTRIBUTE not in vars(cls) or isinstance(reduced, str):
+        if PATCH_ATTRIBUTE not in vars(cls) or isinstance(reduced, str):
             return reduced
-        patch = vars(cls)[ATTRIBUTE]
+        patch = vars(cls)[PATCH_ATTRIBUTE]
         recipe = tuple(patch.original if each is cls else each for each in (reduced[0], *reduced[1]))
         return _restore_patched, (recipe, *patch.variant[:-1]), *reduced[2:]
 
@@ -115,7 +115,11 @@ def _patched_class(cls: type, variant: Variant, methods: list[Method]) -> type:
             bases.append(type(f"Patched{owner.__name__}", (), {"__slots__": (), **replacements}))
         bases.append(owner)
     kept = {name: vars(cls)[name] for name in ("__doc__", "__annotations__", "__firstlineno__") if name in vars(cls)}
-    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, ATTRIBUTE: Patch(cls, variant, methods)}
+    names = {
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        PATCH_ATTRIBUTE: Patch(cls, variant, methods),
+    }
     _CLASSES[key] = patched = metaclass_for(cls)(cls.__name__, tuple(bases), kept | names)
     _LATEST.append(patched)
     return patched
@@ -153,7 +157,7 @@ def own_class(module: nn.Module) -> type:
 
 
 def patch_of(module: nn.Module) -> Patch | None:
-    return vars(_beneath_wrappers(type(module))).get(ATTRIBUTE)
+    return vars(_beneath_wrappers(type(module))).get(PATCH_ATTRIBUTE)
 
 
 def set_patch(module: nn.Module, variant: Variant | None, find: Find = replaced_methods) -> None:

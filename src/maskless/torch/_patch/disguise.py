@@ -6,7 +6,7 @@ import operator
 from typing import Any
 
 from maskless.torch._code.members import functions_in, names_in
-from maskless.torch._sites.naming import ATTRIBUTE, original_of
+from maskless.torch._sites.naming import PATCH_ATTRIBUTE, original_of
 
 # Torch itself gives modules classes with these prefixes, and counts on finding the module's own as the last base.
 _WRAPPER_PREFIXES = ("FSDP", "Parametrized", "Replicate", "DDP")
@@ -15,7 +15,9 @@ KEEPS_PATCH = "_maskless_wrapper"  # in the dictionary of a wrapper class that w
 
 def _home_of(cls: type, name: str) -> type:
     """Class state belongs to the original. A new method may wrap a replaced one, so it must stay in front of that."""
-    is_replaced = ATTRIBUTE in vars(cls) and any(name == method.name for method in vars(cls)[ATTRIBUTE].methods)
+    is_replaced = PATCH_ATTRIBUTE in vars(cls) and any(
+        name == method.name for method in vars(cls)[PATCH_ATTRIBUTE].methods
+    )
     return cls if is_replaced or name.startswith(("__", "_abc_")) else original_of(cls)
 
 
@@ -29,7 +31,7 @@ class _Disguised(type):
 
         So a wrapper is always made for the original. A patched module that is given it puts its patch back beneath.
         """
-        if is_wrapper_name(name, bases) and ATTRIBUTE in vars(bases[-1]) and KEEPS_PATCH not in members:
+        if is_wrapper_name(name, bases) and PATCH_ATTRIBUTE in vars(bases[-1]) and KEEPS_PATCH not in members:
             return type(name, (*bases[:-1], original_of(bases[-1])), members, **options)
         return super().__new__(metaclass, name, bases, members, **options)
 
@@ -42,14 +44,18 @@ class _Disguised(type):
         return vars(type)["__base__"].__get__(original_of(cls))
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if ATTRIBUTE not in vars(cls):
+        if PATCH_ATTRIBUTE not in vars(cls):
             return super().__call__(*args, **kwargs)
         module = original_of(cls)(*args, **kwargs)
         module.__class__ = cls
         return module
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        return isinstance(instance, original_of(cls)) if ATTRIBUTE in vars(cls) else super().__instancecheck__(instance)
+        return (
+            isinstance(instance, original_of(cls))
+            if PATCH_ATTRIBUTE in vars(cls)
+            else super().__instancecheck__(instance)
+        )
 
     def __setattr__(cls, name: str, value: Any) -> None:
         type.__setattr__(_home_of(cls, name), name, value)
@@ -77,7 +83,7 @@ class _AbstractEqual(_Equal, abc.ABCMeta):
 
 
 def _pickle_as_original(cls: type) -> Any:
-    return (operator.getitem, ((original_of(cls),), 0)) if ATTRIBUTE in vars(cls) else cls.__qualname__
+    return (operator.getitem, ((original_of(cls),), 0)) if PATCH_ATTRIBUTE in vars(cls) else cls.__qualname__
 
 
 for _metaclass in (_Disguised, _Equal, _AbstractDisguised, _AbstractEqual):

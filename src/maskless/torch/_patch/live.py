@@ -10,7 +10,7 @@ import torch
 from maskless.torch._code.bytecode import tests_identity
 from maskless.torch._code.source import encloses, enclosing
 from maskless.torch._internals import runs_while_tracing
-from maskless.torch._runtime import sites
+from maskless.torch._runtime import ambient
 
 
 class Replacements:
@@ -72,7 +72,7 @@ def live_method(
 
     replacements = Replacements(lambda: [resolve()], replace_method)
 
-    is_keying, run_in = sites.is_keying, sites.run_in  # `call` gets other globals
+    is_keying, run_in = ambient.chooser.is_keying, ambient.run_in  # `call` gets other globals
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         function = replacements.of(resolve()) if applies_to(self) else resolve()

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from maskless.torch._fusion import products
 from maskless.torch._fusion.parts import call_of
-from maskless.torch._operations.elementwise import DROPOUT
+from maskless.torch._operations.elementwise import PLAIN_DROPOUT
 from maskless.torch._patch.rebinding import rebind
-from maskless.torch._runtime.checks import usual_draw
+from maskless.torch._runtime.draws import usual_draw
 from maskless.torch._sites.catalogue import is_stock_forward
 from maskless.torch._stand_ins import drops
 
@@ -34,7 +34,7 @@ def replace_dropout(forward: Any) -> Any:
         is_usual = products.can_remember((input,)) and call_of(self) == "dropout" and not self.inplace
         if not (is_usual and drops(input, self.p, self.training)):
             return rebound(self, input)
-        return products.drop_and_remember(DROPOUT, input, usual_draw(float(self.p)), is_held=False)
+        return products.drop_and_remember(PLAIN_DROPOUT, input, usual_draw(float(self.p)), is_held=False)
 
     return stand_in if is_stock_forward(forward, "Dropout") else rebound
 

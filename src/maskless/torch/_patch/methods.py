@@ -11,7 +11,7 @@ from torch import nn
 
 from maskless.torch._code.members import methods_of, names_in, reached_from_forward
 from maskless.torch._code.source import edited
-from maskless.torch._fusion import chains, fusion
+from maskless.torch._fusion import chains, steps
 from maskless.torch._fusion.parts import DROPOUT, ENDS_IN_DROPOUT, SEQUENCE_TO_FUSE, Parts
 from maskless.torch._patch import drop_paths, lora
 from maskless.torch._patch.rebinding import HelperEdit, rebind
@@ -44,7 +44,7 @@ class _Fusing:
 
     def __call__(self, function: Any) -> Any:
         if is_stock_forward(function, "Sequential"):
-            return functools.wraps(function)(lambda self, input: fusion.run_sequence(self, input))
+            return functools.wraps(function)(lambda self, input: steps.run_sequence(self, input))
         return rebind(self.edit(function)[0], _FUSED)
 
     def edit(self, function: Any) -> tuple[Any, frozenset[str]]:
@@ -80,7 +80,7 @@ class Method(NamedTuple):
     kinds: frozenset[str]
     replace: Callable[[Any], Any]
     fused: frozenset[str] = frozenset()
-    opened: Callable[[Any], Any] | None = None  # makes the twin that `fusion.opened` looks for
+    opened: Callable[[Any], Any] | None = None  # makes the twin that `steps.opened` looks for
 
 
 Overlay = Callable[[type, list[Method]], list[Method]]  # from a class and the methods that `patch` would replace

@@ -22,7 +22,7 @@ from maskless.torch._functional import dropout_of_checked
 from maskless.torch._internals import UNTRACEABLE_CHECK
 from maskless.torch._patch import drop_paths, huggingface
 from maskless.torch._patch.live import live_function
-from maskless.torch._runtime import sites
+from maskless.torch._runtime import ambient
 from maskless.torch._sites.catalogue import DROP_PATH, MULTI_HEAD, is_stock_forward, torch_name
 from maskless.torch._sites.reach import is_registry, kind_of, may_stand_in, reach, replaceable_defaults, used_by
 
@@ -87,9 +87,9 @@ def _multi_head_attention(own: FunctionType) -> Callable[..., Any]:
 
     def dropout_of_weights(weights: Any, p: Any) -> Any:
         """The batch and the heads share an axis here, and ids need one of their own."""
-        if not sites.is_keying():
+        if not ambient.chooser.is_keying():
             return drop(weights, p=p)
-        return drop(weights.unflatten(0, (-1, sites.merged_heads())), p=p).flatten(0, 1)
+        return drop(weights.unflatten(0, (-1, ambient.running.now.heads)), p=p).flatten(0, 1)
 
     own.__globals__[_PREFIX + "dropout_of_weights"] = dropout_of_weights
     if UNTRACEABLE_CHECK in own.__globals__:
@@ -103,10 +103,10 @@ def _multi_head_attention(own: FunctionType) -> Callable[..., Any]:
         drops = _stand_ins.drops(given.get("query"), given.get("dropout_p"), given.get("training", True))
         unusual = [each for each in given.values() if type(each) not in _USUAL_TYPES]
         is_ours = drops and not any(_stand_ins.has_own_functions(each) for each in unusual)
-        if is_ours and sites.is_keying():
-            return sites.run_with_heads(given["num_heads"], copy, *args, **kwargs)
+        if is_ours and ambient.chooser.is_keying():
+            return ambient.run_with("heads", given["num_heads"], copy, *args, **kwargs)
         if drops and not is_ours:
-            sites.refuse("it gets a tensor subclass", "Give it plain tensors, or set the rate to 0")
+            ambient.chooser.refuse("it gets a tensor subclass", "Give it plain tensors, or set the rate to 0")
         return (copy if is_ours else own)(*args, **kwargs)
 
     return stand_in

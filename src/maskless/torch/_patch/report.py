@@ -12,11 +12,11 @@ from maskless.torch._internals import is_compiled_wrapper
 from maskless.torch._patch import huggingface
 from maskless.torch._patch.classes import Patch, own_class, patch_of, refusal
 from maskless.torch._patch.methods import LORA_DROPOUT, LORA_LINEAR, Find, Method, Variant, is_drop_path
-from maskless.torch._runtime.checks import device_obstacle, obstacle
+from maskless.torch._runtime.devices import device_obstacle, obstacle
 from maskless.torch._sites.catalogue import ATTENTION, DROP_PATH, DROPOUT, DROPOUT_MODULES, REGISTERED_ATTENTION
 from maskless.torch._sites.drop_paths import is_drop_path_forward
 from maskless.torch._sites.leftovers import held_by, left_in_class, left_in_module
-from maskless.torch._sites.naming import ATTRIBUTE
+from maskless.torch._sites.naming import PATCH_ATTRIBUTE
 from maskless.torch._sites.trials import Subject
 
 
@@ -47,7 +47,7 @@ PatchReport.__module__ = "maskless.torch"
 def runs_replacement(module: nn.Module, method: Method) -> bool:
     """An attribute of the module, or of a wrapper's class, hides the method unless it hands on to that."""
     name, order = method.name, type(module).__mro__
-    patched = next(each for each in order if ATTRIBUTE in vars(each))
+    patched = next(each for each in order if PATCH_ATTRIBUTE in vars(each))
     held = list(held_by(vars(module).get(name, getattr(type(module), name))))
     if isinstance(held[0], functools.partial) and "_old_forward" in vars(module):  # accelerate's hooks
         held = list(held_by(vars(module)["_old_forward"]))

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from maskless._core.mask import Draw, Key, host_key, signed
+from maskless._core.mask import Key, host_key, signed
 from maskless._front.rng import TORCH_WORD_LIMIT, key_from
-from maskless._front.samples import check_id_array, checked_ids, key_table, sample_where
-from maskless.torch._internals import is_real
+from maskless._front.samples import key_table
 
 Rng = int | Key | Tensor | torch.Generator | np.random.Generator | None
 Samples = Sequence[int] | np.ndarray | Tensor
@@ -35,7 +34,10 @@ class BySample(NamedTuple):
     ids: Any  # a checked array, or a tensor whose values cannot be read yet
 
 
-class _PerThread(threading.local):
+KeySource = Rng | Chosen | BySample
+
+
+class _KeyBuffer(threading.local):
     @functools.cached_property
     def key(self) -> tuple[Callable[[int], Any], Any]:
         """A way to fill two words with the numbers that `randint` would give, in half its time, and to read them."""
@@ -45,7 +47,7 @@ class _PerThread(threading.local):
         return tensor.random_, functools.partial(struct.Struct("2q").unpack, memoryview(words))
 
 
-_OWN = _PerThread()
+_OWN = _KeyBuffer()
 
 
 def tensors_in(rng: Any) -> tuple[Tensor, ...]:
@@ -56,19 +58,6 @@ def tensors_in(rng: Any) -> tuple[Tensor, ...]:
 
 def in_backward() -> bool:
     return bool(ModuleTracker().is_bw)
-
-
-def by_sample(shape: Sequence[int], draw: Draw, rng: Any, samples: Any, inner_axes: int = 0) -> tuple[Draw, Any]:
-    """Check the ids. Nothing is drawn yet."""
-    ids: Any
-    if hasattr(samples, "full_tensor"):
-        samples = samples.full_tensor()
-    if torch.compiler.is_dynamo_compiling() or (isinstance(samples, Tensor) and not is_real((samples,))):
-        check_id_array(ids := torch.as_tensor(samples))
-    else:
-        ids = checked_ids(samples)
-    where = sample_where(shape, draw.where, ids.shape[0], 0, inner_axes)
-    return Draw(None, draw.p, draw.scale, where), BySample(rng, ids)
 
 
 def key_tensor(key: Any, device: torch.device) -> Tensor | None:

@@ -8,7 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from maskless._core.layout import tuple_getter
 from maskless._core.mask import Draw
+from maskless._ops.checks import check_shapes
+from maskless.torch._runtime.checks import check_operand, check_tensor
 from maskless.torch._runtime.launch import Run
 
 Drop = Callable[..., Tensor]
@@ -32,36 +35,23 @@ def plus(tensor: Tensor, other: Tensor | None) -> Tensor:
     return tensor if other is None else tensor + other
 
 
-def picker(places: Sequence[int]) -> Callable[[Tensors], tuple[Any, ...]]:
-    """`operator.itemgetter`, but it always gives a tuple."""
-    if len(places) > 1:
-        return operator.itemgetter(*places)
-    return (lambda tensors: (tensors[places[0]],)) if places else (lambda tensors: ())
-
-
 @dataclass
 class Operation:
     """A subclass's fields are its options, which become its operators' arguments."""
 
     name: ClassVar[str]
     inputs: ClassVar[tuple[str, ...]]
-    saved: ClassVar[tuple[str, ...]] = ()  # the inputs and outputs that backward needs
+    signature: ClassVar[type | None] = None  # whose roles give the inputs' shapes, if nobody has checked them
+    saved: ClassVar[tuple[str, ...]] = ()  # the inputs and outputs that backward may need
     outputs: ClassVar[tuple[str, ...]] = ("out",)  # one or two
     passes_gradient_to: ClassVar[str] = ""  # an input whose gradient is the output's own
     inner_axes: ClassVar[int] = 0  # the last ones, along which the key cannot change. With any, rows must be whole
     parameters: ClassVar[tuple[str, ...]] = ()  # the inputs that are the same along all leading axes
 
     passed_place: ClassVar[int | None]
-    to_save: ClassVar[Any]  # picks the saved tensors from the inputs, followed by the outputs
 
     def __init_subclass__(cls) -> None:
         cls.passed_place = cls.inputs.index(cls.passes_gradient_to) if cls.passes_gradient_to else None
-        cls.to_save = staticmethod(picker([(cls.inputs + cls.outputs).index(name) for name in cls.saved]))
-
-    @classmethod
-    def tensor_schema(cls, backward: bool) -> str:
-        names = (*cls.saved, *(f"d_{output}" for output in cls.outputs)) if backward else cls.inputs
-        return ", ".join(f"Tensor? {each}" for each in (*names, "rng"))
 
     def options(self) -> list[Any]:
         names: Sequence[str] = self.__match_args__
@@ -69,6 +59,21 @@ class Operation:
 
     def check(self, inputs: Tensors) -> None:
         """Raise if the inputs do not go together. This may look only at their types and layouts."""
+        if self.signature is not None:
+            check_tensor(self.inputs[0], inputs[0])
+            given = {name: each for name, each in zip(self.inputs, inputs, strict=True) if each is not None}
+            for name, each in given.items():
+                check_operand(name, each, inputs[0])
+            check_shapes(self.signature, given, tuple(inputs[0].shape), {})
+
+    def spared(self, needed: Wanted) -> tuple[str, ...]:
+        """Name those of `saved` that backward can do without, when only these inputs need gradients."""
+        return ()
+
+    def saver(self, needed: Wanted) -> Callable[[Tensors], tuple[Tensor | None, ...]]:
+        """Make the function that picks what to save from the inputs, followed by the outputs and a None."""
+        names, spared = (*self.inputs, *self.outputs), self.spared(needed)
+        return tuple_getter(operator.itemgetter, [-1 if each in spared else names.index(each) for each in self.saved])
 
     def forward(self, run: Run, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         raise NotImplementedError
@@ -81,8 +86,8 @@ class Operation:
         """The same from standard operations, with `drop(t)` for dropout. Higher derivatives come from this."""
         raise NotImplementedError
 
-    def stand_ins(self, saved: Tensors, grads: Tensors, wanted: Wanted) -> Tensors:
-        """Inputs at which `composed` has the derivatives that it has at the real ones."""
+    def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
+        """Give inputs at which `composed` has the derivatives that it has at the real ones."""
         return saved
 
     def dropped_shape(self, inputs: Tensors) -> Sequence[int]:

@@ -9,32 +9,17 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from maskless._core.mask import Activation
 from maskless.torch._internals import OLD_VMAP_KEY, TRANSFORM_KEY, below_autograd, in_forward_mode, is_real
-from maskless.torch._runtime.composed import (
-    LIBRARY,
-    composed_backward,
-    composed_forward,
-    flatten_draw,
-    unflatten_draw,
-    vjp,
-)
+from maskless.torch._runtime.composed import composed_backward, composed_forward, vjp
 from maskless.torch._runtime.launch import Run, launch, only_allocate
 from maskless.torch._runtime.mapped import entry_shape, mapped_key, mapped_where, with_leading_axis
+from maskless.torch._runtime.masks import flatten_draw, unflatten_draw
 from maskless.torch._runtime.operation import Operation, Tensors
 from maskless.torch._runtime.routes import Route
-from maskless.torch._runtime.tools import OVERLOAD, operator_named
-from maskless.torch._runtime.traced import WANTED
+from maskless.torch._runtime.schemas import ARGUMENTS, LIBRARY, OVERLOAD
+from maskless.torch._runtime.traced import WANTED, operator_named
 
-_DRAW = ("float p", "float kept_scale", "int[] shared_axes", "SymInt[] whole", "SymInt[] start")
-_SCHEMA_TYPES: dict[Any, str] = {
-    float: "float",
-    float | None: "float?",
-    bool: "bool",
-    bool | None: "bool?",
-    Activation: "str",
-    torch.dtype | None: "ScalarType?",
-}
+_DRAW = ("p", "kept_scale", "shared_axes", "whole", "start")
 
 
 class _Direction:
@@ -74,8 +59,9 @@ class Registered(Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Tensors, output: Tensors) -> None:
         direction, *tensors, key = inputs
-        ctx.direction, ctx.dtypes = direction, [None if tensor is None else tensor.dtype for tensor in tensors]
-        saved = tensors if direction.backward else direction.operation.to_save((*tensors, *output))
+        needs = zip(tensors, ctx.needs_input_grad[1:], strict=False)
+        ctx.direction, ctx.needed = direction, [tensor.dtype if need else None for tensor, need in needs]
+        saved = tensors if direction.backward else direction.operation.saver(ctx.needed)((*tensors, *output, None))
         # A checkpoint may run this route once and the plain one the other time, so both save the same tensors.
         ctx.own_key = (key,) if is_real((key,)) else ()
         ctx.save_for_backward(*saved, *(() if ctx.own_key else (key,)))
@@ -86,12 +72,8 @@ class Registered(Function):
         direction, tensors, needs = ctx.direction, (*ctx.saved_tensors, *ctx.own_key), ctx.needs_input_grad[1:]
         if direction.backward:
             return None, *vjp(functools.partial(direction.compute, None), tensors, needs, grads)
-        needed = tuple(dtype if need else None for dtype, need in zip(ctx.dtypes, needs[:-1], strict=True))
-        return (
-            None,
-            *Route(direction.operation, direction.draw, needed).gradients((*tensors[:-1], *grads), tensors[-1]),
-            None,
-        )
+        route = Route(direction.operation, direction.draw, ctx.needed, is_kept=False)
+        return None, *route.gradients((*tensors[:-1], *grads), tensors[-1]), None
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, direction: _Direction, *tensors: Any) -> tuple[Any, Any]:
@@ -137,12 +119,12 @@ def _define(kind: type[Operation], backward: bool) -> None:
         return list(Registered.apply(direction, *tensors))
 
     name = f"{_name(kind, backward)}.{OVERLOAD}"
-    options = []
-    for field in dataclasses.fields(kind):
-        default = "=None" if field.default is None and not backward else ""  # programs exported without it still load
-        options.append(f"{_SCHEMA_TYPES[field.type]} {field.name}{default}")
-    parameters = [kind.tensor_schema(backward), *_DRAW, *options, *(["int[] wanted"] if backward else [])]
-    LIBRARY.define(f"{name}({', '.join(parameters)}) -> Tensor[]")
+    tensors = (*kind.saved, *(f"d_{output}" for output in kind.outputs)) if backward else kind.inputs
+    arguments = [*tensors, "rng", *_DRAW, *(each.name for each in dataclasses.fields(kind)), *["wanted"] * backward]
+    if ARGUMENTS.get(name) != arguments:
+        raise TypeError(
+            f"{kind.__name__} must have the arguments of its schema, {ARGUMENTS.get(name)}, got {arguments}"
+        )
     LIBRARY.impl(name, functools.partial(kernel, launch), "CompositeExplicitAutograd")
     torch.library.register_fake(f"maskless::{name}", functools.partial(kernel, only_allocate), lib=LIBRARY)
     for key in ("Autograd", TRANSFORM_KEY):

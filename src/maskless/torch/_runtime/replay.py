@@ -3,15 +3,18 @@
 Building a call and looking up its plan takes longer than a small kernel runs.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
+from maskless._core.layout import tuple_getter
 from maskless._core.mask import Draw
 from maskless._ops import plan
-from maskless._ops.checks import refuse_freed
+from maskless._ops.checks import checked_address
+from maskless._ops.problem import Launch
 from maskless._ops.signature import New
 from maskless.torch._runtime.launch import HOST, Run, allocator_of, launch
-from maskless.torch._runtime.operation import Tensors, picker
+from maskless.torch._runtime.operation import Tensors
 
 Perform = Callable[[Run, Draw, Tensors], Tensors]  # an operation's forward or backward
 Repeat = Callable[[Tensors, Any], Tensors]  # the same, as a function of the tensors and the key
@@ -34,10 +37,10 @@ def perform_and_record(perform: Perform, draw: Draw, tensors: Tensors) -> tuple[
 
 
 def _recording(
-    launched: plan.Launched, operands: Tensors, is_new: list[bool], tensors: Tensors, results: Tensors
+    launched: tuple[plan.Plan, Launch], operands: Tensors, is_new: list[bool], tensors: Tensors, results: Tensors
 ) -> Repeat | None:
     """None unless the launch read these tensors, and its new outputs are the results."""
-    known, start = launched
+    known, run_kernel = launched
     count = is_new.count(False)
     sources = {id(tensor): place for place, tensor in enumerate(tensors)}
     places = {id(each): place for place, each in enumerate([*operands, None]) if place >= count}
@@ -46,25 +49,22 @@ def _recording(
     if any(id(each) not in places for each in results):
         return None
     inputs = [
-        (sources[id(each)], each.itemsize, extent, label)
+        (sources[id(each)], extent, label)
         for each, extent, label in zip(operands[:count], known.extents, known.labels, strict=False)
     ]
     allocators = [allocator_of(each, operands[0]) for each in operands[count:]]
-    pick = picker([places[id(each)] for each in results])
+    pick = tuple_getter(operator.itemgetter, [places[id(each)] for each in results])
 
     def repeat(tensors: Tensors, key: Any) -> Tensors:
         arrays, addresses = [], []
-        for source, itemsize, extent, label in inputs:
-            tensor = tensors[source]
-            if tensor.storage_offset() * itemsize + extent > tensor.untyped_storage().nbytes() and extent:
-                refuse_freed(label, tensor, extent)
-            arrays.append(tensor)
-            addresses.append(tensor.data_ptr())
+        for source, extent, label in inputs:
+            arrays.append(tensors[source])
+            addresses.append(checked_address(label, tensors[source], extent))
         for allocate in allocators:
             tensor = allocate(arrays[0])
             arrays.append(tensor)
             addresses.append(tensor.data_ptr())
-        start(arrays, addresses, key)
+        run_kernel(arrays, addresses, key)
         arrays.append(None)
         return pick(arrays)
 

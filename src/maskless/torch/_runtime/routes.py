@@ -1,5 +1,6 @@
 """The eager way down: straight to the kernels, by what was learnt from the first call with these layouts."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -7,24 +8,24 @@ from torch import Tensor
 from torch.autograd import Function
 
 from maskless._core.mask import Draw
+from maskless._ops.plan import remember
 from maskless.torch._internals import direct_apply, is_plain, is_profiling, plain_layouts
-from maskless.torch._runtime.checks import remember
-from maskless.torch._runtime.launch import Run
+from maskless.torch._runtime.launch import Run, launch
 from maskless.torch._runtime.operation import Operation, Tensors, Wanted
 from maskless.torch._runtime.replay import Repeat, perform_and_record
-from maskless.torch._runtime.tools import profiled
 from maskless.torch._runtime.traced import traced_gradients
 
 
 class Route:
     """An operation and a draw, for inputs of one layout. Only the key and the addresses change between calls."""
 
-    __slots__ = ("backwards", "draw", "forward", "is_recorded", "needed", "operation", "passed", "saves")
+    __slots__ = ("backwards", "draw", "forward", "is_kept", "is_recorded", "needed", "operation", "passed", "saver")
 
-    def __init__(self, operation: Operation, draw: Draw, needed: Wanted) -> None:
-        """`needed` has the dtype of each input that needs a gradient."""
+    def __init__(self, operation: Operation, draw: Draw, needed: Wanted, is_kept: bool = True) -> None:
+        """`needed` has the dtype of each input that needs a gradient. A route that is not kept records nothing."""
         self.operation, self.draw, self.needed = operation, draw, needed
-        self.is_recorded, self.saves = any(needed), bool(operation.saved)
+        self.is_recorded, self.is_kept = any(needed), is_kept
+        self.saver = operation.saver(needed) if operation.saved else None
         passed = operation.passed_place
         self.passed = passed if passed is not None and needed[passed] else None
         self.forward: Repeat = self._first_forward
@@ -58,17 +59,14 @@ class Route:
             found = operation.backward(run, draw, wanted, tensors[:count], tensors[count:])
             return [gradient if dtype else None for gradient, dtype in zip(found, wanted, strict=True)]
 
-        found, repeat = profiled(f"{operation.name}_backward", perform_and_record, perform, draw, tensors)
+        with (
+            torch.profiler.record_function(f"maskless::{operation.name}_backward") if is_profiling() else nullcontext()
+        ):
+            if not self.is_kept:
+                return perform(launch, draw, tensors)
+            found, repeat = perform_and_record(perform, draw, tensors)
         remember(self.backwards, layouts, repeat)
         return found
-
-
-ROUTES: dict[Any, Route] = {}
-
-
-def new_route(identity: Any, operation: Operation, draw: Draw, inputs: Tensors) -> Route:
-    needed = [each.dtype if each is not None and each.requires_grad else None for each in inputs]
-    return remember(ROUTES, identity, Route(operation, draw, needed))
 
 
 class Fused(Function):
@@ -78,8 +76,8 @@ class Fused(Function):
     def forward(ctx: Any, call: tuple[Route, Any], *inputs: Any) -> Tensors:
         route, key = ctx.call = call
         outputs = route.forward(inputs, key)
-        if route.saves:
-            ctx.save_for_backward(*route.operation.to_save((*inputs, *outputs)))
+        if route.saver:
+            ctx.save_for_backward(*route.saver((*inputs, *outputs, None)))
             if len(outputs) > 1:
                 ctx.set_materialize_grads(False)
         return outputs
@@ -87,7 +85,7 @@ class Fused(Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         route, key = ctx.call
-        return None, *route.gradients(ctx.saved_tensors + grads if route.saves else grads, key)
+        return None, *route.gradients(ctx.saved_tensors + grads if route.saver else grads, key)
 
 
 apply_fused = direct_apply(Fused)

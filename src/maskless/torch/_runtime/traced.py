@@ -4,24 +4,49 @@ The operators are pure: the key is drawn outside and passed as a tensor, since a
 each drew their own.
 """
 
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from maskless._core.mask import Draw
-from maskless.torch._internals import in_forward_mode
-from maskless.torch._runtime.composed import composed_forward, flatten_draw
-from maskless.torch._runtime.keys import key_tensor
+from maskless.torch._internals import in_forward_mode, runs_while_tracing
+from maskless.torch._runtime import flops
+from maskless.torch._runtime.composed import composed_forward
+from maskless.torch._runtime.keys import KeySource, draw_key, key_tensor
+from maskless.torch._runtime.masks import flatten_draw
 from maskless.torch._runtime.operation import Operation, Tensors, Wanted
-from maskless.torch._runtime.tools import operator_named
+from maskless.torch._runtime.schemas import OVERLOAD
+from maskless.torch._warnings import MasklessWarning
 
 # How an operator's `wanted` argument spells dtypes. Exported programs store these numbers.
 WANTED = (None, torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
-def apply_traced(operation: Operation, draw: Draw, inputs: Tensors) -> Tensors:
-    if draw.key is None:
+def operator_named(name: str) -> Callable[..., list[torch.Tensor]]:
+    if not torch.compiler.is_dynamo_compiling():
+        flops.tell_counters(name)
+    return getattr(getattr(torch.ops.maskless, name), OVERLOAD)
+
+
+@runs_while_tracing
+def _warn_of_export() -> None:
+    warnings.warn(
+        "this program is exported with maskless's dropout on. Tools that turn dropout off in an exported graph, such "
+        "as torchao's move_exported_model_to_eval, do not know our operators, so it will go on dropping. For those, "
+        "call unpatch(model) before the export, and use torch's dropout modules",
+        MasklessWarning,
+        stacklevel=1,
+    )
+
+
+def apply_traced(operation: Operation, draw: Draw, inputs: Tensors, rng: KeySource) -> Tensors:
+    if not draw.p:
         return composed_forward(operation, draw, inputs)
+    if rng is None and torch.compiler.is_exporting():
+        _warn_of_export()
+    draw = Draw(draw_key(rng, inputs[0], False), draw.p, draw.scale, draw.where)
     key, *settings = _flatten(operation, draw, inputs[0].device)
     if in_forward_mode():
         return composed_forward(operation, draw._replace(key=key), inputs)

@@ -18,7 +18,7 @@ from maskless.torch._patch.report import runs_replacement
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._sampling import modes, notices
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline, is_called_dropout, outlines_in
-from maskless.torch._sampling.switches import Overlay, has_other_use, switches_in
+from maskless.torch._sampling.switches import SamplingOverlay, has_other_use, switches_in
 from maskless.torch._sites.catalogue import DROP_PATH, DROPOUT_MODULES
 from maskless.torch._sites.leftovers import (
     callables_in,
@@ -75,7 +75,7 @@ def _doubts_in_attributes(module: nn.Module, cls: type) -> Iterator[str]:
 def _change_for(name: str, module: nn.Module, outline: Outline) -> _Change:
     cls, patch = outline.cls, patch_of(module)
     own = patch.variant if patch else Variant(DROP_PATH if is_drop_path(module, cls) else "")
-    observed = own._replace(overlay=Overlay(None))
+    observed = own._replace(overlay=SamplingOverlay(None))
     if outline.is_dropout:
         return _Change(observed, True)
     if isinstance(module, _TORCHS):
@@ -93,7 +93,7 @@ def _change_for(name: str, module: nn.Module, outline: Outline) -> _Change:
             raise ValueError(f"monte_carlo cannot turn on only the dropout in {label(name, module)}: {unreadable}")
     doubts = (*switches.doubts, *_doubts_in_attributes(module, cls))
     if needs_class:
-        return _Change(Variant(overlay=Overlay(outline)), False, doubts, bool(switches.edited))
+        return _Change(Variant(overlay=SamplingOverlay(outline)), False, doubts, bool(switches.edited))
     return _Change(observed if not name or _is_hand_made(module, outline) else None, False, doubts)
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from maskless.torch._internals import runs_while_tracing, with_side_effects
-from maskless.torch._runtime import generators, passes
+from maskless.torch._keyed import generators, passes
 from maskless.torch._warnings import label, warn_once
 
 _NOTHING_DROPPED = (

@@ -28,7 +28,7 @@ from maskless.torch._sites.catalogue import (
 from maskless.torch._sites.leftovers import class_drops, code_behind, scripted_dropout_in
 from maskless.torch._sites.reach import calls_our_dropout, kind_of, reach
 
-ATTENTION, RATE_PLACE = "scaled_dot_product_attention", 4
+SDPA, RATE_PLACE = "scaled_dot_product_attention", 4
 CONVERSIONS = {"float", "int", "bool", "round", "abs", "min", "max", "len", "range", "dict", "SimpleNamespace"}
 CONVERSIONS |= {"getattr", "hasattr", "isinstance", "get"}
 _DECIDING = {"floor", "round", "bool", "lt", "le", "gt", "ge", "argsort", "sort", "topk"}
@@ -60,7 +60,7 @@ def targets_of(statement: ast.AST) -> list[ast.expr]:
 
 def rate_arguments(call: ast.Call) -> list[ast.AST]:
     """Those by which a call that does more than drop is told its rate."""
-    placed = call.args[RATE_PLACE : RATE_PLACE + 1] if last_name(call) == ATTENTION else []
+    placed = call.args[RATE_PLACE : RATE_PLACE + 1] if last_name(call) == SDPA else []
     return [*placed, *(each for each in call.keywords if DROPOUT_NAME.search(each.arg or ""))]
 
 

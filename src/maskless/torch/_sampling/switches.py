@@ -20,7 +20,7 @@ from maskless.torch._patch.rebinding import HelperEdit, rebind
 from maskless.torch._sampling import notices
 from maskless.torch._sampling.influence import Verdict, verdict_on
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline
-from maskless.torch._sampling.scope import ATTENTION, Scope, is_pure, members_of, own_name_in, scope_of
+from maskless.torch._sampling.scope import SDPA, Scope, is_pure, members_of, own_name_in, scope_of
 from maskless.torch._sites.catalogue import DROPOUT, ONE_NUMBER
 from maskless.torch._sites.leftovers import own_draws
 from maskless.torch._sites.reach import functions_reached, reach
@@ -137,7 +137,7 @@ def switches_in(outline: Outline) -> Switches:
         if scope is None:
             reason = f"the source of {function.__qualname__} is not available"
             names = names_in(function) if _reads_training(function) else frozenset()
-            if any(DROPOUT_NAME.search(each) or each == ATTENTION for each in names):
+            if any(DROPOUT_NAME.search(each) or each == SDPA for each in names):
                 certain.append(reason)
             elif names and (outline.may_drop or own_draws(function) - {ONE_NUMBER}):
                 doubts.append(reason)
@@ -186,7 +186,7 @@ class _Replacement:
 
 
 @dataclass(frozen=True)
-class Overlay:
+class SamplingOverlay:
     """The change to a module's methods inside `monte_carlo`. Without an outline, they are only observed."""
 
     outline: Outline | None

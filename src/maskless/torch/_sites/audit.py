@@ -43,7 +43,7 @@ class Audit:
 Audit.__module__ = AuditSite.__module__ = "maskless.torch"
 
 
-class _Calls(TorchFunctionMode):
+class _RunningFunction(TorchFunctionMode):
     """Knows which of torch's dropout functions is running."""
 
     kind = ""
@@ -58,7 +58,7 @@ class _Calls(TorchFunctionMode):
 
 
 class _Draws(Watcher):
-    def __init__(self, model: nn.Module, calls: _Calls) -> None:
+    def __init__(self, model: nn.Module, calls: _RunningFunction) -> None:
         super().__init__()
         self.names = {id(module): name for name, module in model.named_modules()}
         self.calls, self.thread, self.running = calls, threading.get_ident(), [""]
@@ -89,7 +89,7 @@ def audit(model: nn.Module, step: Callable[[], Any]) -> Audit:
     check_model(model)
     if not callable(step):
         raise TypeError(f"step must be a function of no arguments, got {type(step).__name__}")
-    calls = _Calls()
+    calls = _RunningFunction()
     draws = _Draws(model, calls)
     with contextlib.ExitStack() as stack:
         stack.enter_context(register_module_forward_pre_hook(draws.enter))

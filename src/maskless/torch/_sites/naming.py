@@ -4,7 +4,7 @@ from torch import nn
 
 from maskless.torch._internals import WRAPPED_CHILDREN
 
-ATTRIBUTE = "_maskless_patch"  # in the dictionary of each patched class
+PATCH_ATTRIBUTE = "_maskless_patch"  # in the dictionary of each patched class
 Modules = dict[int, tuple[str, nn.Module]]  # by id, each with its name
 
 
@@ -25,4 +25,4 @@ def named_modules(model: nn.Module) -> Modules:
 
 
 def original_of(cls: type) -> type:
-    return vars(cls)[ATTRIBUTE].original if ATTRIBUTE in vars(cls) else cls
+    return vars(cls)[PATCH_ATTRIBUTE].original if PATCH_ATTRIBUTE in vars(cls) else cls

@@ -19,7 +19,7 @@ from maskless.torch._sites.drop_paths import is_drop_path_function
 _OUR_FOLDER = str(Path(__file__).parents[1])
 
 
-class _Place(NamedTuple):
+class _TorchsName(NamedTuple):
     """A name such as `F.dropout`, which counts as torch's function even while someone has put a wrapper there."""
 
     kind: str
@@ -33,7 +33,7 @@ def is_registry(value: Any) -> bool:
 
 def kind_of(function: Any) -> str:
     """What a function that has a stand-in drops; empty for anything else."""
-    if isinstance(function, _Place):
+    if isinstance(function, _TorchsName):
         return function.kind
     is_drop_path = isinstance(function, FunctionType) and is_drop_path_function(function)
     return DROP_PATH if is_drop_path else kind_by_name(torch_name(function))
@@ -44,7 +44,7 @@ def target_of(function: FunctionType, reference: Reference) -> Any:
     if is_registry(owner):
         return owner if name == "get_interface" else None
     if (owner is F or owner is torch) and kind_by_name(name) and name in vars(owner):
-        return _Place(kind_by_name(name))
+        return _TorchsName(kind_by_name(name))
     is_function_class = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
     return None if is_function_class else resolve(function, reference)
 

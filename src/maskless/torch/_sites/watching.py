@@ -7,7 +7,7 @@ import torch
 from maskless._front.rng import TORCH_WORD_LIMIT
 from maskless.torch._install import is_installed
 from maskless.torch._internals import DispatchMode, arguments_by_name, is_real
-from maskless.torch._runtime.checks import obstacle
+from maskless.torch._runtime.devices import obstacle
 from maskless.torch._runtime.keys import in_backward
 
 # By the name of the function that the model calls, since below it torch has only `bernoulli_`.

@@ -16,16 +16,17 @@ from maskless.torch import _stand_ins
 from maskless.torch._fusion import products
 from maskless.torch._fusion.parts import activation_of, as_in_first_run, call_of, name_of
 from maskless.torch._internals import PLAIN_TYPES, is_saved_by_its_producer
-from maskless.torch._operations.elementwise import DROPOUT, BiasActDropout, BiasDropoutAdd
+from maskless.torch._operations.elementwise import PLAIN_DROPOUT, BiasActDropout, BiasDropoutAdd
 from maskless.torch._operations.linear import DROPOUT_LINEAR
 from maskless.torch._operations.norm import DropoutAddNorm
-from maskless.torch._runtime import sites
-from maskless.torch._runtime.checks import autocast_widens, obstacle, usual_draw
+from maskless.torch._runtime import ambient
+from maskless.torch._runtime.autocast import autocast, autocast_widens
+from maskless.torch._runtime.devices import obstacle
 from maskless.torch._runtime.dispatch import dispatch
+from maskless.torch._runtime.draws import usual_draw
 from maskless.torch._runtime.operation import Operation
 from maskless.torch._sites.catalogue import torch_name
 from maskless.torch._snapshots import snapshot
-from maskless.torch._transformer import autocast
 
 OPENED = "_maskless_opened_"  # before a method's name: that method, and its twin which puts off its last dropout
 TORCHS = (F.dropout if torch_name(F.dropout) == "dropout" else None,)  # in a tuple, where `rebind` does not look
@@ -98,8 +99,8 @@ def _rate(step: Any) -> float:
 
 def _in_place_of(dropped: Step, function: Callable[..., Any], *args: Any) -> Any:
     """Call what draws the mask of this step of dropout, whose module is not called."""
-    is_module = dropped.function is not dropout
-    return sites.run_in(dropped.function, function, *args) if is_module and sites.is_keying() else function(*args)
+    is_keyed = dropped.function is not dropout and ambient.chooser.is_keying()
+    return ambient.run_in(dropped.function, function, *args) if is_keyed else function(*args)
 
 
 def _launch(dropped: Step, p: float, operation: Operation, *inputs: Any) -> Tensor:
@@ -188,7 +189,7 @@ def finish_activation(step: Any, is_factor: bool = False) -> Any:
         x = Step(x.function, (before,), x.kwargs)
     x = _run(x)
     if is_factor and _suit_kernels(x) and _is_worth_remembering(x) and is_saved_by_its_producer(x):
-        return _in_place_of(step, products.drop_and_remember, DROPOUT, x, usual_draw(p))
+        return _in_place_of(step, products.drop_and_remember, PLAIN_DROPOUT, x, usual_draw(p))
     return step.function(x, *step.args[1:], **step.kwargs)
 
 

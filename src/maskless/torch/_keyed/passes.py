@@ -27,7 +27,7 @@ from maskless.torch._internals import (
     set_reported_seed,
     without_dispatch_modes,
 )
-from maskless.torch._runtime import generators
+from maskless.torch._keyed import generators
 
 MOST_PASSES = 1024
 UNBATCHED, NO_SAMPLES = -1, -2  # in place of a batch axis
@@ -60,7 +60,7 @@ class Request(NamedTuple):
 
 
 @dataclass(eq=False)
-class Block:
+class KeyedBlock:
     """What one `with keyed` was given."""
 
     key: tuple[int, int]
@@ -86,12 +86,12 @@ class _Thread:
     last_stamped: "tuple[_Pass, int] | None" = None  # the pass that it recomputed last, and `_plain_calls` then
 
 
-class _PerThread(threading.local):
+class _OwnThread(threading.local):
     def __init__(self) -> None:
         self.thread = _Thread()
 
 
-_OWN = _PerThread()
+_OWN = _OwnThread()
 
 
 @dataclass(eq=False)
@@ -104,7 +104,7 @@ class _Pass:
     thread: _Thread = field(default_factory=lambda: _OWN.thread)
     nodes: range = range(0)  # the numbers of the autograd nodes that it made, while they can be no other thread's
     sites: list[Site] = field(default_factory=list)
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[KeyedBlock] = field(default_factory=list)
     has_stamps: bool = False
     stamps: dict[int, int] = field(default_factory=dict)  # the place that has each
     was_seeded: bool = False
@@ -149,7 +149,7 @@ def is_undisturbed() -> bool:
 
 
 @contextlib.contextmanager
-def opened(block: Block) -> Iterator[None]:
+def opened(block: KeyedBlock) -> Iterator[None]:
     live, in_backward = _live_pass(), running_node_number() is not None
     if live is None and in_backward and (_cursor() is not None or _is_at_stamp()):
         yield  # a checkpoint repeats this block, whose draws the outer one has recorded
@@ -237,7 +237,7 @@ def __getattr__(name: str) -> bool:
     raise AttributeError(name)
 
 
-def blocks_of(module: int) -> list[Block]:
+def blocks_of(module: int) -> list[KeyedBlock]:
     """The open blocks whose model holds this module, from the innermost."""
     live = _live_pass()
     return [] if live is None else [each for each in reversed(live.blocks) if module in each.modules]
@@ -304,7 +304,7 @@ def name_of(module: int, device: torch.device) -> str | None:
     return site.name if site and site.key and module in (site.module, NO_MODULE) else None
 
 
-def label(name: str) -> str:
+def site_label(name: str) -> str:
     return f"the dropout in {name or 'the model itself'}"
 
 
@@ -317,7 +317,7 @@ def next_site(request: Request) -> Site:
         return _recomputed_site(request)
     if live is not None and live.thread is not _OWN.thread:
         if block is not None:
-            name = label(block.modules[module][0])
+            name = site_label(block.modules[module][0])
             raise RuntimeError(f"{name} runs on another thread than the one that entered keyed")
         return unkeyed
     if live is not None and module == NO_MODULE:
@@ -361,7 +361,7 @@ def _recomputed_site(request: Request) -> Site:
     if earlier is None and name is None:
         return unkeyed
     raise RuntimeError(
-        f"{label(unkeyed.name if name is None else name)} is being recomputed, and cannot tell which mask it had in "
-        "its keyed pass. The checkpoint must restore torch's generator (preserve_rng_state=True) and run the same "
+        f"{site_label(unkeyed.name if name is None else name)} is being recomputed, and cannot tell which mask it had "
+        "in its keyed pass. The checkpoint must restore torch's generator (preserve_rng_state=True) and run the same "
         "code again, and the generator must not be seeded or restored inside keyed"
     )

@@ -1,15 +1,13 @@
-"""What FLOP counters, the profiler and graph tracers see of our operations."""
+"""What our operators cost, for FLOP counters."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from maskless.torch._internals import flop_registries, is_profiling
-
-OVERLOAD = "typed"  # the default overloads have the schemas of format 1
+from maskless.torch._internals import flop_registries
 
 
 def _score_flops(query: Tensor, key: Tensor) -> int:
@@ -46,27 +44,7 @@ _FLOPS: dict[str, Callable[..., int]] = {
 }
 
 
-def operator_named(name: str) -> Any:
-    """One of our registered operators. An active FLOP counter is first told what it costs."""
-    operator = getattr(torch.ops.maskless, name)
-    if not torch.compiler.is_dynamo_compiling() and name in _FLOPS:
-        for registry in flop_registries():
-            registry.setdefault(operator, _FLOPS[name])
-    return getattr(operator, OVERLOAD)
-
-
-def profiled(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """A plain call passes no dispatcher, so it names itself as its operator would."""
-    if not is_profiling():
-        return function(*arguments)
-    with torch.profiler.record_function(f"maskless::{name}"):
-        return function(*arguments)
-
-
-def is_traced_child(module: nn.Module, x: Any) -> bool:
-    return isinstance(x, torch.fx.Proxy) and getattr(x.tracer, "root", module) is not module
-
-
-def as_leaf(module: nn.Module, x: Any) -> Any:
-    """`torch.fx` keeps torch's modules whole, so that `eval()` still works on the result. This asks the same."""
-    return x.tracer.create_proxy("call_module", x.tracer.path_of_module(module), (x,), {})
+def tell_counters(name: str) -> None:
+    """Tell each active FLOP counter what this operator of ours costs."""
+    for registry in flop_registries() if name in _FLOPS else ():
+        registry.setdefault(getattr(torch.ops.maskless, name), _FLOPS[name])

@@ -1,9 +1,8 @@
 """Gives a draw that has no `rng` the key of its site, while a keyed pass runs or is recomputed."""
 
 import itertools
-import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,14 +12,24 @@ from torch.compiler import is_dynamo_compiling
 
 from maskless._core.mask import Draw, Where
 from maskless._front.samples import key_table, padded_where, sample_where
-from maskless.torch._internals import is_vmapping, runs_while_tracing, with_side_effects
-from maskless.torch._runtime import generators, passes
-from maskless.torch._runtime.composed import LIBRARY
+from maskless.torch._internals import is_vmapping, runs_while_tracing
+from maskless.torch._keyed import generators, passes
+from maskless.torch._keyed.passes import (
+    NO_MODULE,
+    NO_SAMPLES,
+    OTHER_MODULE,
+    PASSES,
+    UNBATCHED,
+    Request,
+    Site,
+    site_label,
+)
+from maskless.torch._runtime.ambient import running
 from maskless.torch._runtime.keys import BySample, Chosen, draw_key, key_tensor
-from maskless.torch._runtime.passes import NO_MODULE, NO_SAMPLES, OTHER_MODULE, PASSES, UNBATCHED, Request, Site, label
+from maskless.torch._runtime.schemas import LIBRARY
 from maskless.torch._warnings import MasklessWarning
 
-ATTRIBUTE = "_maskless_site"
+MARK_ATTRIBUTE = "_maskless_site"
 _CPU = torch.device("cpu")
 _OCCURRENCES = itertools.count()
 _CAPTURED = (
@@ -39,61 +48,20 @@ class Mark(NamedTuple):
         return tuple, ()
 
 
-class _Running:
-    def __init__(self) -> None:
-        self.module: Any = None
-        self.heads = 0  # of attention weights whose first axis holds both the batch and the heads
-
-
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.running = _Running()
-
-
-_OWN = _PerThread()
-
-
 def is_keying() -> bool:
     return passes.IS_KEYING if is_dynamo_compiling() else bool(PASSES) and passes.is_keying()
-
-
-def _swap(name: str, value: Any) -> Any:
-    earlier = getattr(_OWN.running, name)
-    setattr(_OWN.running, name, value)
-    return earlier
-
-
-def _run_with(name: str, value: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    outer = with_side_effects(_swap, name, value)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        with_side_effects(_swap, name, outer)
-
-
-def run_in(module: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Draws inside this call are that module's."""
-    return _run_with("module", module, function, args, kwargs)
-
-
-def run_with_heads(heads: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return _run_with("heads", heads, function, args, kwargs)
-
-
-def merged_heads() -> int:
-    return _OWN.running.heads
 
 
 def is_keyed_here(device: torch.device) -> bool:
     """Whether the running module is one of a keyed model's."""
     if not is_keying():
         return False
-    module = _OWN.running.module
+    module = running.now.module
     return _has_mark(module) if is_dynamo_compiling() else passes.name_of(_id_of(module), device) is not None
 
 
 def _has_mark(module: Any) -> bool:
-    return len(getattr(module, ATTRIBUTE, ())) > 0
+    return len(getattr(module, MARK_ATTRIBUTE, ())) > 0
 
 
 def _id_of(module: Any) -> int:
@@ -103,16 +71,16 @@ def _id_of(module: Any) -> int:
 def refuse(reason: str, cure: str) -> None:
     """Call before torch draws a mask in our place."""
     if is_keyed_here(_CPU):
-        name = "a compiled module" if is_dynamo_compiling() else passes.name_of(_id_of(_OWN.running.module), _CPU)
+        name = "a compiled module" if is_dynamo_compiling() else passes.name_of(_id_of(running.now.module), _CPU)
         raise RuntimeError(
-            f"keyed cannot choose the mask of {label(name or '')}, which is left to torch: {reason}. {cure}"
+            f"keyed cannot choose the mask of {site_label(name or '')}, which is left to torch: {reason}. {cure}"
         )
 
 
 def _axis_of(axis: int, where: Where, inner_axes: int) -> int:
     if axis < 0:
         return axis
-    if inner_axes == 2 or _OWN.running.heads:  # attention weights have the batch first in every layout
+    if inner_axes == 2 or running.now.heads:  # attention weights have the batch first in every layout
         return 0
     return UNBATCHED if axis in where.shared_axes else axis
 
@@ -128,7 +96,7 @@ def _where_of(shape: Sequence[int], where: Where, axis: int, inner_axes: int, co
 
 def _misfit(site: Site, reason: object) -> ValueError:
     return ValueError(
-        f"{label(site.name)} does not fit the ids: {reason}. If it has no batch axis, list it in unbatched. "
+        f"{site_label(site.name)} does not fit the ids: {reason}. If it has no batch axis, list it in unbatched. "
         "A model that folds the batch and another axis into one can be keyed only without ids. Each micro-batch "
         "on each rank then needs a key of its own, such as Key(seed, (step * micro_steps + micro_step) * ranks + "
         "rank), or they will all get the same masks"
@@ -142,7 +110,7 @@ def _key_of(site: Site, axis: int) -> Any:
 
 def placed(shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inner_axes: int = 0) -> tuple[Draw, Any]:
     """The draw and the `rng` to go on with. A call that has ids of its own keeps them."""
-    has_ids, module = type(rng) is BySample, _OWN.running.module
+    has_ids, module = type(rng) is BySample, running.now.module
     if (rng.rng if has_ids else rng) is not None:
         return draw, rng
     find = _traced_key if is_dynamo_compiling() else _eager_key
@@ -166,7 +134,7 @@ def _eager_key(
     if site.key is None:
         return where, None
     if is_vmapping():
-        raise RuntimeError(f"keyed cannot choose the mask of {label(site.name)} under vmap")
+        raise RuntimeError(f"keyed cannot choose the mask of {site_label(site.name)} under vmap")
     if device.type == "cuda" and generators.is_capturing():
         warnings.warn(_CAPTURED, MasklessWarning, stacklevel=1)
     axis = axis_for(site)
@@ -186,7 +154,7 @@ def _traced_key(
     module: Any, shape: Sequence[int], device: torch.device, where: Where, inner_axes: int, has_ids: bool
 ) -> tuple[Where, Any]:
     if _has_mark(module):
-        mark, given_axis = getattr(module, ATTRIBUTE)
+        mark, given_axis = getattr(module, MARK_ATTRIBUTE)
     else:
         mark, given_axis = torch.full((), NO_MODULE if module is None else OTHER_MODULE, device=_CPU), NO_SAMPLES
     axis = NO_SAMPLES if has_ids else _axis_of(given_axis, where, inner_axes)
@@ -206,7 +174,9 @@ def _site_key(mark: Tensor, device: torch.device, given_axis: int, axis: int, co
     for block in passes.blocks_of(module):
         block.has_compiled_sites = True
     if site.axis != given_axis:
-        raise RuntimeError(f"{label(site.name)} is recomputed in compiled code that was not traced for its keyed pass")
+        raise RuntimeError(
+            f"{site_label(site.name)} is recomputed in compiled code that was not traced for its keyed pass"
+        )
     if site.ids is not None and not fits(site):
         raise _misfit(site, f"there are {len(site.ids)}, and axis {axis} has {count} entries")
     return key_tensor(_key_of(site, axis), _CPU)

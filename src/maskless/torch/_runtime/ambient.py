@@ -1,0 +1,67 @@
+"""What surrounds a call that has no `rng`: the module that is running, and whoever chooses keys for it.
+
+`keyed` puts its chooser here when it is imported, so that nothing on the way to a kernel has to import `keyed`.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, TypeVar, cast
+
+import torch
+from torch import nn
+
+from maskless._core.mask import Draw
+from maskless.torch._internals import with_side_effects
+from maskless.torch._runtime.keys import KeySource
+
+_Result = TypeVar("_Result")
+
+
+class KeyChooser(Protocol):
+    def is_keying(self) -> bool:
+        """Tell whether a draw now may be a keyed one, or repeat one. Only then are the others worth asking."""
+
+    def is_keyed_here(self, device: torch.device) -> bool:
+        """Tell whether the running module is one of a keyed model's."""
+
+    def placed(
+        self, shape: Sequence[int], device: torch.device, draw: Draw, rng: KeySource, inner_axes: int = 0
+    ) -> tuple[Draw, KeySource]:
+        """Give the draw and the `rng` to go on with. A call that has ids of its own keeps them."""
+
+    def refuse(self, reason: str, cure: str) -> None:
+        """Raise if the running module is keyed. Call this before torch draws a mask in our place."""
+
+
+class _Surroundings:
+    def __init__(self) -> None:
+        self.module: nn.Module | None = None
+        self.heads = 0  # of attention weights whose first axis holds both the batch and the heads
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.now = _Surroundings()  # Dynamo follows changes to a plain object, and not to a thread's own attributes
+
+
+chooser = cast(KeyChooser, None)
+running = _Running()
+
+
+def _swap(name: str, value: object) -> object:
+    earlier = getattr(running.now, name)
+    setattr(running.now, name, value)
+    return earlier
+
+
+def run_with(name: str, value: object, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+    outer = with_side_effects(_swap, name, value)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        with_side_effects(_swap, name, outer)
+
+
+def run_in(module: nn.Module, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+    """Call the function, whose draws are then that module's."""
+    return run_with("module", module, function, *args, **kwargs) if chooser.is_keying() else function(*args, **kwargs)

@@ -1,0 +1,24 @@
+"""Follows torch's rules for autocast, which our operators are not subject to by themselves."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maskless.torch._internals import FLOAT32_UNDER_AUTOCAST
+
+
+def autocast(like: Tensor, *tensors: Any) -> list[Any]:
+    """Cast as autocast does for a matrix product."""
+    device = like.device.type
+    if like.is_meta or not torch.is_autocast_enabled(device):
+        return list(tensors)
+    dtype = torch.get_autocast_dtype(device)
+    eligible = (torch.float32, torch.float16, torch.bfloat16)
+    return [each.to(dtype) if isinstance(each, Tensor) and each.dtype in eligible else each for each in tensors]
+
+
+def autocast_widens(name: str, x: Tensor) -> bool:
+    """Whether torch's operator of this name would give float32 for 16-bit data here."""
+    device = "cuda" if x.is_cuda else "cpu"
+    return (device, name) in FLOAT32_UNDER_AUTOCAST and torch.is_autocast_enabled(device)
