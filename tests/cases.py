@@ -68,6 +68,30 @@ def norm_case(name, function, centres):
     return Case(name, lambda shape: [shape, shape[-1:], shape] + [shape[-1:]] * (1 + centres), call, forward, backward)
 
 
+def scaled_norm_case():
+    def call(x, x_bias, residual, weight, row_scale, column_scale, *rest, **where):
+        scales = {"row_scale": row_scale, "column_scale": column_scale}
+        return ours.dropout_add_layer_norm(x, residual, weight, None, *rest, x_bias=x_bias, eps=0.01, **scales, **where)
+
+    def forward(x, x_bias, residual, weight, *rest):
+        return reference.norm(reference.scaled_dropout_add(x, x_bias, residual, *rest), weight, None, 0.01, True)
+
+    def backward(dy, x, x_bias, residual, weight, *rest):
+        dh, dweight, _ = reference.norm_backward(
+            dy, reference.scaled_dropout_add(x, x_bias, residual, *rest), weight, 0.01, True
+        )
+        dx, dx_bias, *dscales = reference.scaled_dropout_add_backward(dh, x, x_bias, *rest)
+        return dx, dx_bias, dh, dweight, *dscales
+
+    return Case(
+        "scaled_norm",
+        lambda shape: [shape, shape[-1:], shape, shape[-1:], shape[:-1], shape[-1:]],
+        call,
+        forward,
+        backward,
+    )
+
+
 DROPOUT = Case(
     "dropout",
     lambda shape: [shape],
@@ -85,6 +109,7 @@ BIAS_ADD = Case(
 GELU = activation_case("gelu")
 LAYER_NORM = norm_case("layer_norm", ours.dropout_add_layer_norm, centres=True)
 RMS_NORM = norm_case("rms_norm", ours.dropout_add_rms_norm, centres=False)
+SCALED_NORM = scaled_norm_case()
 SOFTMAX = Case(
     "softmax",
     lambda shape: [shape],
@@ -110,7 +135,7 @@ ATTENTION = Case(
 )
 
 ELEMENTWISE = [DROPOUT, BIAS_ADD, GELU]
-WITH_SHARED_AXES = [*ELEMENTWISE, LAYER_NORM, RMS_NORM, SOFTMAX, LINEAR]
+WITH_SHARED_AXES = [*ELEMENTWISE, LAYER_NORM, RMS_NORM, SCALED_NORM, SOFTMAX, LINEAR]
 ALL = [*WITH_SHARED_AXES, ATTENTION]
 
 

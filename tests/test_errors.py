@@ -70,7 +70,11 @@ def test_each_further_input_is_checked(case):
         for wrong, error, message in [
             (good[place].to("meta"), ValueError, "got meta"),
             (good[place].int(), TypeError, "int32"),
-            (good[place].new_zeros([size + 1 for size in good[place].shape]), ValueError, "must have .* got"),
+            (
+                good[place].new_zeros([size + 1 for size in good[place].shape]),
+                ValueError,
+                "must (have|broadcast to) .* got",
+            ),
         ]:
             with pytest.raises(error, match=message):
                 case.call(*good[:place], wrong, *good[place + 1 :], 0.3)

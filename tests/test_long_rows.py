@@ -11,7 +11,7 @@ pytestmark = pytest.mark.kernels
 ROWS = 75 if DEVICE == "cpu" else 2051
 
 
-@cases.each([cases.LAYER_NORM, cases.RMS_NORM])
+@cases.each([cases.LAYER_NORM, cases.RMS_NORM, cases.SCALED_NORM])
 def test_sums_over_more_blocks_of_rows_than_programs(case):
     shape = ROWS, 8200
     case.check(shape, case.inputs(shape))

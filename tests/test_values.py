@@ -25,7 +25,7 @@ def test_dtypes(case, dtype):
 def test_a_repeated_call_takes_its_own_key_rate_and_tensors(case):
     """A later call of one layout repeats the first one's launch."""
     for number, (p, rng) in enumerate([(0.3, 1), (0.3, 2), (0.6, 2), (0.3, Key(2**64 - 1, 2**63)), (0.3, 1)]):
-        inputs = [(each + number).detach().requires_grad_() for each in case.inputs((3, 5, 24))]
+        inputs = [(each + number / 4).detach().requires_grad_() for each in case.inputs((3, 5, 24))]
         case.check((3, 5, 24), inputs, p, rng, upstream=every_second_column if number == 4 else lambda dy: dy)
 
 
@@ -208,7 +208,7 @@ def test_each_gradient_alone(case):
 @cases.each(cases.ALL)
 def test_no_mask_is_saved(case):
     inputs = case.inputs((50, 40))
-    norm_input = 50 * 40 * 4 if case in (cases.LAYER_NORM, cases.RMS_NORM) else 0
+    norm_input = 50 * 40 * 4 if "norm" in case.name else 0
     statistics = 50 * 2 * 4 if case is cases.ATTENTION and USES_TRITON else 0
     assert saved_bytes(lambda: case.call(*inputs, 0.3), excluding=inputs) == norm_input + statistics
 

@@ -99,6 +99,25 @@ def bias_dropout_add_backward(dy: Array, mask: Array, p: float) -> tuple[Array, 
     return dx, _sum_of_rows(dx)
 
 
+def scaled_dropout_add(
+    x: Array, bias: Array | None, residual: Array | None, rows: Array, columns: Array, mask: Array, p: float
+) -> Array:
+    return bias_dropout_add(x, bias, None, mask, p) * _wide(rows)[..., None] * _wide(columns) + _wide(residual)
+
+
+def scaled_dropout_add_backward(
+    dy: Array, x: Array, bias: Array | None, rows: Array, columns: Array, mask: Array, p: float
+) -> tuple[Array, Array, Array, Array]:
+    """Give the gradients of `x`, its bias, and the scales of the rows and of the columns."""
+    through_x, rows, columns = (
+        _wide(dy) * bias_dropout_add(x, bias, None, mask, p),
+        _wide(rows)[..., None],
+        _wide(columns),
+    )
+    dx, dbias = bias_dropout_add_backward(_wide(dy) * rows * columns, mask, p)
+    return dx, dbias, (through_x * columns).sum(-1), _sum_of_rows(through_x * rows)
+
+
 def bias_act_dropout(x: Array, bias: Array | None, activation: str, mask: Array, p: float) -> Array:
     return dropout(np.asarray(activation_and_slope(activation, _wide(x) + _wide(bias))[0]), mask, p)
 

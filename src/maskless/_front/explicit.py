@@ -23,7 +23,7 @@ def check_mask_dtype(dtype: Any, packed: bool) -> str:
 
 
 def stored_shape(shape: Ints, packed: bool) -> Ints:
-    return bits(None, shape) if packed else shape
+    return bits({}, shape) if packed else shape
 
 
 def write_mask(draw: Draw, shape: Ints, packed: bool, out: Any, host: Host, new_bytes: Callable[[Ints], Any]) -> None:

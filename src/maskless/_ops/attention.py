@@ -9,37 +9,37 @@ from typing import Annotated, Any, Literal
 from maskless._core.layout import Axis, merge_axes
 from maskless._core.mask import Ints
 from maskless._ops.problem import Problem
-from maskless._ops.signature import A, BroadcastInput, BroadcastSum, N, Role, Signature
+from maskless._ops.signature import A, BroadcastInput, BroadcastSum, N, Operands, Role, Signature
 
 WIDEST_HEAD, LONGEST = 256, 2**29  # that Triton's kernels take. Their positions have 32 bits
 _SHARED = ("key", "value", "dkey", "dvalue")
 
 
-def _shared_axes(call: Any, shape: Ints) -> Ints:
+def _shared_axes(operands: Operands, shape: Ints) -> Ints:
     """The key's leading axes, if they divide the weights'."""
-    own = call.key.shape[:-2]
+    own = operands["key"].shape[:-2]
     if len(own) != len(shape) - 2:
         return shape[:-2]
     return tuple(mine if mine and size and size % mine == 0 else size for mine, size in zip(own, shape, strict=False))
 
 
-def _queries(call: Any, shape: Ints) -> Ints:
-    return (*shape[:-1], call.query.shape[-1])
+def _queries(operands: Operands, shape: Ints) -> Ints:
+    return (*shape[:-1], operands["query"].shape[-1])
 
 
-def _keys(call: Any, shape: Ints) -> Ints:
-    return (*_shared_axes(call, shape), shape[-1], call.query.shape[-1])
+def _keys(operands: Operands, shape: Ints) -> Ints:
+    return (*_shared_axes(operands, shape), shape[-1], operands["query"].shape[-1])
 
 
-def _values(call: Any, shape: Ints) -> Ints:
-    return (*_shared_axes(call, shape), shape[-1], call.value.shape[-1])
+def _values(operands: Operands, shape: Ints) -> Ints:
+    return (*_shared_axes(operands, shape), shape[-1], operands["value"].shape[-1])
 
 
-def _results(call: Any, shape: Ints) -> Ints:
-    return (*shape[:-1], call.value.shape[-1])
+def _results(operands: Operands, shape: Ints) -> Ints:
+    return (*shape[:-1], operands["value"].shape[-1])
 
 
-def _statistics(call: Any, shape: Ints) -> Ints:
+def _statistics(operands: Operands, shape: Ints) -> Ints:
     """For each query: a number taken from its scores, and the log2 of the sum of their exponentials after that."""
     return (*shape[:-1], 2)
 

@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from maskless._core.layout import Layout
 from maskless._core.mask import Ints, Where
-from maskless._ops.signature import Form, Role, Shaped, Signature, per_column
+from maskless._ops.signature import Form, Operands, Role, Signature, per_column
 
 
 class Neighbours(NamedTuple):
@@ -42,17 +41,13 @@ def check_operands(form: Form, layouts: dict[str, Layout], shape: Ints, labels: 
             raise ValueError(f"{label} must not overlap itself, got byte strides {layout.strides}")
 
 
-def check_shapes(
-    signature: type[Signature], operands: Mapping[str, Shaped], shape: Ints, labels: Mapping[str, str]
-) -> None:
+def check_shapes(signature: type[Signature], operands: Operands, shape: Ints, labels: Mapping[str, str]) -> None:
     """The operands may be layouts, or tensors whose shapes are symbolic. `shape` is that of what is dropped."""
-    call = SimpleNamespace(**operands)
     for name, operand in operands.items():
         role, label = signature.ROLES[name], labels.get(name, name)
         if role.shape is per_column and not shape:
             raise ValueError(f"{label} needs an input with at least one axis, got shape {shape}")
-        rule = role.shape  # Dynamo would take a call of the field for that of a method
-        check_shape(label, operand.shape, rule(call, shape), role.broadcasts)
+        check_shape(label, operand.shape, role.shape(operands, shape), role.broadcasts)
 
 
 def check_shape(label: str, given: Sequence[int], wanted: Sequence[int], broadcasts: bool = False) -> None:

@@ -1,23 +1,23 @@
 """`linear(dropout(x), weight, bias)` as one kernel, for a weight of few rows. Only the Triton back end has one."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from maskless._core.mask import Ints
-from maskless._ops.signature import A, Input, N, Output, Role, Signature
+from maskless._ops.signature import A, Input, N, Operands, Output, Role, Signature
 
 LARGEST_RANK = 64
 
 
-def _weights(call: Any, shape: Ints) -> Ints:
-    return (*call.weight.shape[:1], shape[-1])
+def _weights(operands: Operands, shape: Ints) -> Ints:
+    return (*operands["weight"].shape[:1], shape[-1])
 
 
-def _biases(call: Any, shape: Ints) -> Ints:
-    return call.weight.shape[:1]
+def _biases(operands: Operands, shape: Ints) -> Ints:
+    return operands["weight"].shape[:1]
 
 
-def _results(call: Any, shape: Ints) -> Ints:
-    return (*shape[:-1], *call.weight.shape[:1])
+def _results(operands: Operands, shape: Ints) -> Ints:
+    return (*shape[:-1], *operands["weight"].shape[:1])
 
 
 class LinearForward(Signature[A, N]):

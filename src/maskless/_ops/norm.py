@@ -1,6 +1,6 @@
-"""`h = dropout(x + x_bias) + residual`, and its norm over the last axis: a layer norm if centred, or else RMS."""
+"""`h = dropout(x + x_bias) * row_scale * column_scale + residual`, and its layer norm if centred, or else RMS norm."""
 
-from maskless._ops.signature import A, ColumnSums, Input, N, Output, PerColumn, Signature
+from maskless._ops.signature import A, ColumnSums, Input, N, Output, PerColumn, PerRow, RowSums, Signature
 
 
 class NormForward(Signature[A, N]):
@@ -9,6 +9,8 @@ class NormForward(Signature[A, N]):
     residual: Input[A] | None = None
     weight: PerColumn[A] | None = None
     bias: PerColumn[A] | None = None
+    row_scale: PerRow[A] | None = None
+    column_scale: PerColumn[A] | None = None
     out: Output[A]
     h: Output[A]
     eps: N
@@ -20,10 +22,16 @@ class NormBackward(Signature[A, N]):
     dy: Input[A]
     dh: Input[A] | None = None  # the gradient that reached `h` past the norm
     weight: PerColumn[A] | None = None
+    x: Input[A] | None = None  # only the scales' gradients need this and its bias
+    x_bias: PerColumn[A] | None = None
+    row_scale: PerRow[A] | None = None
+    column_scale: PerColumn[A] | None = None
     dx: Output[A]
     dresidual: Output[A] | None = None
     dx_bias: ColumnSums[A] | None = None
     dweight: ColumnSums[A] | None = None
     dbias: ColumnSums[A] | None = None
+    drow_scale: RowSums[A] | None = None
+    dcolumn_scale: ColumnSums[A] | None = None
     eps: N
     centred: bool

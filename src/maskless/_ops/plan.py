@@ -102,7 +102,7 @@ def allocate_outputs(call: Call, host: Host) -> None:
     shape, first = call.dropped_shape(), next(each for each in call.operands(call) if each is not None)
     for name, role in call.ROLES.items():
         if type(request := getattr(call, name)) is New:
-            setattr(call, name, host.allocate(request, role.shape(call, shape), first))
+            setattr(call, name, host.allocate(request, role.shape(vars(call), shape), first))
 
 
 def _refuse_overlap(plan: Plan, addresses: list[int], output: int, other: int) -> None:

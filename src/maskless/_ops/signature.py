@@ -37,22 +37,27 @@ else:
 
 class Shaped(Protocol):
     @property
-    def shape(self) -> Sequence[int]: ...
+    def shape(self) -> Ints: ...
 
 
-ShapeRule = Callable[[Any, Ints], Ints]  # of the call, and of the shape of what is dropped
+Operands = Mapping[str, Shaped]
+ShapeRule = Callable[[Operands, Ints], Ints]  # of the call's operands, and of the shape of what is dropped
 
 
-def full(call: Any, shape: Ints) -> Ints:
+def full(operands: Operands, shape: Ints) -> Ints:
     return shape
 
 
-def per_column(call: Any, shape: Ints) -> Ints:
+def per_column(operands: Operands, shape: Ints) -> Ints:
     """An input of this shape applies to every row, and an output is a sum over all rows."""
     return shape[-1:]
 
 
-def bits(call: Any, shape: Ints) -> Ints:
+def per_row(operands: Operands, shape: Ints) -> Ints:
+    return (*shape[:-1], 1)
+
+
+def bits(operands: Operands, shape: Ints) -> Ints:
     return ((math.prod(shape) + 7) // 8,)
 
 
@@ -76,6 +81,8 @@ Input = Annotated[A, Role(full)]
 Output = Annotated[A, Role(full, is_written=True)]
 PerColumn = Annotated[A, Role(per_column)]
 ColumnSums = Annotated[A, Role(per_column, is_written=True)]
+PerRow = Annotated[A, Role(per_row)]
+RowSums = Annotated[A, Role(per_row, is_written=True)]
 MaskInput = Annotated[A, Role(full, dtypes=MASK_DTYPES)]
 MaskOutput = Annotated[A, Role(full, is_written=True, dtypes=MASK_DTYPES)]
 BitsInput = Annotated[A, Role(bits, dtypes=("uint8",))]

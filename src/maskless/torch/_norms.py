@@ -8,7 +8,8 @@ from torch import Tensor
 
 from maskless._core.mask import Mode, Shard
 from maskless._front.docstrings import explained
-from maskless.torch._operations.norm import DropoutAddNorm
+from maskless._ops.checks import check_shape
+from maskless.torch._operations.norm import DropoutAddNorm, ScaledDropoutAddNorm
 from maskless.torch._runtime.autocast import autocast_widens
 from maskless.torch._runtime.checks import check_number, check_tensor
 from maskless.torch._runtime.devices import FLOAT_DTYPES
@@ -20,6 +21,8 @@ from maskless.torch._runtime.operation import Tensors
 _ARGUMENTS = {
     "weight": "Multiplies each row after the norm, or None.",
     "x_bias": "Added to each row of `x` before dropout, or None.",
+    "row_scale": "Multiplies each row after dropout. It broadcasts to `x.shape[:-1]`, or is None.",
+    "column_scale": "Multiplies each column after dropout, as LayerScale does; or None.",
     "eps": "Added under the square root.",
     "prenorm": "Return the norm and its input `h`, which is the next block's residual.",
     "out_dtype": "The norm's dtype, whatever that of `h`. By default the same, or float32 where autocast gives that.",
@@ -30,6 +33,8 @@ class _NormKeywords(TypedDict, total=False):
     """The keywords that do not decide the type of the result."""
 
     x_bias: Tensor | None
+    row_scale: Tensor | None
+    column_scale: Tensor | None
     eps: float
     out_dtype: torch.dtype | None
     rng: Rng
@@ -50,7 +55,12 @@ def _dropout_add_norm(
         raise TypeError(f"out_dtype must be torch's float32, float64, float16 or bfloat16, or None, got {out_dtype!r}")
     widens = autocast_widens("layer_norm" if centred else "rms_norm", x)
     draw, source = checked_draw(x.shape, *settings, DropoutAddNorm.inner_axes)  # type: ignore[call-arg]
-    out, h = dispatch(DropoutAddNorm(check_number("eps", eps, 0), centred, widens, out_dtype), inputs, draw, source)
+    if (row_scale := inputs[-2]) is not None:
+        check_tensor("row_scale", row_scale)
+        check_shape("row_scale", row_scale.shape, x.shape[:-1], broadcasts=True)
+        inputs = *inputs[:-2], row_scale.expand(x.shape[:-1])[..., None], inputs[-1]
+    kind, used = (DropoutAddNorm, inputs[:-2]) if row_scale is inputs[-1] is None else (ScaledDropoutAddNorm, inputs)
+    out, h = dispatch(kind(check_number("eps", eps, 0), centred, widens, out_dtype), used, draw, source)
     return (out, h) if prenorm else out
 
 
@@ -106,6 +116,8 @@ def dropout_add_layer_norm(
     training: bool = True,
     *,
     x_bias: Tensor | None = None,
+    row_scale: Tensor | None = None,
+    column_scale: Tensor | None = None,
     eps: float = 1e-5,
     prenorm: bool = False,
     out_dtype: torch.dtype | None = None,
@@ -117,7 +129,8 @@ def dropout_add_layer_norm(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Give the layer norm of `h = dropout(x + x_bias) + residual` over the last axis; with `prenorm`, that and `h`."""
     settings = p, training, rng, shared_axes, mode, shard, samples
-    return _dropout_add_norm(True, (x, x_bias, residual, weight, bias), eps, prenorm, out_dtype, settings)
+    inputs = x, x_bias, residual, weight, bias, row_scale, column_scale
+    return _dropout_add_norm(True, inputs, eps, prenorm, out_dtype, settings)
 
 
 @overload
@@ -168,6 +181,8 @@ def dropout_add_rms_norm(
     training: bool = True,
     *,
     x_bias: Tensor | None = None,
+    row_scale: Tensor | None = None,
+    column_scale: Tensor | None = None,
     eps: float = 1e-6,
     prenorm: bool = False,
     out_dtype: torch.dtype | None = None,
@@ -179,4 +194,5 @@ def dropout_add_rms_norm(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Give the RMS norm of `h = dropout(x + x_bias) + residual` over the last axis; with `prenorm`, that and `h`."""
     settings = p, training, rng, shared_axes, mode, shard, samples
-    return _dropout_add_norm(False, (x, x_bias, residual, weight, None), eps, prenorm, out_dtype, settings)
+    inputs = x, x_bias, residual, weight, None, row_scale, column_scale
+    return _dropout_add_norm(False, inputs, eps, prenorm, out_dtype, settings)

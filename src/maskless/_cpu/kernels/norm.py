@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from maskless._cpu.codegen.memory import Lanes, Row, decode, encode, vectors
-from maskless._cpu.codegen.simd import I64, Value, Variable, constant, intrinsic, loop, multiply_add
+from maskless._cpu.codegen.simd import I64, Type, Value, Variable, constant, intrinsic, loop, multiply_add
 from maskless._cpu.codegen.target import LANES
 from maskless._cpu.kernels.masks import Decisions, decisions_for, dropped
 from maskless._cpu.runtime.tiling import Options, Walk, accumulate, row_binder
@@ -43,6 +43,9 @@ class _Sum:
     def add_square(self, value: Value) -> None:
         self._lanes.value = multiply_add(value.to(self._total), value.to(self._total), self._lanes.value)
 
+    def total(self) -> Value:
+        return self._lanes.value.sum().to(self._walk.real)
+
     def mean(self) -> Value:
         return (self._lanes.value.sum() / self._walk.columns.to(self._total)).to(self._walk.real)
 
@@ -72,14 +75,22 @@ def _prefetch_next(at: Lanes, *rows: Row | None) -> None:
         row.prefetch_next_row(at)
 
 
+def _times(value: Value, at: Lanes, *factors: Row | None) -> Value:
+    for factor in filter(None, factors):
+        value *= factor.load(at, value.element)
+    return value
+
+
+def _biased(rows: Forward | Backward, x: Row, at: Lanes, real: Type) -> Value:
+    return x.load(at, real) + rows.x_bias.load(at, real) if rows.x_bias else x.load(at, real)
+
+
 def _forward(walk: Walk, rows: Forward, held: Row, decisions: Decisions, index: Value) -> None:
     real, sums, stream = walk.real, _Sum(walk), rows.h
     for at, keep in decisions.vectors(index, constant(I64, 0), walk.columns):
         _prefetch_next(at, rows.x, rows.residual)
-        h = rows.x.load(at, real)
-        if rows.x_bias:
-            h += rows.x_bias.load(at, real)
-        h = dropped(keep, h * walk.arguments.scale.to(real))
+        h = dropped(keep, _biased(rows, rows.x, at, real) * walk.arguments.scale.to(real))
+        h = _times(h, at, rows.row_scale, rows.column_scale)
         if rows.residual:
             h += rows.residual.load(at, real)
         stored = encode(h, stream.dtype)
@@ -117,6 +128,7 @@ def _backward(walk: Walk, rows: Backward, held: Row, decisions: Decisions, index
         if rows.dbias:
             accumulate(rows.dbias, at, dy)
     mean, projection = plain.mean() if rows.centred else 0.0, along.mean()
+    drow_scale = _Sum(walk)
     for at, keep in decisions.vectors(index, zero, walk.columns):
         _prefetch_next(at, rows.dx, rows.dresidual)
         dh = (weighted(at) - mean - held.load(at, real) * projection) * reciprocal
@@ -124,7 +136,15 @@ def _backward(walk: Walk, rows: Backward, held: Row, decisions: Decisions, index
             dh += rows.dh.load(at, real)
         if rows.dresidual:
             rows.dresidual.store(at, dh)
-        dx = dropped(keep, dh * walk.arguments.scale.to(real))
+        dh *= walk.arguments.scale.to(real)
+        if rows.x:
+            through_x = dropped(keep, dh * _biased(rows, rows.x, at, real))
+            drow_scale.add(at.only(_times(through_x, at, rows.column_scale)))
+            if rows.dcolumn_scale:
+                accumulate(rows.dcolumn_scale, at, _times(through_x, at, rows.row_scale))
+        dx = dropped(keep, _times(dh, at, rows.row_scale, rows.column_scale))
         rows.dx.store(at, dx)
         if rows.dx_bias:
             accumulate(rows.dx_bias, at, dx)
+    if rows.drow_scale:
+        rows.drow_scale.store(Lanes(zero, constant(I64, 1)), drow_scale.total().broadcast(LANES))

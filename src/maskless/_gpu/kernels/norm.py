@@ -7,8 +7,8 @@ import triton.language as tl
 from triton.language import tensor
 
 from maskless._gpu.blocks import block_for
-from maskless._gpu.kernels.memory import Index, Operand, Tile, load, load_row, narrow, real_number, store
-from maskless._gpu.kernels.philox import Decider, keep_tile, read_decider
+from maskless._gpu.kernels.memory import Index, Operand, Tile, load, load_row, narrow, real_number, row_bases, store
+from maskless._gpu.kernels.philox import keep_tile, read_decider
 from maskless._gpu.kernels.sums import add_to_partial, column_sums, store_partial, with_sums
 from maskless._gpu.kernels.walk import Loops, Tiling, blocks_of, tile_at
 from maskless._gpu.runtime.work import KeyWords, Settings, Stage, Work
@@ -90,9 +90,21 @@ def _weighted(values: tensor, weight: Operand, tile: Tile) -> tensor:
 
 
 @triton.jit
+def _times_row(values: tensor, row_scale: Operand, tile: Tile) -> tensor:
+    return values if row_scale is None else values * load(row_scale, tile).to(values.dtype)
+
+
+@triton.jit
+def _biased(x: Operand, x_bias: Operand, tile: Tile, REAL: tl.constexpr) -> tensor:
+    return load(x, tile).to(REAL) if x_bias is None else load(x, tile).to(REAL) + load_row(x_bias, tile).to(REAL)
+
+
+@triton.jit
 def _store_h(
     x: Operand,
     x_bias: Operand,
+    row_scale: Operand,
+    column_scale: Operand,
     residual: Operand,
     h: Operand,
     tile: Tile,
@@ -101,10 +113,8 @@ def _store_h(
     FORM: tl.constexpr,
 ) -> tensor:
     """Return it as stored, which is how backward sees it."""
-    summed = load(x, tile).to(scale.dtype)
-    if x_bias is not None:
-        summed += load_row(x_bias, tile).to(scale.dtype)
-    summed = tl.where(keep, summed * scale, 0.0)
+    summed = tl.where(keep, _biased(x, x_bias, tile, FORM.real) * scale, 0.0)
+    summed = _weighted(_times_row(summed, row_scale, tile), column_scale, tile)
     if residual is not None:
         summed += load(residual, tile).to(scale.dtype)
     stored = narrow(summed, h.base.dtype.element_ty)
@@ -129,6 +139,8 @@ def norm_forward(
     residual: Operand,
     weight: Operand,
     bias: Operand,
+    row_scale: Operand,
+    column_scale: Operand,
     out: Operand,
     h: Operand,
     rng: KeyWords,
@@ -144,13 +156,15 @@ def norm_forward(
     decider, scale, block = read_decider(rng, threshold), real_number(kept_scale, FORM.real), tl.program_id(0)
     if HELD:
         tile = tile_at(walk, block, 0, FORM)
-        stored = _store_h(x, x_bias, residual, h, tile, keep_tile(index, tile, decider, FORM), scale, FORM)
+        keep = keep_tile(index, tile, decider, FORM)
+        stored = _store_h(x, x_bias, row_scale, column_scale, residual, h, tile, keep, scale, FORM)
         standard, _ = _standardise(stored, tile, walk.columns.to(tl.int32), real_number(eps, FORM.real), CENTRED)
         _store_out(out, weight, bias, tile, standard)
     else:
         for start in range(0, walk.columns, FORM.columns):
             tile = tile_at(walk, block, start, FORM)
-            _store_h(x, x_bias, residual, h, tile, keep_tile(index, tile, decider, FORM), scale, FORM)
+            keep = keep_tile(index, tile, decider, FORM)
+            _store_h(x, x_bias, row_scale, column_scale, residual, h, tile, keep, scale, FORM)
         tl.debug_barrier()  # h is read back, perhaps by other threads
         statistics = _statistics(h, walk, block, real_number(eps, FORM.real), CENTRED, FORM)
         for start in range(0, walk.columns, FORM.columns):
@@ -164,19 +178,30 @@ def _store_gradients(
     dh: Operand,
     dx: Operand,
     dresidual: Operand,
-    index: Index,
+    x: Operand,
+    x_bias: Operand,
+    row_scale: Operand,
+    column_scale: Operand,
     tile: Tile,
-    decider: Decider,
+    keep: tensor,
     scale: tensor,
     FORM: tl.constexpr,
-) -> tensor:
-    """Return `dx`, with 0 outside the tensor."""
+) -> tl.tuple:
+    """Return the terms of the gradients of `x_bias`, `column_scale` and `row_scale`, with 0 outside the tensor."""
     gradient = through_norm if dh is None else through_norm + load(dh, tile).to(FORM.real)
     if dresidual is not None:
         store(dresidual, tile, gradient)
-    dropped = tl.where(keep_tile(index, tile, decider, FORM) & tile.has_element, gradient * scale, 0.0)
+    gradient, is_kept = gradient * scale, keep & tile.has_element
+    dropped = tl.where(is_kept, _weighted(_times_row(gradient, row_scale, tile), column_scale, tile), 0.0)
     store(dx, tile, dropped)
-    return dropped
+    through_x = dropped if x is None else tl.where(is_kept, gradient * _biased(x, x_bias, tile, FORM.real), 0.0)
+    return dropped, _times_row(through_x, row_scale, tile), _sums(_weighted(through_x, column_scale, tile))
+
+
+@triton.jit
+def _store_by_row(out: Operand, walk: Tiling, tile: Tile, values: tensor) -> None:
+    if out is not None:
+        tl.store(row_bases(out, tile), narrow(values, out.base.dtype.element_ty), tile.rows < walk.rows)
 
 
 @triton.jit
@@ -185,11 +210,17 @@ def norm_backward(
     dy: Operand,
     dh: Operand,
     weight: Operand,
+    x: Operand,
+    x_bias: Operand,
+    row_scale: Operand,
+    column_scale: Operand,
     dx: Operand,
     dresidual: Operand,
     dx_bias: tensor,
     dweight: tensor,
     dbias: tensor,
+    drow_scale: Operand,
+    dcolumn_scale: tensor,
     rng: KeyWords,
     index: Index,
     walk: Tiling,
@@ -207,6 +238,7 @@ def norm_backward(
         dx_sums = tl.full((FORM.rows, FORM.columns), 0, FORM.real)
         dweight_sums = tl.full((FORM.rows, FORM.columns), 0, FORM.real)
         dy_sums = tl.full((FORM.rows, FORM.columns), 0, FORM.real)
+        dcolumn_sums = tl.full((FORM.rows, FORM.columns), 0, FORM.real)
         for block in range(first, stop):
             tile = tile_at(walk, block, 0, FORM)
             upstream = load(dy, tile).to(FORM.real)
@@ -215,16 +247,19 @@ def norm_backward(
             inner = gradient - standard * (_sums(gradient * standard) / width)
             if CENTRED:
                 inner -= _sums(gradient) / width
-            dx_sums += _store_gradients(inner * reciprocal, dh, dx, dresidual, index, tile, decider, scale, FORM)
+            keep = keep_tile(index, tile, decider, FORM)
+            dropped, by_column, by_row = _store_gradients(
+                inner * reciprocal, dh, dx, dresidual, x, x_bias, row_scale, column_scale, tile, keep, scale, FORM
+            )
+            _store_by_row(drow_scale, walk, tile, by_row)
+            dx_sums, dcolumn_sums = dx_sums + dropped, dcolumn_sums + by_column
             dweight_sums += tl.where(tile.rows < walk.rows, upstream * standard, 0.0)  # past the end, eps = 0 gives NaN
             dy_sums += upstream
         columns = tile_at(walk, first, 0, FORM)
-        if dx_bias is not None:
-            store_partial(dx_bias, group, walk.columns, columns, dx_sums)
-        if dweight is not None:
-            store_partial(dweight, group, walk.columns, columns, dweight_sums)
-        if dbias is not None:
-            store_partial(dbias, group, walk.columns, columns, dy_sums)
+        store_partial(dx_bias, group, walk.columns, columns, dx_sums)
+        store_partial(dweight, group, walk.columns, columns, dweight_sums)
+        store_partial(dbias, group, walk.columns, columns, dy_sums)
+        store_partial(dcolumn_scale, group, walk.columns, columns, dcolumn_sums)
     else:
         for block in range(first, stop):
             statistics = _statistics(h, walk, block, real_number(eps, FORM.real), CENTRED, FORM)
@@ -236,16 +271,20 @@ def norm_backward(
                 along += _sums(gradient * _load_standard(h, tile, statistics))
                 if CENTRED:
                     total += _sums(gradient)
+            row_sums = tl.full((FORM.rows, 1), 0, tl.float64)
             mean, projection = (total / walk.columns).to(FORM.real), (along / walk.columns).to(FORM.real)
             for start in range(0, walk.columns, FORM.columns):
                 tile = tile_at(walk, block, start, FORM)
                 upstream, standard = load(dy, tile).to(FORM.real), _load_standard(h, tile, statistics)
                 inner = (_weighted(upstream, weight, tile) - mean - standard * projection) * statistics.reciprocal
-                dropped = _store_gradients(inner, dh, dx, dresidual, index, tile, decider, scale, FORM)
-                if dx_bias is not None:
-                    add_to_partial(dx_bias, group, walk.columns, tile, dropped, block - first)
-                if dweight is not None:
-                    add_to_partial(dweight, group, walk.columns, tile, upstream * standard, block - first)
-                if dbias is not None:
-                    add_to_partial(dbias, group, walk.columns, tile, upstream, block - first)
+                keep = keep_tile(index, tile, decider, FORM)
+                dropped, by_column, by_row = _store_gradients(
+                    inner, dh, dx, dresidual, x, x_bias, row_scale, column_scale, tile, keep, scale, FORM
+                )
+                row_sums += by_row
+                add_to_partial(dx_bias, group, walk.columns, tile, dropped, block - first)
+                add_to_partial(dweight, group, walk.columns, tile, upstream * standard, block - first)
+                add_to_partial(dbias, group, walk.columns, tile, upstream, block - first)
+                add_to_partial(dcolumn_scale, group, walk.columns, tile, by_column, block - first)
+            _store_by_row(drow_scale, walk, tile_at(walk, block, 0, FORM), row_sums)
             tl.debug_barrier()  # the next turn reads these partial sums

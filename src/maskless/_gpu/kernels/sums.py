@@ -18,15 +18,17 @@ from maskless._ops.problem import Problem
 
 @triton.jit
 def store_partial(partials: tensor, group: tensor, width: tensor, tile: Tile, totals: tensor) -> None:
-    places = partials + group.to(tl.int64) * width + tile.columns
-    tl.store(places, tl.sum(totals, 0, keep_dims=True), tile.has_column)
+    if partials is not None:
+        places = partials + group.to(tl.int64) * width + tile.columns
+        tl.store(places, tl.sum(totals, 0, keep_dims=True), tile.has_column)
 
 
 @triton.jit
 def add_to_partial(partials: tensor, group: tensor, width: tensor, tile: Tile, values: tensor, turn: tensor) -> None:
-    places = partials + group.to(tl.int64) * width + tile.columns
-    before = tl.load(places, tile.columns < width * tl.minimum(turn, 1), 0.0)
-    tl.store(places, before + tl.sum(values, 0, keep_dims=True), tile.has_column)
+    if partials is not None:
+        places = partials + group.to(tl.int64) * width + tile.columns
+        before = tl.load(places, tile.columns < width * tl.minimum(turn, 1), 0.0)
+        tl.store(places, before + tl.sum(values, 0, keep_dims=True), tile.has_column)
 
 
 @triton.jit

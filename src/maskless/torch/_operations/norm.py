@@ -1,6 +1,7 @@
 """Dropout, a residual and a layer or RMS norm."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from maskless._core.mask import Draw
 from maskless._ops.norm import NormBackward, NormForward
 from maskless.torch._runtime.checks import check_axes
 from maskless.torch._runtime.launch import Run, new, new_contiguous
-from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, plus, promoted, working_dtype
+from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, plus, promoted, times, working_dtype
 from maskless.torch._runtime.registration import register
 
 
@@ -18,12 +19,12 @@ class DropoutAddNorm(Operation):
     """Like torch's norms, it saves the norm's input h."""
 
     name = "dropout_add_norm"
-    inputs = ("x", "x_bias", "residual", "weight", "bias")
+    inputs: ClassVar[tuple[str, ...]] = ("x", "x_bias", "residual", "weight", "bias")
     signature = NormForward
     outputs = ("out", "h")
-    saved = ("h", "weight")
+    saved: ClassVar[tuple[str, ...]] = ("h", "weight")
     inner_axes = 1
-    parameters = ("x_bias", "weight", "bias")
+    parameters: ClassVar[tuple[str, ...]] = ("x_bias", "weight", "bias")
     eps: float
     centred: bool
     widens: bool  # whether a 16-bit norm becomes float32, as under CUDA's autocast
@@ -37,52 +38,57 @@ class DropoutAddNorm(Operation):
         check_axes("x", inputs[0], 1)
 
     def forward(self, run: Run, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
-        x, x_bias, residual, weight, bias = inputs
-        h = new(promoted(x, x_bias, residual), "contiguous")
-        call = NormForward(
-            x=x,
-            x_bias=x_bias,
-            residual=residual,
-            weight=weight,
-            bias=bias,
-            out=new(self._dtype(h.dtype), "contiguous"),
-            h=h,
-            eps=self.eps,
-            centred=self.centred,
-        )
-        run(call, draw)
+        x, x_bias, residual, _, _, *scales = inputs
+        h = new(promoted(x, x_bias, residual, *scales), "contiguous")
+        operands, out = dict(zip(self.inputs, inputs, strict=True)), new(self._dtype(h.dtype), "contiguous")
+        run(call := NormForward(**operands, out=out, h=h, eps=self.eps, centred=self.centred), draw)
         return call.out, call.h
 
     def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
-        (h, weight), (dy, dh) = saved, grads
-        call = NormBackward(
-            h=h,
-            dy=h.new_zeros(()).expand_as(h) if dy is None else dy,
-            dh=dh,
-            weight=weight,
-            dx=new(wanted[0] or h.dtype),
-            dresidual=new(wanted[2]) if wanted[2] else None,
-            dx_bias=new_contiguous(wanted[1]),
-            dweight=new_contiguous(wanted[3]),
-            dbias=new_contiguous(wanted[4]),
-            eps=self.eps,
-            centred=self.centred,
-        )
-        run(call, draw)
-        return call.dx, call.dx_bias, call.dresidual, call.dweight, call.dbias
+        h, (dy, dh) = saved[0], grads
+        operands = dict(zip(self.saved, saved, strict=True))
+        operands |= {f"d{name}": new_contiguous(dtype) for name, dtype in zip(self.inputs, wanted, strict=True)}
+        operands |= {"dx": new(wanted[0] or h.dtype), "dy": h.new_zeros(()).expand_as(h) if dy is None else dy}
+        run(call := NormBackward(**operands, dh=dh, eps=self.eps, centred=self.centred), draw)
+        return [getattr(call, f"d{name}") for name in self.inputs]
 
     def composed(self, drop: Drop, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
-        x, x_bias, residual, weight, bias = inputs
-        h = plus(drop(plus(x, x_bias)), residual)
+        x, x_bias, residual, weight, bias, *scales = inputs
+        h = plus(times(drop(plus(x, x_bias)), *scales), residual)
         wide = h.to(working_dtype(h.dtype))
         if self.centred:
             wide = wide - wide.mean(-1, keepdim=True)
         normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
-        return plus(normed if weight is None else normed * weight, bias).to(self._dtype(h.dtype)), h
+        return plus(times(normed, weight), bias).to(self._dtype(h.dtype)), h
 
     def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
-        h, weight = saved
+        h, weight = saved[:2]
         return torch.zeros_like(h), h.new_zeros(h.shape[-1:]), h, weight, h.new_zeros(h.shape[-1:])
 
 
-register(DropoutAddNorm)
+@dataclass
+class ScaledDropoutAddNorm(DropoutAddNorm):
+    """The same with a factor for each row, of shape (..., 1), and one for each column."""
+
+    name = "scaled_dropout_add_norm"
+    inputs = (*DropoutAddNorm.inputs, "row_scale", "column_scale")
+    saved = (*DropoutAddNorm.saved, "x", "x_bias", "row_scale", "column_scale")
+    parameters = (*DropoutAddNorm.parameters, "column_scale")
+
+    def spared(self, needed: Wanted) -> tuple[str, ...]:
+        return () if any(needed[-2:]) else ("x", "x_bias")
+
+    def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
+        found = super().backward(run, draw, wanted, saved, grads)
+        if wanted[-2] and saved[0].shape[-1] == 0:  # no kernel visits a row without columns
+            found[-2].zero_()
+        return found
+
+    def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
+        zeros, zero_bias, h, weight, bias = super().equivalent_inputs(drop, saved, grads)
+        x, x_bias, *scales = saved[2:]
+        x, x_bias = zeros if x is None else x, zero_bias if x_bias is None else x_bias
+        return x, x_bias, h - times(drop(x + x_bias), *scales), weight, bias, *scales
+
+
+register(DropoutAddNorm, ScaledDropoutAddNorm)
