@@ -1,1 +1,1 @@
-"""The GPU back end. Only its launcher imports torch."""
+"""This is the GPU back end. Only its launcher imports torch."""

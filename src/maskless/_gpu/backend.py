@@ -1,4 +1,4 @@
-"""Which kernel serves each signature."""
+"""Says which kernel serves each signature."""
 
 from maskless._gpu.kernels import attention, elementwise, linear, norm, softmax, tile_mask
 from maskless._gpu.runtime.launch import make_binder

@@ -1,4 +1,4 @@
-"""Each kernel's block shapes. All fit in the 99 KiB of shared memory of sm_86, and so in that of sm_80 and sm_90.
+"""Holds each kernel's block shapes. All fit in the 99 KiB of shared memory of sm_86, and so in sm_80's and sm_90's.
 
 They were chosen by instruction counts and register use. `make gpu-sweep` times the alternatives on a GPU.
 """
@@ -7,16 +7,17 @@ from typing import NamedTuple
 
 
 class Block(NamedTuple):
-    rows: int  # or queries
-    columns: int  # or keys
+    """In attention, rows are queries and columns are keys. `stages` of a loop's loads are in flight at once."""
+
+    rows: int
+    columns: int
     warps: int = 4
-    stages: int = 1  # of a loop's loads that are in flight
+    stages: int = 1
 
 
-Table = dict[int, Block]  # by the largest size that an entry serves. The last also serves all that are larger
-
-TABLES: dict[str, Table] = {
-    # By the row's width:
+# A table's keys are the largest sizes that its entries serve. The last entry also serves all that are larger.
+TABLES: dict[str, dict[int, Block]] = {
+    # These go by the row's width.
     "flat": {0: Block(1, 4096)},
     "elementwise": {8: Block(256, 8), 64: Block(64, 64), 256: Block(16, 256)},
     "elementwise down": {4: Block(512, 4), 16: Block(128, 16), 64: Block(64, 64)},
@@ -50,15 +51,15 @@ TABLES: dict[str, Table] = {
     },
     "long rows": {0: Block(1, 4096, 8)},
     "sums": {0: Block(32, 32)},
-    # By the bytes of one column of the weight:
+    # These go by the bytes of one column of the weight.
     "linear forward": {32: Block(32, 128, 4, 3), 128: Block(32, 128, 4, 2), 256: Block(32, 64, 4, 2)},
     "linear backward": {32: Block(32, 128, 4, 2), 128: Block(32, 64, 4, 2), 256: Block(16, 64, 4, 2)},
-    # By the bytes of one head's key or value, for 16-bit data:
+    # These go by the bytes of one head's key or value, for 16-bit data.
     "attention forward": {128: Block(128, 64, 8, 3), 256: Block(128, 32, 8, 3), 512: Block(64, 32, 4, 1)},
     "attention queries": {128: Block(128, 64, 8, 3), 256: Block(64, 32, 4, 2), 512: Block(32, 32, 8, 1)},
     "attention keys": {128: Block(128, 64, 8, 2), 256: Block(64, 32, 4, 2), 512: Block(32, 32, 8, 1)},
     "attention mask": {256: Block(64, 64, 4, 1), 512: Block(32, 32, 4, 1)},
-    # The same for all four kernels in float32:
+    # In float32, all four kernels share one table.
     "attention float32": {256: Block(64, 32, 4, 1), 512: Block(16, 32, 4, 1), 1024: Block(16, 16, 4, 1)},
 }
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import triton
 
@@ -18,7 +17,8 @@ from maskless._gpu.runtime.work import Buffer, Constant, Settings, Short, Stage,
 from maskless._ops.attention import WIDEST_HEAD, AttentionForward, dmask_kind, head_loops
 from maskless._ops.problem import Problem
 
-_LEAST_AXES = 3  # of heads: the batch, the key's heads and their groups. A batch of one then needs no new kernel
+# Heads have an axis for the batch, for the key's heads and for their groups, so a batch of one needs no new kernel.
+_LEAST_AXES = 3
 
 
 def lay_out(problem: Problem, settings: Settings) -> Work:
@@ -37,13 +37,13 @@ def _interpreted_block(problem: Problem) -> Block:
     return Block(min(max(16, queries), 256), min(max(32, keys), 4096))
 
 
-def _block(kernel: Any, problem: Problem, settings: Settings) -> Block:
+def _block(kernel: triton.JITFunction, problem: Problem, settings: Settings) -> Block:
     if settings.is_interpreted:
         return _interpreted_block(problem)
     key, value = problem.layouts["key"], problem.layouts["value"]
     table = "attention float32" if key.dtype == "float32" else kernel.fn.__name__.replace("_", " ")
     block = block_for(table, max(key.shape[-1], value.shape[-1]) * key.itemsize, settings.backend)
-    if "attn_mask" in problem.layouts and problem.strides("attn_mask")[-2]:  # its tiles take shared memory too
+    if "attn_mask" in problem.layouts and problem.strides("attn_mask")[-2]:  # Its tiles take shared memory too.
         block = block._replace(stages=min(block.stages, 2))
         return block._replace(rows=64, warps=4) if block.rows > 64 else block
     return block
@@ -56,7 +56,7 @@ def _operands(
         plane_steps = tuple(axis.steps[place] for axis in planes)
         if name in ("index", "entry"):
             yield name, counter_of(0, 1, row_step, plane_steps)
-        elif name in ("statistics", "means"):  # a single query has no step, and gets the usual one
+        elif name in ("statistics", "means"):  # A single query has no step, and gets the usual one.
             yield name, Operand(Buffer(name), Constant(column_step), Constant(row_step or 2), plane_steps)
         else:
             is_even = problem.shape[-1] % 8 == 0 or not problem.roles[name].broadcasts
@@ -65,7 +65,7 @@ def _operands(
             yield name, operand._replace(row_step=Short(operand.row_step)) if is_short else operand
 
 
-def _stage(kernel: Any, problem: Problem, settings: Settings, summed: str = "") -> Stage:
+def _stage(kernel: triton.JITFunction, problem: Problem, settings: Settings, summed: str = "") -> Stage:
     *leading, queries, keys = problem.shape
     call, block = problem.operands, _block(kernel, problem, settings)
     strides = {name: element_strides(problem, name) for name in problem.layouts if name in kernel.arg_names}
@@ -76,10 +76,10 @@ def _stage(kernel: Any, problem: Problem, settings: Settings, summed: str = "") 
     planes = [*reversed(sharing), *reversed(own)]
     planes += [Axis(1, (0,) * len(strides))] * (_LEAST_AXES - len(planes))
 
-    arguments: dict[str, Any] = settings._replace(numbers={"scale": settings.numbers["scale"]}).arguments()
-    arguments.update(_operands(problem, strides, planes, block))
-    index = arguments["index"]._replace(base=signed(settings.first_index))
-    arguments["index"] = index_of(problem, index, 0, 0, arguments.pop("entry").plane_steps)
+    operands = dict(_operands(problem, strides, planes, block))
+    index, entry = operands["index"]._replace(base=signed(settings.first_index)), operands.pop("entry")
+    arguments: dict[str, object] = {**operands, "index": index_of(problem, index, 0, 0, entry.plane_steps)}
+    arguments |= settings._replace(numbers={"scale": settings.numbers["scale"]}).arguments()
     is_aligned = not any(step % 8 for step in (index.base, index.row_step, *index.plane_steps))
 
     down, across = triton.cdiv(queries, block.rows), triton.cdiv(keys, block.columns)

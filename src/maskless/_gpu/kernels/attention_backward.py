@@ -1,4 +1,4 @@
-"""The gradients of flash attention. One program owns each sum, so there are no atomic additions.
+"""Computes the gradients of flash attention. One program owns each sum, so there are no atomic additions.
 
 With softmax weights P, dropped upstream products G = keep * (dy @ value.T) and their mean m = sum(P * G) in each row,
 the scores' gradient is P * (G - m). The queries' kernel runs first, and leaves m to the others. Its loop does
@@ -104,7 +104,7 @@ def attention_queries(
 
 @triton.jit
 def _query_ranges(mask: HeadMatrix, start: tensor, heads: Heads, FORM: tl.constexpr) -> tl.tuple:
-    """For a block of keys: its first block of queries, the first that sees all of it, and the end."""
+    """Return the first block of queries that sees any of these keys, the first that sees all of them, and the end."""
     unseen, high = start - heads.diagonal.to(tl.int32), tl.cdiv(heads.queries.to(tl.int32), FORM.queries)
     low = tl.minimum(tl.maximum(unseen, 0) // FORM.queries, high)
     if mask is not None:
@@ -150,7 +150,7 @@ def attention_keys(
     v = load_rows(head_of(value, leader, heads), start, order, keys, FORM.value_width, FORM.value_lanes)
 
     dk, dv = tl.full((FORM.key_lanes, FORM.keys), 0, tl.float32), tl.full((FORM.value_lanes, FORM.keys), 0, tl.float32)
-    for member in tl.range(heads.sharing.to(tl.int32) if IS_SHARED else 1, disable_licm=True):  # hoisted values spill
+    for member in tl.range(heads.sharing.to(tl.int32) if IS_SHARED else 1, disable_licm=True):  # Hoisting spills.
         head = leader + member
         decider = decider_of_head(common, index, head, heads, FORM)
         qs, dys, indices = head_of(query, head, heads), head_of(dy, head, heads), head_of(index, head, heads)
@@ -164,7 +164,7 @@ def attention_keys(
             scores = scores_of(
                 q, k, mask, first, start, heads, factor, number < ranges[1] if IS_CAUSAL else False, FORM
             )
-            products = product(upstream, tl.trans(v), None, FORM)  # this early, it needs fewer registers
+            products = product(upstream, tl.trans(v), None, FORM)  # This early, it needs fewer registers.
             peak, log_total = _softmax_of(own_statistics, first, heads, FORM)
             weights, mean = (
                 powers_of(scores, peak, log_total, factor, FORM),

@@ -1,4 +1,4 @@
-"""Flash attention with dropout. A program takes a block of one head's queries past all the keys that they see."""
+"""Runs flash attention with dropout. A program takes a block of one head's queries past all the keys they see."""
 
 import triton
 import triton.language as tl
@@ -25,7 +25,7 @@ from maskless._gpu.runtime.work import KeyWords
 
 @triton.jit
 def query_block(heads: Heads, FORM: tl.constexpr) -> tl.tuple:
-    """This program's head and first query. The last queries come first, since in causal attention they take longest."""
+    """Return this program's head and first query. The last come first, since in causal attention they take longest."""
     head, block = divide(tl.program_id(0), heads.blocks)
     return head, (heads.blocks.size - 1 - block).to(tl.int32) * FORM.queries
 
@@ -78,7 +78,7 @@ def attention_forward(
         own = head_of(statistics, head, heads)
         places, exists = own.base + (first + rows).to(tl.int64) * own.row_step, rows < queries - first
         shift, log_total = finite(peak), tl.log2(total)
-        if FORM.folds_scale:  # backward then reads one number, and not two
+        if FORM.folds_scale:  # Backward then reads one number, and not two.
             shift, log_total = tl.zeros_like(shift), log_total + shift * (factor * LOG2_E)
         tl.store(places, shift, exists)
         tl.store(places + own.column_step, tl.where(total == 0, float("inf"), log_total), exists)

@@ -1,4 +1,4 @@
-"""The elementwise kernel: dropout with its optional bias, activation, residual, explicit mask and bias gradient."""
+"""Runs dropout with its optional bias, activation, residual, explicit mask and bias gradient."""
 
 import triton
 import triton.language as tl

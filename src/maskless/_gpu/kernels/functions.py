@@ -1,4 +1,4 @@
-"""Arithmetic that the kernels share: the activations and their gradients, and matrix products."""
+"""Holds the arithmetic that the kernels share: the activations and their gradients, and matrix products."""
 
 import triton
 import triton.language as tl
@@ -26,7 +26,7 @@ def _gate(x: tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
         gate = 0.5 + 0.5 * tl.erf(x * _exactly(0.7071067811865476, x))
         slope = tl.exp(-0.5 * x * x) * _exactly(0.3989422804014327, x)
     elif ACTIVATION == "gelu_tanh":
-        cubic = tl.minimum(x * x, 1e4) * _exactly(0.044715, x)  # the gate is flat long before the limit
+        cubic = tl.minimum(x * x, 1e4) * _exactly(0.044715, x)  # The gate is flat long before the limit.
         gate, slope = _sigmoid(x * (1.0 + cubic) * _exactly(1.5957691216057308, x))
         slope *= (1.0 + 3.0 * cubic) * _exactly(1.5957691216057308, x)
     else:
@@ -62,8 +62,8 @@ def exp(x: tensor) -> tensor:
 
 @triton.jit
 def product(left: tensor, right: tensor, total: tensor, FORM: tl.constexpr) -> tensor:
-    """`total + left @ right` in float32; `total` may be None. Three TF32 products are as exact as one in float32."""
-    if FORM.backend == "interpreter":  # it would multiply the bit patterns of bfloat16 numbers
+    """Return `total + left @ right` in float32; `total` may be None. Three TF32 products are as exact as that."""
+    if FORM.backend == "interpreter":  # It would multiply the bit patterns of bfloat16 numbers.
         result = tl.dot(left.to(tl.float32), right.to(tl.float32), total)
     elif left.dtype.is_fp32():
         result = tl.dot(left, right, total, input_precision="tf32x3" if FORM.backend == "cuda" else "ieee")

@@ -1,4 +1,4 @@
-"""A linear layer of low rank on a dropped input. Each direction reads the input once, and drops it in registers."""
+"""Runs a linear layer of low rank on a dropped input. Each direction reads it once, and drops it in registers."""
 
 import triton
 import triton.language as tl
@@ -40,14 +40,14 @@ def _load_weight(weight: Operand, tile: Tile, RANK: tl.constexpr, RANKS: tl.cons
 
 @triton.jit
 def _narrow_rows(operand: Operand, tile: Tile, walk: Tiling, RANK: tl.constexpr, RANKS: tl.constexpr) -> tl.tuple:
-    """The addresses of the tile's rows of the result or of its gradient, and which of them exist."""
+    """Return the addresses of the tile's rows of the result or of its gradient, and which of them exist."""
     ranks = tl.arange(0, RANKS)[None, :]
     return row_bases(operand, tile) + ranks.to(tl.int64) * operand.column_step, (tile.rows < walk.rows) & (ranks < RANK)
 
 
 @triton.jit
 def _dropped(x: Operand, tile: Tile, keep: tensor, DTYPE: tl.constexpr) -> tensor:
-    """Not yet scaled: scaling the product is cheaper, and rounds less."""
+    """The result is not yet scaled: scaling the product is cheaper, and rounds less."""
     values = load(x, tile)
     return narrow(tl.where(keep, values, tl.zeros_like(values)), DTYPE)
 

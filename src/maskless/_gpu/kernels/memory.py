@@ -1,6 +1,6 @@
-"""Loads and stores of 2-D tiles. A tensor is planes of rows of columns, and a tile lies within one plane."""
+"""Loads and stores 2-D tiles. A tensor is planes of rows of columns, and a tile lies within one plane."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -10,9 +10,9 @@ from triton.language import tensor
 class Divisor(NamedTuple):
     """Divides numbers below 2**31 by a multiplication, where a division would take 20 instructions."""
 
-    size: Any
-    multiplier: Any
-    shift: Any
+    size: tensor
+    multiplier: tensor
+    shift: tensor
 
     @classmethod
     def of(cls, size: int) -> "Divisor":
@@ -24,33 +24,33 @@ class Divisor(NamedTuple):
 class Operand(NamedTuple):
     """Steps count elements. A query's position is an operand whose base is a number."""
 
-    base: Any
-    column_step: Any
-    row_step: Any
-    plane_steps: Any  # one for each axis that numbers the planes, innermost first
+    base: tensor
+    column_step: tensor
+    row_step: tensor
+    plane_steps: tuple[tensor, ...]  # There is one for each axis that numbers the planes, innermost first.
 
 
 class Index(NamedTuple):
-    """An operand for the mask index, and the steps through a table of keys, which are constants if there is none."""
+    """Steps through the mask index as through an operand, and through a table of keys if there is one."""
 
-    base: Any
-    column_step: Any
-    row_step: Any
-    plane_steps: Any
-    entry_column_step: Any
-    entry_row_step: Any
-    entry_plane_steps: Any
-    last_entry: Any
+    base: tensor
+    column_step: tensor
+    row_step: tensor
+    plane_steps: tuple[tensor, ...]
+    entry_column_step: tensor
+    entry_row_step: tensor
+    entry_plane_steps: tuple[tensor, ...]
+    last_entry: tensor
 
 
 class Tile(NamedTuple):
     plane: tensor
-    planes: Any  # a Divisor for each of their axes
+    planes: tuple[Divisor, ...]  # There is one for each of their axes.
     first_row: tensor
     first_column: tensor
     rows: tensor
     columns: tensor
-    has_column: tensor  # whether each column exists
+    has_column: tensor
     has_element: tensor
 
 
@@ -61,8 +61,8 @@ def real_number(bits: tensor, REAL: tl.constexpr) -> tensor:
 
 @triton.jit
 def divide(number: tensor, divisor: Divisor) -> tl.tuple:
-    """The quotient and the remainder."""
-    wide = tl.zeros((), tl.int64) + number  # in the interpreter a loop's counter is a Python int
+    """Return the quotient and the remainder."""
+    wide = tl.zeros((), tl.int64) + number  # In the interpreter, a loop's counter is a Python int.
     quotient = (wide * divisor.multiplier) >> divisor.shift
     return quotient, wide - quotient * divisor.size
 
@@ -101,7 +101,7 @@ def load_row(operand: Operand, tile: Tile) -> tensor:
 
 @triton.jit
 def narrow(values: tensor, DTYPE: tl.constexpr) -> tensor:
-    """To 16 bits by way of float32, as on the CPU."""
+    """Convert the values. They reach 16 bits by way of float32, as on the CPU."""
     narrowed = values
     if DTYPE.primitive_bitwidth == 16 and DTYPE.is_floating():
         narrowed = values.to(tl.float32)

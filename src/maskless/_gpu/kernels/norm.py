@@ -1,4 +1,4 @@
-"""Dropout, a residual and a layer or RMS norm. A row is held in registers, or if too wide, read once for each pass."""
+"""Fuses dropout, a residual and a norm. A row is held in registers, or if too wide, read once for each pass."""
 
 from typing import NamedTuple
 
@@ -29,8 +29,8 @@ def lay_out(problem: Problem, settings: Settings) -> Work:
 
 class _Statistics(NamedTuple):
     mean: tensor
-    error: tensor  # of that mean, from rounding. It matters in rows far from zero, unless they have only 16 bits
-    reciprocal: tensor  # of the deviation
+    error: tensor  # The mean's rounding error matters in rows far from zero, unless they have only 16 bits.
+    reciprocal: tensor  # This is one over the deviation.
 
 
 @triton.jit
@@ -45,11 +45,11 @@ def _reciprocal_root(value: tensor) -> tensor:
 
 @triton.jit
 def _standardise(stored: tensor, tile: Tile, width: tensor, eps: tensor, CENTRED: tl.constexpr) -> tl.tuple:
-    """For whole rows, with 0 outside the tensor: their mean becomes 0 and their variance 1. Also give the factor."""
+    """Give whole rows a mean of 0 and a variance of 1, and also return the factor. Outside the tensor they hold 0."""
     centred, share = stored.to(eps.dtype), 1.0 / width.to(eps.dtype)
     if CENTRED:
         centred = tl.where(tile.has_column, centred - _sums(centred) * share, 0.0)
-        if stored.dtype.primitive_bitwidth > 16:  # see `_Statistics.error`
+        if stored.dtype.primitive_bitwidth > 16:  # `_Statistics.error` has the reason.
             centred = tl.where(tile.has_column, centred - _sums(centred) * share, 0.0)
     reciprocal = _reciprocal_root(_sums(centred * centred) * share + eps)
     return centred * reciprocal, reciprocal
@@ -59,7 +59,7 @@ def _standardise(stored: tensor, tile: Tile, width: tensor, eps: tensor, CENTRED
 def _statistics(
     h: Operand, walk: Tiling, block: tensor, eps: tensor, CENTRED: tl.constexpr, FORM: tl.constexpr
 ) -> _Statistics:
-    """For long rows. Sums are in float64, since they have thousands of terms."""
+    """Measure long rows. Sums are in float64, since they have thousands of terms."""
     total = tl.full((FORM.rows, 1), 0, tl.float64)
     errors = tl.full((FORM.rows, 1), 0, tl.float64)
     squares = tl.full((FORM.rows, 1), 0, tl.float64)
@@ -112,13 +112,13 @@ def _store_h(
     scale: tensor,
     FORM: tl.constexpr,
 ) -> tensor:
-    """Return it as stored, which is how backward sees it."""
+    """Return `h` as stored, which is how backward sees it."""
     summed = tl.where(keep, _biased(x, x_bias, tile, FORM.real) * scale, 0.0)
     summed = _weighted(_times_row(summed, row_scale, tile), column_scale, tile)
     if residual is not None:
         summed += load(residual, tile).to(scale.dtype)
     stored = narrow(summed, h.base.dtype.element_ty)
-    if FORM.backend == "cuda" and stored.dtype.primitive_bitwidth == 16:  # or LLVM rounds again, one at a time
+    if FORM.backend == "cuda" and stored.dtype.primitive_bitwidth == 16:  # Or LLVM rounds again, one at a time.
         stored = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [stored], stored.dtype, True, 2)
     store(h, tile, stored)
     return stored
@@ -165,7 +165,7 @@ def norm_forward(
             tile = tile_at(walk, block, start, FORM)
             keep = keep_tile(index, tile, decider, FORM)
             _store_h(x, x_bias, row_scale, column_scale, residual, h, tile, keep, scale, FORM)
-        tl.debug_barrier()  # h is read back, perhaps by other threads
+        tl.debug_barrier()  # Other threads may read `h` back.
         statistics = _statistics(h, walk, block, real_number(eps, FORM.real), CENTRED, FORM)
         for start in range(0, walk.columns, FORM.columns):
             tile = tile_at(walk, block, start, FORM)
@@ -253,7 +253,7 @@ def norm_backward(
             )
             _store_by_row(drow_scale, walk, tile, by_row)
             dx_sums, dcolumn_sums = dx_sums + dropped, dcolumn_sums + by_column
-            dweight_sums += tl.where(tile.rows < walk.rows, upstream * standard, 0.0)  # past the end, eps = 0 gives NaN
+            dweight_sums += tl.where(tile.rows < walk.rows, upstream * standard, 0.0)  # Past the end, eps = 0 gives NaN
             dy_sums += upstream
         columns = tile_at(walk, first, 0, FORM)
         store_partial(dx_bias, group, walk.columns, columns, dx_sums)
@@ -287,4 +287,4 @@ def norm_backward(
                 add_to_partial(dbias, group, walk.columns, tile, upstream, block - first)
                 add_to_partial(dcolumn_scale, group, walk.columns, tile, by_column, block - first)
             _store_by_row(drow_scale, walk, tile_at(walk, block, 0, FORM), row_sums)
-            tl.debug_barrier()  # the next turn reads these partial sums
+            tl.debug_barrier()  # The next turn reads these partial sums.

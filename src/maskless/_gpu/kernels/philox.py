@@ -1,4 +1,4 @@
-"""Keep decisions for a tile."""
+"""Decides which elements of a tile are kept."""
 
 from typing import NamedTuple
 
@@ -105,7 +105,7 @@ def _keep_each(indices: tensor, decider: Decider) -> tensor:
 def _eight_draws(
     counters: tensor, following: tensor, origins: tensor, decider: Decider, ALIGNED: tl.constexpr
 ) -> tl.tuple:
-    """For eight indices in a row, from `origins % 8` into a counter's: the even ones' draws, then the odd ones'."""
+    """Draw for eight indices that start `origins % 8` into a counter's. The even ones come first, then the odd."""
     a0, a1, a2, a3 = philox(counters, decider.stream, decider.seed, 10)
     if ALIGNED:
         draws = _swap_halves(a0), _swap_halves(a1), _swap_halves(a2), _swap_halves(a3), a0, a1, a2, a3
@@ -147,7 +147,7 @@ def _keep_along(origins: tensor, decider: Decider, FORM: tl.constexpr, LENGTH: t
         w0, w1, w2, w3 = philox(counters, decider.stream, decider.seed, 10)
         words = tl.interleave(tl.interleave(w0, w2), tl.interleave(w1, w3))
         keep = _reaches(tl.interleave(_swap_halves(words), words), decider)
-    else:  # neighbours are seldom in one thread then, and bits are the cheapest to pass on
+    else:  # Neighbours are seldom in one thread then, and bits are the cheapest to pass on.
         bits = _keep_bits(counters, decider)
         if FORM.has_spare_columns:
             following = tl.gather(bits, tl.broadcast_to((eights + 1) % (LENGTH // 8), bits.shape), 1)
@@ -178,7 +178,7 @@ def keep_tile(index: Index, tile: Tile, common: Decider, FORM: tl.constexpr) -> 
 
 @triton.jit
 def shuffled_columns(COLUMNS: tl.constexpr) -> tensor:
-    """An order in which the columns that one thread holds of a matrix product, two of each eight, are neighbours."""
+    """Order the columns so that those which one thread holds of a matrix product, two of each eight, are neighbours."""
     columns = tl.arange(0, COLUMNS)
     thread, pair, half = (columns >> 1) & 3, columns >> 3, columns & 1
     return thread * (COLUMNS // 4) + pair * 2 + half
@@ -186,7 +186,7 @@ def shuffled_columns(COLUMNS: tl.constexpr) -> tensor:
 
 @triton.jit
 def shuffle(values: tensor) -> tensor:
-    """Put a tile's columns into that order."""
+    """Put a tile's columns into the order of `shuffled_columns`."""
     split = tl.reshape(values, (values.shape[0], 4, values.shape[1] // 8, 2))
     return tl.reshape(tl.permute(split, (0, 2, 1, 3)), values.shape)
 
@@ -213,7 +213,7 @@ def _keep_by_thread(product: tensor, origins: tensor, eight: tensor, decider: De
     groups = tl.arange(0, product.shape[1] // 32)[None, :, None, None, None]
     threads = tl.arange(0, 4)[None, None, None, :, None]
     first = (counters_of(origins) + eight)[:, None, None, None, None] + threads * (product.shape[1] // 32)
-    # Written alike, so that one group's second call merges with the next group's first.
+    # Both are written alike, so that one group's second call merges with the next group's first.
     counters, following = zero + _spread(first + groups, product), zero + _spread(first + (groups + 1), product)
     e0, e1, e2, e3, o0, o1, o2, o3 = _eight_draws(counters, following, zero + origins[:, None], decider, ALIGNED)
     pair = _spread(tl.arange(0, 4)[None, None, :, None, None], product)
@@ -223,8 +223,8 @@ def _keep_by_thread(product: tensor, origins: tensor, eight: tensor, decider: De
 
 @triton.jit
 def keep_shuffled(product: tensor, origins: tensor, eight: tensor, decider: Decider, ALIGNED: tl.constexpr) -> tensor:
-    """Decisions for a float32 product with shuffled columns, which start `8 * eight` after each row's origin."""
-    if product.shape[1] < 32:  # a thread holds less than a call's worth
+    """Decide for a float32 product with shuffled columns, which start `8 * eight` after each row's origin."""
+    if product.shape[1] < 32:  # A thread then holds less than a call's worth.
         keep = _keep_each(origins[:, None] + (8 * eight + shuffled_columns(product.shape[1]))[None, :], decider)
     else:
         keep = _keep_by_thread(product, origins, eight, decider, ALIGNED)

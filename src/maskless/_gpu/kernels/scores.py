@@ -1,11 +1,11 @@
-"""What the attention kernels share: one head's operands, and the scores of a block of queries and keys.
+"""Holds what the attention kernels share: one head's operands, and the scores of a block of queries and keys.
 
 Softmax ignores the order of the keys, so each block of them is taken in the order that gives a thread whole Philox
 calls (`shuffled_columns`).
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -25,17 +25,17 @@ from maskless._gpu.kernels.philox import (
 
 @dataclass(frozen=True)
 class AttentionForm:
-    """What is compiled into an attention kernel."""
+    """Holds what is compiled into an attention kernel. `queries` and `keys` are the sizes of a block."""
 
-    queries: int  # in a block
+    queries: int
     keys: int
     key_width: int
     value_width: int
     drops: bool
-    table_width: int  # 0 without a table of keys
-    is_aligned: bool  # whether each query's first mask index is a multiple of 8
-    folds_scale: bool  # into the exponent's multiply-add. That needs a positive scale, and no additive mask
-    mask_is_a_row: bool  # whether all queries share it, as they do a padding mask
+    table_width: int  # It is 0 without a table of keys.
+    is_aligned: bool  # Each query's first mask index is a multiple of 8.
+    folds_scale: bool  # A positive scale joins the exponent's multiply-add, if there is no additive mask.
+    mask_is_a_row: bool  # All queries share it, as they do a padding mask.
     backend: str
 
     @property
@@ -48,12 +48,12 @@ class AttentionForm:
 
 
 class Heads(NamedTuple):
-    queries: Any
-    keys: Any
-    diagonal: Any  # the last key that the first query sees. Unless attention is causal, it is past the end
-    blocks: Divisor  # programs for each head
-    planes: Any  # a Divisor for each axis of heads. Those that share the summed output come first
-    sharing: Any  # how many heads share one
+    queries: tensor
+    keys: tensor
+    diagonal: tensor  # The first query sees up to this key. Unless attention is causal, it is past the end.
+    blocks: Divisor  # Each head has this many programs.
+    planes: tuple[Divisor, ...]  # There is one for each axis of heads. Those that share the summed output come first.
+    sharing: tensor  # This many heads share one.
 
 
 class HeadMatrix(NamedTuple):
@@ -84,7 +84,7 @@ def _places(matrix: HeadMatrix, first: tensor, rows: tensor, columns: tensor) ->
 def load_rows(
     matrix: HeadMatrix, first: tensor, rows: tensor, count: tensor, WIDTH: tl.constexpr, LANES: tl.constexpr
 ) -> tensor:
-    """The rows `first + rows`, with 0 outside the matrix. `count` is None if they are known to exist."""
+    """Load the rows `first + rows`, with 0 outside the matrix. `count` is None if they are known to exist."""
     columns = tl.arange(0, LANES)
     if count is None and WIDTH == LANES:
         values = tl.load(_places(matrix, first, rows, columns))
@@ -109,7 +109,7 @@ def store_rows(
 def mask_places(
     mask: HeadMatrix, first: tensor, start: tensor, heads: Heads, FORM: tl.constexpr, IS_ROW: tl.constexpr
 ) -> tl.tuple:
-    """Addresses for the block of queries from `first` and of keys from `start`, and which of them exist."""
+    """Return addresses for the block of queries from `first` and of keys from `start`, and which of them exist."""
     rows, columns = tl.arange(0, 1 if IS_ROW else FORM.queries), tl.arange(0, FORM.keys)
     exists = (columns < heads.keys.to(tl.int32) - start)[None, :]
     if not IS_ROW:
@@ -132,7 +132,7 @@ def hides_block(mask: HeadMatrix, first: tensor, start: tensor, heads: Heads, FO
 
 @triton.jit
 def key_ranges(mask: HeadMatrix, first: tensor, heads: Heads, FORM: tl.constexpr) -> tl.tuple:
-    """For a block of queries: its first block of keys, the first that needs bounds checks, and the end.
+    """Return the first block of keys that these queries see, the first that needs bounds checks, and the end.
 
     Blocks that are hidden whole are cut off both ends.
     """
@@ -159,7 +159,7 @@ def scores_of(
     at_edge: tensor,
     FORM: tl.constexpr,
 ) -> tensor:
-    """Hidden ones are minus infinity. They are not yet scaled if `FORM.folds_scale`."""
+    """Hidden scores are minus infinity. Scores are not yet scaled if `FORM.folds_scale`."""
     scores = product(q, tl.trans(k), None, FORM)
     if not FORM.folds_scale:
         scores *= scale
@@ -179,10 +179,10 @@ def scores_of(
 
 @triton.jit
 def powers_of(scores: tensor, peak: tensor, less: tensor, scale: tensor, FORM: tl.constexpr) -> tensor:
-    """The exponentials of scores less their row's finite `peak`, divided by `2 ** less`."""
+    """Return the exponentials of scores less their row's finite `peak`, divided by `2 ** less`."""
     if FORM.folds_scale:
         exponents = scores * (scale * LOG2_E) - (peak * (scale * LOG2_E) + less)
-    else:  # an additive mask may hold the lowest float32, which must not overflow
+    else:  # An additive mask may hold the lowest float32, which must not overflow.
         exponents = (scores - peak) * LOG2_E - less
     return tl.exp2(exponents)
 

@@ -1,4 +1,4 @@
-"""Softmax followed by dropout, forward and backward. A row is held in registers, or if too wide, read twice."""
+"""Runs softmax and dropout, forward and backward. A row is held in registers, or if too wide, read twice."""
 
 import triton
 import triton.language as tl
@@ -44,7 +44,7 @@ def _scores(x: Operand, attn_mask: Operand, tile: Tile, seen: tensor, scale: ten
 
 @triton.jit
 def finite(peak: tensor) -> tensor:
-    """What to subtract from a row's scores. One with no key left then gives zeros."""
+    """Return what to subtract from a row's scores. One with no key left then gives zeros."""
     return tl.where(peak == float("-inf"), 0.0, peak)
 
 
@@ -56,7 +56,7 @@ def reciprocal_or_zero(total: tensor) -> tensor:
 @triton.jit
 def _store_results(out: Operand, dx: Operand, tile: Tile, keep: tensor, weights: tensor, centred: tensor) -> None:
     if dx is not None:
-        tl.debug_barrier()  # the outputs may be the inputs, which other threads could still be reading
+        tl.debug_barrier()  # The outputs may be the inputs, which other threads could still be reading.
         store(dx, tile, weights * centred)
     if out is not None:
         store(out, tile, tl.where(keep, weights, 0.0))

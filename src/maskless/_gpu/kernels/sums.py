@@ -1,4 +1,4 @@
-"""Sums over all rows. Each program stores a row of partial sums, and one more launch adds those up.
+"""Adds up all rows. Each program stores a row of partial sums, and one more launch adds those up.
 
 The order is fixed, where atomic additions would round differently from run to run.
 """

@@ -1,4 +1,4 @@
-"""XeTLA's mask generator. Each element finds its own place in the generator's order."""
+"""Draws XeTLA's mask. Each element finds its own place in the generator's order."""
 
 import triton
 import triton.language as tl

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -16,41 +16,41 @@ from maskless._gpu.kernels.memory import Divisor, Index, Operand, Tile, divide
 from maskless._gpu.runtime.work import Buffer, Constant, Eights, Settings
 from maskless._ops.problem import Problem
 
-# Enough to fill a large GPU. A program that adds to a column sum takes several turns, up to where float32 loses digits.
+# So many fill a large GPU. One that adds to a column sum takes several turns, up to where float32 loses digits.
 _SUMMING_PROGRAMS, _MOST_TURNS = 1024, 32
-_INTERPRETED_TILE = 1 << 16  # the interpreter's cost is per tile
+_INTERPRETED_TILE = 1 << 16  # The interpreter's cost is per tile.
 
 
 @dataclass(frozen=True)
 class TileForm:
-    """What is compiled into a kernel that walks tiles."""
+    """Holds what is compiled into a kernel that walks tiles."""
 
     rows: int
     columns: int
-    indexing: str  # how the mask index moves: "along" a row, "down" a column, "constant" or "scattered" in a row; or ""
-    is_aligned: bool  # whether each run of consecutive indices starts at a multiple of 8
-    has_spare_columns: bool  # seven or more past each row's end, so that a misaligned row needs no further draws
-    table_width: int  # 0 without a table of keys
+    indexing: str  # The mask index runs "along" a row or "down" a column, is "constant" or "scattered", or is unused.
+    is_aligned: bool  # Each run of consecutive indices starts at a multiple of 8.
+    has_spare_columns: bool  # With seven or more past each row's end, a misaligned row needs no further draws.
+    table_width: int  # It is 0 without a table of keys.
     has_key_for_each_row: bool
     has_key_for_each_column: bool
     is_double: bool
     backend: str
 
     @property
-    def real(self) -> Any:
+    def real(self) -> tl.dtype:
         return tl.float64 if self.is_double else tl.float32
 
 
 class Tiling(NamedTuple):
     """A program takes `turns` blocks of rows, and one of the `across` blocks of their columns."""
 
-    columns: Any
-    rows: Any
+    columns: tensor
+    rows: tensor
     across: Divisor
-    down: Divisor  # blocks of rows in a plane
-    planes: Any
-    blocks: Any  # of rows, in all planes
-    turns: Any
+    down: Divisor  # A plane has this many blocks of rows.
+    planes: tuple[Divisor, ...]
+    blocks: tensor  # All planes together have this many.
+    turns: tensor
 
 
 @triton.jit
@@ -75,7 +75,7 @@ def tile_at(walk: Tiling, block: tensor, first_column: tensor, FORM: tl.constexp
 
 @triton.jit
 def blocks_of(walk: Tiling, group: tensor) -> tl.tuple:
-    """The range of a program's blocks of rows."""
+    """Return the range of a program's blocks of rows."""
     first = group.to(tl.int64) * walk.turns
     return first.to(tl.int32), tl.minimum(first + walk.turns, walk.blocks).to(tl.int32)
 
@@ -104,13 +104,13 @@ def counter_of(first: int, column_step: int, row_step: int, plane_steps: Sequenc
 
 def index_of(problem: Problem, counter: Operand, column_step: int, row_step: int, plane_steps: Sequence[int]) -> Index:
     """The steps are those through the table of keys."""
-    kind: Any = int if problem.key_width else Constant
+    kind: type[int | Constant] = int if problem.key_width else Constant
     last = sum(step * max(0, size - 1) for size, step in zip(problem.shape, problem.key_steps, strict=True))
     return Index(*counter, kind(column_step), kind(row_step), tuple(map(kind, plane_steps)), kind(last))
 
 
 class Loops:
-    """A problem's axes, each with the steps of some operands, the key, the mask index and the causal position."""
+    """Holds a problem's axes, each with the steps of some operands, the key, the mask index and the causal position."""
 
     def __init__(self, problem: Problem, names: Sequence[str], settings: Settings, last_axis_inside: bool) -> None:
         self._problem, self._names, self._settings = problem, names, settings
@@ -121,7 +121,7 @@ class Loops:
             self.outer, self.columns = merge_axes(problem.in_memory_order(axes[:-1])), axes[-1]
         else:
             *self.outer, self.columns = merge_axes(problem.in_memory_order(axes)) or [self._still]
-        if self.columns.size == 1:  # a step that is never taken may be the usual one
+        if self.columns.size == 1:  # A step that is never taken may be the usual one.
             is_wide = [problem.layouts[name].shape[-1:] not in ((), (1,)) and last_axis_inside for name in names]
             steps = [step if own else 1 for step, own in zip(self.columns.steps, is_wide, strict=False)]
             self.columns = Axis(1, (*steps, 0, 1, 0))
@@ -134,7 +134,7 @@ class Loops:
             self.indexing = ""
 
     def _rows(self, block: Block) -> Axis:
-        """The innermost axis that fills its blocks well, or else the longest."""
+        """Choose the innermost axis that fills its blocks well, or else the longest."""
         if self.indexing == "down":
             return next(axis for axis in self.outer if axis.steps[-2] == 1)
         filling = (axis for axis in reversed(self.outer) if axis.size >= 8 * block.rows or not axis.size % block.rows)
@@ -158,8 +158,8 @@ class Loops:
         is_aligned = self.indexing in ("along", "down") and not any(start % 8 for start in starts)
         has_spare = whole_rows and self.indexing == "along" and not is_aligned and columns.size + 7 <= block.columns
         is_even, divisors = columns.size % 8 == 0, tuple(Divisor.of(axis.size) for axis in planes)
-        arguments: dict[str, Any] = {name: operand_of(name, *steps(at), is_even) for at, name in enumerate(self._names)}
-        arguments |= settings.arguments()
+        arguments: dict[str, object] = dict(settings.arguments())
+        arguments |= {name: operand_of(name, *steps(at), is_even) for at, name in enumerate(self._names)}
         arguments["index"] = index_of(self._problem, counter_of(settings.first_index, *steps(-2)), *steps(-3))
         arguments["walk"] = Tiling(
             count_of(columns.size), rows.size, Divisor.of(across), Divisor.of(down), divisors, blocks, turns
@@ -181,9 +181,9 @@ class Loops:
 
 class Grid(NamedTuple):
     block: Block
-    groups: int  # of blocks of rows. Each has its own partial sums
+    groups: int  # Each group of blocks of rows has its own partial sums.
     across: int
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
     positions: Operand
 
     @property
@@ -192,7 +192,7 @@ class Grid(NamedTuple):
 
 
 def _interpreted(block: Block, columns: int, rows: int) -> Block:
-    """Few tiles, but more than one where there is much to do."""
+    """Give the interpreter few tiles, but more than one where there is much to do."""
     width = block.columns
     if columns > 2 * block.columns:
         width = min(triton.next_power_of_2(columns) // 2, _INTERPRETED_TILE)

@@ -1,1 +1,1 @@
-"""How a kernel's work is described, compiled and launched."""
+"""Describes, compiles and launches a kernel's work."""

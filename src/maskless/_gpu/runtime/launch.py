@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import triton
+from numpy import ndarray
 
 from maskless._core.layout import address_of
 from maskless._core.mask import Draw, host_key, is_table, signed, threshold_of
@@ -17,6 +18,7 @@ from maskless._ops.problem import Binder, Launch, Problem
 
 _INTERPRETED = triton.knobs.runtime.interpret
 _MOST_PROGRAMS = 2**31 - 1
+Misaligned = int | tuple[bool, ...]  # It is 0 if all addresses are aligned, and otherwise has a flag for each.
 
 
 def backend_for(device: torch.device) -> str:
@@ -28,7 +30,7 @@ def backend_for(device: torch.device) -> str:
 
 
 class _Launcher:
-    """One stage, with its arguments laid out so that a call has only to put in the addresses and the key."""
+    """Launches one stage. Its arguments are laid out so that a call has only to put in the addresses and the key."""
 
     def __init__(self, stage: Stage, dtypes: dict[str, str], device: torch.device) -> None:
         if stage.programs > _MOST_PROGRAMS:
@@ -37,17 +39,17 @@ class _Launcher:
         arguments = compiling.arguments_of(stage)
         self._template = [compiling.map_leaves(_plain, each) for each in arguments.values()]
         self._key_place = list(arguments).index("rng") if "rng" in arguments else None
-        self._slots = []  # an argument's place, its buffer's place, and its other fields
-        self._groups = []  # the place of a tuple of operands, and the last two of those for each
+        self._slots = []  # Each has an argument's place, its buffer's place, and its other fields.
+        self._groups = []  # Each has the place of a tuple of operands, and the last two of those for every operand.
         for place, each in enumerate(self._template):
             first, rest = (each[0], each[1:]) if isinstance(each, tuple) else (each, None)
             if type(first) is Buffer:
                 self._slots.append((place, list(dtypes).index(first.name), rest))
             elif isinstance(first, tuple):
                 self._groups.append((place, [(list(dtypes).index(part[0].name), part[1:]) for part in each]))
-        self._runners: dict[Any, Any] = {}
+        self._runners: dict[Misaligned, compiling.Runner] = {}
 
-    def run(self, arrays: Sequence[Any], addresses: list[int], key: tuple[int, ...], misaligned: Any) -> None:
+    def run(self, arrays: Sequence[Any], addresses: list[int], key: tuple[int, ...], misaligned: Misaligned) -> None:
         arguments = self._template.copy()
         for place, source, rest in self._slots:
             arguments[place] = addresses[source] if rest is None else (addresses[source], *rest)
@@ -57,7 +59,7 @@ class _Launcher:
             arguments[self._key_place] = key
         (self._runners.get(misaligned) or self._load(addresses, misaligned))(self._programs, arguments)
 
-    def _load(self, addresses: list[int], misaligned: Any) -> Any:
+    def _load(self, addresses: list[int], misaligned: Misaligned) -> compiling.Runner:
         pairs = zip(self._dtypes.items(), addresses, strict=True)
         pointers = {name: compiling.Pointer(dtype, address % 16 == 0) for (name, dtype), address in pairs}
         self._runners[misaligned] = compiling.loaded(compiling.variant_of(self._stage, pointers), self._device.index)
@@ -65,7 +67,7 @@ class _Launcher:
 
 
 class _Interpreter(_Launcher):
-    def run(self, arrays: Sequence[Any], addresses: list[int], key: tuple[int, ...], misaligned: Any) -> None:
+    def run(self, arrays: Sequence[Any], addresses: list[int], key: tuple[int, ...], misaligned: Misaligned) -> None:
         tensors = dict(
             zip(map(Buffer, self._dtypes), map(_as_tensor, arrays, addresses, self._dtypes.values()), strict=True)
         )
@@ -78,13 +80,13 @@ class _Interpreter(_Launcher):
         self._stage.kernel[(self._programs,)](*arguments)
 
 
-def _plain(leaf: Any, path: compiling.Path) -> Any:
-    if type(leaf) in (Constant, Short):
+def _plain(leaf: object, path: compiling.Path) -> object:
+    if isinstance(leaf, Constant | Short):
         return int(leaf.value)
     return int(leaf) if isinstance(leaf, int) and type(leaf) is not bool else leaf
 
 
-def _as_tensor(array: Any, address: int, dtype: str) -> torch.Tensor:
+def _as_tensor(array: torch.Tensor | ndarray, address: int, dtype: str) -> torch.Tensor:
     """The interpreter takes a tensor's address and dtype. A NumPy array gets a stand-in with both."""
     if isinstance(array, torch.Tensor):
         return array.detach()
@@ -112,7 +114,7 @@ def _launch_of(work: Work, problem: Problem, device: torch.device) -> Launch:
     index = device.index
 
     def launch(arrays: Sequence[Any], addresses: list[int], key: Any) -> None:
-        if index is not None and index != torch.cuda.current_device():  # Triton launches on the current device
+        if index is not None and index != torch.cuda.current_device():  # Triton launches on the current device.
             with torch.cuda.device(index):
                 return launch(arrays, addresses, key)
         key, words = (None, (0, 0, *key)) if type(key) is tuple else _key_words(key, device)

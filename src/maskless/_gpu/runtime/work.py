@@ -1,19 +1,23 @@
-"""What a kernel's host code hands to the launcher.
+"""Defines what a kernel's host code hands to the launcher.
 
 An argument is a leaf or a tuple of them. An int is 64 bits wide and never compiled in, so lengths need no new kernel.
-None, a `Constant` and any argument whose name is in capitals are compiled in.
+None, a `Constant` and any argument whose name is in capitals are compiled in. Records are annotated as a kernel sees
+them, with a `tensor` for each leaf.
 """
 
 import struct
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from triton import JITFunction
+from triton.language import tensor
 
 from maskless._gpu.blocks import Block
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """The address of an operand, or of scratch memory. It is an argument, or the first field of an operand."""
+    """Stands for the address of an operand or of scratch memory, as an argument or as an operand's first field."""
 
     name: str
 
@@ -24,38 +28,38 @@ class Constant:
 
 
 class Eights(int):
-    """An int that the compiler is told is a multiple of 8. That lets it move 16 bytes at a time."""
+    """Tells the compiler that an int is a multiple of 8, which lets it move 16 bytes at a time."""
 
 
 @dataclass(frozen=True)
 class Short:
-    """An int, or `Eights`, that is passed in 32 bits."""
+    """Passes an int, or `Eights`, in 32 bits."""
 
     value: int
 
 
 class Unsigned(int):
-    """An int of up to 64 bits."""
+    """Passes an int of up to 64 bits."""
 
 
 class KeyWords(NamedTuple):
-    """Each kernel's argument `rng`. The first `words` of the key are read from device memory, at `address`.
+    """Every kernel takes this as `rng`. The first `words` of the key are read from device memory, at `address`.
 
     A table of keys is at `address` too, with `words` 0.
     """
 
-    address: Any
-    words: Any
-    seed: Any
-    stream: Any
+    address: tensor
+    words: tensor
+    seed: tensor
+    stream: tensor
 
 
 class Settings(NamedTuple):
-    threshold: int  # 0 if nothing is dropped
+    threshold: int  # It is 0 if nothing is dropped.
     first_index: int
     kept_scale: float
-    numbers: dict[str, float]  # the signature's
-    backend: str  # "cuda", "hip" or "interpreter"
+    numbers: dict[str, float]  # These are the signature's.
+    backend: str  # It is "cuda", "hip" or "interpreter".
 
     @property
     def is_interpreted(self) -> bool:
@@ -69,14 +73,14 @@ class Settings(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """One launch. Arguments that are left out are None."""
+    """Describes one launch. Arguments that are left out are None."""
 
-    kernel: Any
+    kernel: JITFunction
     programs: int
     block: Block
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
 
 
 class Work(NamedTuple):
     stages: list[Stage]
-    scratch: dict[str, tuple[int, str]]  # each buffer's length and dtype. They start with any contents
+    scratch: dict[str, tuple[int, str]]  # Each buffer has a length and a dtype, and starts with any contents.
