@@ -4,13 +4,15 @@ VISION := .venv-vision/bin
 LATEST := .venv-latest/bin
 BENCH := .venv-bench/bin
 WORKERS := -n auto --maxprocesses 12 --dist worksteal
+# The warnings are those of other libraries. One of ours fails the test that gives it.
+QUIET := -q --disable-warnings
 KERNEL_TESTS := -m kernels $(shell grep -l mark.kernels tests/test_*.py)
 # What leans on torch's own workings, and so is repeated on a second release.
 TORCH_TESTS := $(wildcard tests/test_patch*.py) $(addprefix tests/test_,$(addsuffix .py,\
-	audit edited_keys gpu_launch install internals keyed_names readme stored stored_format_2 tools transforms))
+	audit docs edited_keys gpu_launch install internals keyed_names stored stored_format_2 tools transforms))
 LAUNCH_TEST := tests/test_gpu_launch.py::test_every_call_reaches_the_driver
 AVX2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c
-# To stay under 25 minutes on two cores, `make test` repeats only some cases of each test. `make test-all` runs all.
+# To keep CI under 40 minutes on two cores, `make test-more` repeats only some cases of each test. `make test-all` runs all.
 one-in = $(if $(ALL),,--one-in $(1))
 GPU_DEVICE ?= cuda
 GPU_OUTPUT ?= build
@@ -18,21 +20,24 @@ GPU_OUTPUT ?= build
 # The environments are installed without bytecode, so that only the modules in use are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-all test-latest lint demo bench soak gpu gpu-tests gpu-bench gpu-sweep gpu-rehearsal
+.PHONY: test test-more test-all test-latest lint demo bench soak gpu gpu-tests gpu-bench gpu-sweep gpu-rehearsal
 
-test:
-	$(MAKE) --jobs 2 lint .venv-vision/ready build/oldest-triton/ready
-	$(TEST)/pytest -q $(WORKERS) -m "not vision$(if $(ALL),, and not slow)"
-	PYTHONPATH=build/oldest-triton $(TEST)/pytest -q $(LAUNCH_TEST) & oldest=$$!; \
-		$(VISION)/pytest -q $(WORKERS) $(call one-in,4) $(TORCH_TESTS) --deselect $(LAUNCH_TEST) && wait $$oldest
-	NUMBA_CPU_NAME=generic $(TEST)/pytest -q $(WORKERS) $(call one-in,4) $(KERNEL_TESTS)
+test: lint
+	$(TEST)/pytest $(QUIET) $(WORKERS) -m "not (heavy or slow or vision)"
+
+test-more:
+	$(MAKE) --jobs 2 .venv-vision/ready build/oldest-triton/ready
+	$(TEST)/pytest $(QUIET) $(WORKERS) -m "$(if $(ALL),(heavy or slow),heavy and not slow) and not vision"
+	PYTHONPATH=build/oldest-triton $(TEST)/pytest $(QUIET) $(LAUNCH_TEST) & oldest=$$!; \
+		$(VISION)/pytest $(QUIET) $(WORKERS) $(call one-in,4) $(TORCH_TESTS) --deselect $(LAUNCH_TEST) && wait $$oldest
+	NUMBA_CPU_NAME=generic $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,4) $(KERNEL_TESTS)
 ifeq ($(shell uname -m),x86_64)
-	$(AVX2) $(TEST)/pytest -q $(WORKERS) $(call one-in,2) $(KERNEL_TESTS)
+	$(AVX2) $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,2) $(KERNEL_TESTS)
 endif
 	PYTEST_ADDOPTS="$(call one-in,2)" $(MAKE) gpu-rehearsal
 
-test-all:
-	$(MAKE) test ALL=1
+test-all: test
+	$(MAKE) test-more ALL=1
 
 # Nothing is pinned here: this is what a new user gets.
 test-latest:
@@ -62,7 +67,7 @@ gpu:
 	$(MAKE) --keep-going gpu-tests gpu-bench
 
 gpu-tests:
-	PYTHONPATH=src MASKLESS_TEST_DEVICE=$(GPU_DEVICE) $(PYTHON) -m pytest -q $(WORKERS) $(KERNEL_TESTS)
+	PYTHONPATH=src MASKLESS_TEST_DEVICE=$(GPU_DEVICE) $(PYTHON) -m pytest $(QUIET) $(WORKERS) $(KERNEL_TESTS)
 
 gpu-bench:
 	PYTHONPATH=src $(PYTHON) benchmarks/gpu.py $(GPU_DEVICE) $(GPU_OUTPUT)/gpu-results.md

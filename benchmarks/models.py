@@ -86,9 +86,13 @@ def step(loss: Callable[[nn.Module], torch.Tensor], model: nn.Module) -> None:
     model.zero_grad()
 
 
-def measure(name: str, models: dict[str, nn.Module], tokens: int, precision: str) -> Iterator[Row]:
+def loss_for(name: str, model: nn.Module, tokens: int, precision: str) -> Callable[[nn.Module], torch.Tensor]:
     make_step = image_step if MODELS[name] is vit else text_step
-    loss, case = partial(loss_of, make_step(models[OURS], tokens), precision), f"{name}, {tokens} tokens, {precision}"
+    return partial(loss_of, make_step(model, tokens), precision)
+
+
+def measure(name: str, models: dict[str, nn.Module], tokens: int, precision: str) -> Iterator[Row]:
+    loss, case = loss_for(name, models[OURS], tokens, precision), f"{name}, {tokens} tokens, {precision}"
     steps = {who: partial(step, loss, model) for who, model in models.items() if who != UNFUSED}
     yield row("step time", case, *races(steps, 4, 3, slow="stock"))
     saved = {}

@@ -295,7 +295,7 @@ def test_bad_arguments():
 
 def test_the_trainer_of_the_docs(tmp_path):
     snippet = re.findall(
-        r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/samples.md").read_text(), re.DOTALL
+        r"```py\n(.*?)```", (Path(__file__).parents[1] / "docs/samples.md").read_text(), re.DOTALL
     )[1]
     start = transformers.BertForSequenceClassification(families.bert().config)
     dataset = [{"input_ids": row, "labels": number % 2, "id": number} for number, row in enumerate(TOKENS)]
