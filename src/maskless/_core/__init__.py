@@ -1,1 +1,1 @@
-"""Masks, memory layouts and safe loading. Nothing here knows a framework or a back end."""
+"""Holds the masks, the memory layouts and safe loading. Nothing here knows a framework or a back end."""

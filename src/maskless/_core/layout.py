@@ -1,9 +1,9 @@
-"""Where a NumPy array or a torch tensor lies in memory, and whether two of them overlap."""
+"""Works out where a NumPy array or a torch tensor lies in memory, and whether two of them overlap."""
 
 import math
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
 import ml_dtypes
 import numpy as np
@@ -16,14 +16,45 @@ NUMPY_DTYPES = {name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else nam
 ITEM_SIZES = {name: dtype.itemsize for name, dtype in NUMPY_DTYPES.items()}
 
 # Formatting a NumPy dtype takes longer than a small kernel.
-_NUMPY_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+_NUMPY_NAMES: dict[object, str] = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 
-Description = tuple[Any, ...]
+
+class TensorLike(Protocol):
+    """Describes what is used of a torch tensor by the code that must not import torch."""
+
+    ndim: int
+    itemsize: int
+    is_cpu: bool
+    is_nested: bool
+    requires_grad: bool
+
+    @property
+    def shape(self) -> Ints: ...
+    @property
+    def dtype(self) -> object: ...
+    @property
+    def device(self) -> object: ...
+    @property
+    def layout(self) -> object: ...
+    def __getitem__(self, index: int | slice, /) -> Self: ...
+    def reshape(self, *shape: int) -> Self: ...
+    def stride(self) -> Ints: ...
+    def numel(self) -> int: ...
+    def is_neg(self) -> bool: ...
+    def is_contiguous(self) -> bool: ...
+    def long(self) -> Self: ...
+    def item(self) -> float: ...
+    def new_zeros(self, size: int, /) -> Self: ...
+    def numpy(self, *, force: bool) -> np.ndarray: ...
+    def data_ptr(self) -> int: ...
+
+
+Buffer = np.ndarray | TensorLike
 
 
 class Layout(NamedTuple):
     shape: Ints
-    strides: Ints  # in bytes
+    strides: Ints  # These are in bytes.
     dtype: str
     device: str
     writable: bool
@@ -38,7 +69,7 @@ class Layout(NamedTuple):
         return ITEM_SIZES[self.dtype]
 
     def span(self) -> tuple[int, int]:
-        """The first byte touched and the one after the last, from the first element's address."""
+        """Returns the offsets from the first element of the first byte touched, and of the one after the last."""
         reaches = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.itemsize
 
@@ -51,7 +82,7 @@ class Layout(NamedTuple):
         return False
 
     def same_places(self, other: "Layout") -> bool:
-        """Whether, from one address, each element of `other` lies exactly on its counterpart."""
+        """Tells whether, from one address, each element of `other` lies exactly on its counterpart."""
         steps = zip(self.shape, self.strides, other.strides, strict=False)
         return (
             self.shape == other.shape
@@ -60,22 +91,22 @@ class Layout(NamedTuple):
         )
 
 
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: object) -> str:
     return _NUMPY_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
-def describe(array: Any) -> Description:
-    """A hashable description, from which `layout_of` gets the rest. This runs on every call."""
+def describe(array: Buffer) -> tuple[object, ...]:
+    """Returns a hashable description, from which `layout_of` gets the rest. This runs on every call."""
     if isinstance(array, np.ndarray):
         return array.shape, array.strides, array.dtype, None, array.flags.writeable
     return array.shape, array.stride(), array.dtype, array.device
 
 
-def address_of(array: Any) -> int:
+def address_of(array: Buffer) -> int:
     return array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
 
 
-def layout_of(name: str, description: Description, dtypes: Sequence[str]) -> Layout:
+def layout_of(name: str, description: tuple[Any, ...], dtypes: Sequence[str]) -> Layout:
     shape, strides, dtype, device, *flags = description
     if dtype_name(dtype) not in dtypes:
         raise TypeError(f"{name} must have one of the dtypes {', '.join(dtypes)}, got {dtype}")
@@ -85,10 +116,10 @@ def layout_of(name: str, description: Description, dtypes: Sequence[str]) -> Lay
 
 
 def overlap(first_address: int, first: Layout, second_address: int, second: Layout) -> bool:
-    """Whether two arrays share a byte. Interleaved ones, such as two column ranges of one matrix, do not."""
+    """Tells whether two arrays share a byte. Interleaved ones, such as two column ranges of one matrix, do not."""
 
     def stand_in(address: int, layout: Layout) -> np.ndarray:
-        # Never read, so the address may be a GPU's.
+        # The stand-in is never read, so the address may be a GPU's.
         interface = {"data": (address, True), "typestr": f"V{layout.itemsize}", "version": 3}
         interface |= {"shape": layout.shape, "strides": layout.strides}
         return np.asarray(SimpleNamespace(__array_interface__=interface))
@@ -98,7 +129,7 @@ def overlap(first_address: int, first: Layout, second_address: int, second: Layo
 
 
 class Axis(NamedTuple):
-    """One loop of a kernel: its length, and how far each operand moves per step."""
+    """Describes one loop of a kernel: its length, and how far each operand moves per step."""
 
     size: int
     steps: Ints
@@ -118,8 +149,8 @@ def merge_axes(axes: Sequence[Axis]) -> list[Axis]:
 
 
 def tuple_getter(
-    getter: Callable[..., Callable[[Any], Any]], names: Sequence[str | int]
-) -> Callable[[Any], tuple[Any, ...]]:
+    getter: Callable[..., Callable[..., Any]], names: Sequence[str | int]
+) -> Callable[[object], tuple[Any, ...]]:
     """Make an `itemgetter` or `attrgetter` that gives a tuple, also for one name or none."""
     if len(names) > 1:
         return getter(*names)

@@ -1,20 +1,20 @@
-"""Loading and compiling kernels in someone else's process: safe from Ctrl-C, from fork, and from an upgrade."""
+"""Loads and compiles kernels so that Ctrl-C, a fork or an upgrade cannot harm the caller's process."""
 
 import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 _Result = TypeVar("_Result")
 _own_lock = threading.RLock()
-_locks: list[Any] = [_own_lock]  # in the order in which a compiling thread takes them
-_held: list[Any] = []
+_locks = [_own_lock]  # These are in the order in which a compiling thread takes them.
+_held: "list[threading.RLock]" = []
 
 
-def hold_during_fork(lock: Any) -> None:
-    """For a reentrant lock that compilation takes."""
+def hold_during_fork(lock: "threading.RLock") -> None:
+    """Makes every fork wait for this reentrant lock, which compilation takes."""
     _locks.append(lock)
 
 
@@ -47,7 +47,7 @@ def uninterrupted(work: Callable[[], _Result]) -> _Result:
     with ThreadPoolExecutor(1, "maskless-loader") as loader:
         try:
             result = loader.submit(locked)
-        except RuntimeError:  # the interpreter is shutting down
+        except RuntimeError:  # The interpreter is shutting down.
             return locked()
         return result.result()
 

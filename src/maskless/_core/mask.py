@@ -1,4 +1,4 @@
-"""Which mask a call uses: keys, shards, the threshold, the scale and the index map. See docs/mask.md."""
+"""Defines which mask a call uses: keys, shards, the threshold, the scale and the index map. See docs/mask.md."""
 
 import math
 import numbers
@@ -19,7 +19,7 @@ Mode = Literal["upscale_in_train", "downscale_in_infer"]
 ACTIVATIONS, MODES = get_args(Activation), get_args(Mode)
 
 
-def check_int(name: str, value: Any, low: int = 0, high: int = 2**64) -> int:
+def check_int(name: str, value: object, low: int = 0, high: int = 2**64) -> int:
     """Return `value` as an int in [low, high)."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
@@ -28,7 +28,7 @@ def check_int(name: str, value: Any, low: int = 0, high: int = 2**64) -> int:
     return int(value)
 
 
-def check_ints(name: str, values: Any, low: int = 0) -> Ints:
+def check_ints(name: str, values: object, low: int = 0) -> Ints:
     """Return an int or a sequence of ints as a tuple."""
     if isinstance(values, numbers.Integral):
         values = (values,)
@@ -39,7 +39,7 @@ def check_ints(name: str, values: Any, low: int = 0) -> Ints:
 
 @dataclass(frozen=True)
 class Key:
-    """Names one mask: two integers in [0, 2**64).
+    """Names one mask with two integers in [0, 2**64).
 
     >>> Key(7) == Key(seed=7, stream=0)
     True
@@ -87,31 +87,31 @@ Key.__module__ = Shard.__module__ = "maskless"
 
 
 class Where(NamedTuple):
-    """How positions map to mask indices. `whole` and `start` are a shard's, and empty without one."""
+    """Says how positions map to mask indices. `whole` and `start` are a shard's, and empty without one."""
 
     shared_axes: Ints = ()
     whole: Ints = ()
     start: Ints = ()
-    sample_axis: int | None = None  # kernels need not look: it is a shared axis, along which the key changes
+    sample_axis: int | None = None  # Kernels may ignore this shared axis, along which the key changes.
 
 
 class Draw(NamedTuple):
-    """All that a kernel needs to know about its dropout."""
+    """Holds all that a kernel needs to know about its dropout."""
 
-    key: Any  # (seed, stream), an int64 tensor that holds them, a table of keys, or None when nothing is drawn
+    key: Any  # This is (seed, stream), an int64 tensor of those, a table of keys, or None if nothing is drawn.
     p: float
     scale: float
     where: Where = Where()
-    offset: int = 0  # added to every index
+    offset: int = 0  # This is added to every mask index.
 
 
 EVERYWHERE = Where()
 
 
-def check_p(p: Any, name: str = "p") -> float:
+def check_p(p: float, name: str = "p") -> float:
     if type(p) is not float and (isinstance(p, bool) or not isinstance(p, numbers.Real)):
         raise TypeError(f"{name} must be a real number, got {p!r}")
-    if not 0 <= p <= 1:  # type: ignore[operator]
+    if not 0 <= p <= 1:
         raise ValueError(f"{name} must be between 0 and 1, got {p!r}")
     return float(p)
 
@@ -122,7 +122,7 @@ def check_activation(activation: Activation) -> Activation:
     return activation
 
 
-def check_where(shape: Sequence[int], shared_axes: Any, shard: Any) -> Where:
+def check_where(shape: Sequence[int], shared_axes: Sequence[int], shard: Shard | None) -> Where:
     """Check `shared_axes` and `shard` against the shape that they apply to."""
     if shard is None and type(shared_axes) is tuple and not shared_axes:
         return EVERYWHERE
@@ -140,8 +140,8 @@ def check_where(shape: Sequence[int], shared_axes: Any, shard: Any) -> Where:
     return Where(axes, tuple(shard.shape), tuple(shard.start))
 
 
-def scale_of(p: float, training: bool = True, mode: Any = "upscale_in_train") -> float:
-    """What a kept value is multiplied by."""
+def scale_of(p: float, training: bool = True, mode: Mode = "upscale_in_train") -> float:
+    """Returns the factor that a kept value is multiplied by."""
     if mode == "upscale_in_train":
         return 1 / (1 - p) if training and p < 1 else 1.0
     if mode == "downscale_in_infer":
@@ -150,7 +150,7 @@ def scale_of(p: float, training: bool = True, mode: Any = "upscale_in_train") ->
 
 
 def threshold_of(p: float) -> int:
-    """Draws below this are dropped. It needs 33 bits: p = 1 gives 2**32."""
+    """Returns the number below which a draw is dropped. It needs 33 bits, because p = 1 gives 2**32."""
     return round(p * 4294967296.0)
 
 
@@ -166,12 +166,12 @@ def index_map(shape: Sequence[int], where: Where) -> tuple[int, Ints]:
 
 
 def signed(word: int) -> int:
-    """The int64 with the same bits as a 64-bit word."""
+    """Returns the int64 with the same bits as a 64-bit word."""
     return (word + 2**63) % 2**64 - 2**63
 
 
-def is_table(key: Any) -> bool:
-    """A table is an int64 array whose leading axes broadcast to the first axes of what is dropped.
+def is_table(key: object) -> bool:
+    """Tells whether this is a table of keys: an int64 array whose leading axes broadcast to the data's first ones.
 
     Its last axis holds a seed and a stream, and for masks by sample an id, from which the kernel derives the stream.
     """
@@ -179,7 +179,7 @@ def is_table(key: Any) -> bool:
 
 
 def host_key(key: Any) -> tuple[int, int]:
-    """The key as Python integers. For a tensor on a GPU this waits for the device."""
+    """Returns the key as Python integers. For a tensor on a GPU this waits for the device."""
     if type(key) is tuple:
         return key
     words = [0] if key is None else key.tolist()

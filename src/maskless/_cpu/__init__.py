@@ -1,1 +1,1 @@
-"""The CPU back end. Importing `backend` loads Numba, so that waits for the first call on the CPU."""
+"""Holds the CPU back end. Importing `backend` loads Numba, so that waits for the first call on the CPU."""

@@ -1,4 +1,4 @@
-"""Which kernel serves each signature."""
+"""Says which kernel serves each signature."""
 
 from maskless._cpu.kernels import attention, elementwise, norm, softmax, tile_mask
 from maskless._ops.attention import AttentionBackward, AttentionForward

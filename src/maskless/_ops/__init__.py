@@ -1,1 +1,1 @@
-"""The kernels' signatures, and the one way from a call of one to a back end."""
+"""Holds the kernels' signatures, and the one way from a call of one to a back end."""

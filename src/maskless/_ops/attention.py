@@ -1,4 +1,4 @@
-"""Attention with dropout. Its weights have the shape (..., queries, keys).
+"""Declares attention with dropout. Its weights have the shape (..., queries, keys).
 
 The key, the value and their gradients may have fewer entries along a leading axis. Each then serves a group of queries.
 """
@@ -11,12 +11,12 @@ from maskless._core.mask import Ints
 from maskless._ops.problem import Problem
 from maskless._ops.signature import A, BroadcastInput, BroadcastSum, N, Operands, Role, Signature
 
-WIDEST_HEAD, LONGEST = 256, 2**29  # that Triton's kernels take. Their positions have 32 bits
+WIDEST_HEAD, LONGEST = 256, 2**29  # Triton's kernels take no more, and their positions have 32 bits.
 _SHARED = ("key", "value", "dkey", "dvalue")
 
 
 def _shared_axes(operands: Operands, shape: Ints) -> Ints:
-    """The key's leading axes, if they divide the weights'."""
+    """Returns the key's leading axes where they divide those of the weights, and the weights' own elsewhere."""
     own = operands["key"].shape[:-2]
     if len(own) != len(shape) - 2:
         return shape[:-2]
@@ -40,7 +40,7 @@ def _results(operands: Operands, shape: Ints) -> Ints:
 
 
 def _statistics(operands: Operands, shape: Ints) -> Ints:
-    """For each query: a number taken from its scores, and the log2 of the sum of their exponentials after that."""
+    """Each query keeps a number subtracted from its scores, and the log2 of their exponentials' sum after that."""
     return (*shape[:-1], 2)
 
 
@@ -50,7 +50,7 @@ class _AttentionOperands(Signature[A, N]):
     value: Annotated[A, Role(_values)]
     attn_mask: BroadcastInput[A] | None = None
     scale: N
-    diagonal: N  # the last key that the first query sees, if causal
+    diagonal: N  # If causal, this is the last key that the first query sees.
     causal: bool
 
     def dropped_shape(self: Any) -> Ints:
@@ -68,18 +68,18 @@ class AttentionBackward(_AttentionOperands[A, N]):
     dquery: Annotated[A, Role(_queries, is_written=True)]
     dkey: Annotated[A, Role(_keys, is_written=True)]
     dvalue: Annotated[A, Role(_values, is_written=True)]
-    dmask: BroadcastSum[A] | None = None  # added to
+    dmask: BroadcastSum[A] | None = None  # The kernel adds to this.
 
 
 def dmask_kind(problem: Problem) -> Literal["", "rows", "one row"]:
-    """A row's score gradients sum to 0, so a mask that is the same for all its keys gets nothing."""
+    """Says how the mask's gradient is summed. A row's score gradients sum to 0, so a mask equal along it gets none."""
     if "dmask" not in problem.layouts or not problem.shape[-2] or not problem.strides("dmask")[-1]:
         return ""
     return "rows" if problem.strides("dmask")[-2] else "one row"
 
 
 def head_loops(problem: Problem, strides: Mapping[str, Ints], summed: str = "") -> tuple[list[Axis], list[Axis]]:
-    """Loops over all heads, outermost first: those along which the operand `summed` moves, and the others."""
+    """Returns the loops over all heads, outermost first: those along which the operand `summed` moves, and the rest."""
     loops = []
     for axis, (size, shared) in enumerate(zip(problem.shape[:-2], problem.layouts["key"].shape, strict=False)):
         group = size // shared if shared else 1

@@ -1,4 +1,4 @@
-"""What a signature demands of its operands. Kernels write through raw pointers, so nothing else protects memory."""
+"""Checks the operands against their signature. Kernels write through raw pointers, so nothing else guards memory."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maskless._core.layout import Layout
+from maskless._core.layout import Buffer, Layout
 from maskless._core.mask import Ints, Where
 from maskless._ops.signature import Form, Operands, Role, Signature, per_column
 
 
 class Neighbours(NamedTuple):
-    """Two operands that must not overlap, and the distances between their addresses at which they might."""
+    """Holds two operands that must not overlap, and the distances between their addresses at which they might."""
 
     output: int
     other: int
@@ -42,7 +42,7 @@ def check_operands(form: Form, layouts: dict[str, Layout], shape: Ints, labels: 
 
 
 def check_shapes(signature: type[Signature], operands: Operands, shape: Ints, labels: Mapping[str, str]) -> None:
-    """The operands may be layouts, or tensors whose shapes are symbolic. `shape` is that of what is dropped."""
+    """Checks layouts, or tensors whose shapes may be symbolic. `shape` is that of what is dropped."""
     for name, operand in operands.items():
         role, label = signature.ROLES[name], labels.get(name, name)
         if role.shape is per_column and not shape:
@@ -73,14 +73,14 @@ def table_steps(table: Layout, shape: Ints, where: Where, device: str) -> Ints:
     return *steps, *(0,) * (len(shape) - len(steps))
 
 
-def check_table_ids(table: Any) -> None:
-    """For ids that a traced call could not look at. On a GPU, looking would make the host wait."""
-    if getattr(table, "is_cpu", True) and np.asarray(table)[..., 2:].min(initial=0) < 0:
-        raise ValueError(f"each entry of samples must be in [0, {2**63}), got {int(table[..., 2:].min())}")
+def check_table_ids(table: Buffer) -> None:
+    """Checks the ids that a traced call could not look at. It skips a GPU's, since looking would make the host wait."""
+    if getattr(table, "is_cpu", True) and (lowest := np.asarray(table)[..., 2:].min(initial=0)) < 0:
+        raise ValueError(f"each entry of samples must be in [0, {2**63}), got {lowest}")
 
 
 def checked_address(label: str, tensor: Any, extent: int) -> int:
-    """FSDP and offloading free a tensor's storage and leave its shape, so this is looked at on every call."""
+    """Returns the tensor's address. FSDP and offloading free a storage and leave the shape, so every call checks it."""
     if tensor.storage_offset() * tensor.itemsize + extent > tensor.untyped_storage().nbytes() and extent:
         raise ValueError(
             f"{label} must have memory for its {extent} bytes, "
@@ -90,7 +90,7 @@ def checked_address(label: str, tensor: Any, extent: int) -> int:
 
 
 def neighbours_of(roles: list[Role], layouts: list[Layout], given: list[int]) -> list[Neighbours]:
-    """`given` holds the places of the caller's buffers, since a new output overlaps nothing."""
+    """Returns the pairs that must not overlap among the places in `given`. A new output overlaps nothing."""
     pairs = []
     for i, j in itertools.permutations(given, 2):
         output, other = layouts[i], layouts[j]

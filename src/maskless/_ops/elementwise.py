@@ -1,4 +1,4 @@
-"""The kernels that treat each element by itself."""
+"""Declares the kernels that treat each element by itself."""
 
 from maskless._core.mask import Activation
 from maskless._ops.signature import (
@@ -17,7 +17,7 @@ from maskless._ops.signature import (
 
 
 class DropoutForward(Signature[A, N]):
-    """`out = dropout(activation(x + bias)) + residual`. Without `x`, it drops ones. A `mask` replaces the draw."""
+    """Computes `dropout(activation(x + bias)) + residual`. Without `x`, it drops ones. A `mask` replaces the draw."""
 
     x: Input[A] | None = None
     bias: PerColumn[A] | None = None
@@ -47,7 +47,7 @@ class AlphaForward(Signature[A, N]):
 
 
 class ApplyBits(Signature[A, N]):
-    """Dropout with a packed mask."""
+    """Applies dropout with a packed mask."""
 
     x: Input[A]
     bits: BitsInput[A]

@@ -1,4 +1,4 @@
-"""`linear(dropout(x), weight, bias)` as one kernel, for a weight of few rows. Only the Triton back end has one."""
+"""Declares `linear(dropout(x), weight, bias)` for a weight of few rows. Only the Triton back end has this kernel."""
 
 from typing import Annotated
 
@@ -32,4 +32,4 @@ class LinearBackward(Signature[A, N]):
     weight: Annotated[A, Role(_weights)]
     dy: Annotated[A, Role(_results)]
     dx: Output[A] | None = None
-    dweight: Annotated[A, Role(_weights, is_written=True)] | None = None  # new and contiguous
+    dweight: Annotated[A, Role(_weights, is_written=True)] | None = None  # It must be new and contiguous.

@@ -1,4 +1,4 @@
-"""`h = dropout(x + x_bias) * row_scale * column_scale + residual`, and its layer norm if centred, or else RMS norm."""
+"""Declares the layer or RMS norm of `h = dropout(x + x_bias) * row_scale * column_scale + residual`."""
 
 from maskless._ops.signature import A, ColumnSums, Input, N, Output, PerColumn, PerRow, RowSums, Signature
 
@@ -20,9 +20,9 @@ class NormForward(Signature[A, N]):
 class NormBackward(Signature[A, N]):
     h: Input[A]
     dy: Input[A]
-    dh: Input[A] | None = None  # the gradient that reached `h` past the norm
+    dh: Input[A] | None = None  # This is the gradient that reached `h` past the norm.
     weight: PerColumn[A] | None = None
-    x: Input[A] | None = None  # only the scales' gradients need this and its bias
+    x: Input[A] | None = None  # Only the scales' gradients need this and its bias.
     x_bias: PerColumn[A] | None = None
     row_scale: PerRow[A] | None = None
     column_scale: PerColumn[A] | None = None

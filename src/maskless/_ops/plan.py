@@ -1,11 +1,11 @@
-"""The one way down to the kernels. What depends only on shapes, strides and dtypes is checked once, and remembered."""
+"""Leads every call to its kernel. What depends only on shapes, strides and dtypes is checked once, and remembered."""
 
 import functools
 import importlib
 import importlib.util
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from numpy import ndarray
@@ -25,31 +25,32 @@ from maskless._ops.problem import Binder, Host, Launch, Problem
 from maskless._ops.signature import Form, New, Signature
 
 Call = Signature[Any, float]
-Labels = tuple[tuple[str, str], ...]  # (operand, the name that the caller knows it by)
+Labels = tuple[tuple[str, str], ...]  # Each pair holds an operand and the name that the caller knows it by.
 _BACKENDS = {"cpu": "maskless._cpu.backend", "triton": "maskless._gpu.backend"}
 # Looking up an unset variable in `os.environ` itself raises and catches two exceptions, a tenth of a small call's time.
 _ENVIRONMENT, _BACKEND_VARIABLE = os.environ._data, os.environ.encodekey("MASKLESS_BACKEND")  # type: ignore[attr-defined]
 backend_setting = functools.partial(_ENVIRONMENT.get, _BACKEND_VARIABLE)
 _MOST_REMEMBERED = 4096
+_Identity = TypeVar("_Identity")
 _Value = TypeVar("_Value")
 
 
 class Plan(NamedTuple):
-    """Places count the operands that are not None."""
+    """Holds what is known of a call with these layouts. A place is an index among the operands that are not None."""
 
     bind: Binder
-    new_outputs: list[tuple[int, Ints]]  # each one's place and shape
-    extents: list[int]  # the bytes that each given tensor spans; 0 for other operands
+    new_outputs: list[tuple[int, Ints]]  # Each entry holds a place and a shape.
+    extents: list[int]  # These are the bytes that each given tensor spans, and 0 for other operands.
     neighbours: list[Neighbours]
     index_steps: Ints
     layouts: dict[str, Layout]
     labels: list[str]
 
 
-_PLANS: dict[Any, Plan] = {}
+_PLANS: dict[tuple[object, ...], Plan] = {}
 
 
-def remember(known: dict[Any, _Value], identity: object, value: _Value) -> _Value:
+def remember(known: dict[_Identity, _Value], identity: _Identity, value: _Value) -> _Value:
     """Put a value into a cache that starts again when it is full."""
     if len(known) >= _MOST_REMEMBERED:
         known.clear()
@@ -83,8 +84,8 @@ def run(call: Call, draw: Draw, host: Host, labels: Labels = (), shape: Ints | N
     return plan, launch
 
 
-def _checked_addresses(plan: Plan, arrays: list[Any]) -> list[int]:
-    """An empty tensor, and an output that is not allocated yet, get 0."""
+def _checked_addresses(plan: Plan, arrays: Sequence[object]) -> list[int]:
+    """Returns each operand's address. An empty tensor, and an output that is not allocated yet, get 0."""
     addresses = [
         checked_address(label, array, extent) if extent else array.ctypes.data if isinstance(array, ndarray) else 0
         for array, extent, label in zip(arrays, plan.extents, plan.labels, strict=True)
@@ -92,12 +93,17 @@ def _checked_addresses(plan: Plan, arrays: list[Any]) -> list[int]:
     for output, other, nearest, farthest, may_coincide in plan.neighbours:
         distance = addresses[other] - addresses[output]
         if nearest < distance < farthest and (distance or not may_coincide):
-            _refuse_overlap(plan, addresses, output, other)
+            layouts = list(plan.layouts.values())
+            if overlap(addresses[output], layouts[output], addresses[other], layouts[other]):
+                raise ValueError(
+                    f"{plan.labels[output]} must not overlap {plan.labels[other]}, "
+                    f"got buffers that start {distance} bytes apart"
+                )
     return addresses
 
 
 def allocate_outputs(call: Call, host: Host) -> None:
-    """Only that. The operands may have symbolic shapes, and no memory."""
+    """Allocates the outputs and runs nothing. The operands may have symbolic shapes, and no memory."""
     assert host.allocate is not None
     shape, first = call.dropped_shape(), next(each for each in call.operands(call) if each is not None)
     for name, role in call.ROLES.items():
@@ -105,21 +111,12 @@ def allocate_outputs(call: Call, host: Host) -> None:
             setattr(call, name, host.allocate(request, role.shape(vars(call), shape), first))
 
 
-def _refuse_overlap(plan: Plan, addresses: list[int], output: int, other: int) -> None:
-    layouts = list(plan.layouts.values())
-    if overlap(addresses[output], layouts[output], addresses[other], layouts[other]):
-        raise ValueError(
-            f"{plan.labels[output]} must not overlap {plan.labels[other]}, "
-            f"got buffers that start {addresses[other] - addresses[output]} bytes apart"
-        )
-
-
 def _plan(call: Call, draw: Draw, host: Host, labels: Labels, shape: Ints | None, backend: str | bytes | None) -> Plan:
     form, label = Form(type(call), call.statics(call)), {name: name for name in call.ROLES} | dict(labels)
     requests = {name: each for name, each in zip(call.ROLES, call.operands(call), strict=True) if each is not None}
     sample = form.fill(dict.fromkeys(call.ROLES) | requests)
     if New in map(type, requests.values()):
-        allocate_outputs(sample, host)  # to see which strides the framework gives them
+        allocate_outputs(sample, host)  # This shows which strides the framework gives them.
     layouts = {
         name: layout_of(label[name], describe(getattr(sample, name)), call.ROLES[name].dtypes) for name in requests
     }
@@ -158,7 +155,7 @@ def _backend_name(setting: str | bytes | None, device: str) -> str:
 
 @functools.cache
 def _backend(name: str) -> Callable[[Problem], Binder]:
-    """Imported on first use, so that a process loads Numba or Triton only if it needs that one."""
+    """Imports a back end on first use, so that a process loads Numba or Triton only if it needs that one."""
     if name == "triton" and importlib.util.find_spec("triton") is None:
         raise ImportError("the GPU back end needs Triton 3.6 or later: install maskless[gpu]")
     return loading.uninterrupted(lambda: importlib.import_module(_BACKENDS[name])).prepare

@@ -1,4 +1,4 @@
-"""A kernel's signature: the one source of its checks, overlap rules, new outputs and both back ends' arguments.
+"""Defines a kernel's signature, the one source of its checks, overlap rules, new outputs and back ends' arguments.
 
 A signature is generic in what stands for an operand and for a number. A front end fills it with arrays and floats, the
 plan with layouts, and a CPU kernel with rows and run-time values.
@@ -26,11 +26,11 @@ from typing import (
 from maskless._core.layout import FLOATS, MASK_DTYPES, tuple_getter
 from maskless._core.mask import Ints
 
-A = TypeVar("A")  # an operand
+A = TypeVar("A")  # A is an operand.
 if TYPE_CHECKING:
     import typing_extensions
 
-    N = typing_extensions.TypeVar("N", default=float)  # a number; `typing` has defaults from Python 3.13 on
+    N = typing_extensions.TypeVar("N", default=float)  # N is a number. `typing` has defaults from Python 3.13 on.
 else:
     N = TypeVar("N")
 
@@ -41,7 +41,7 @@ class Shaped(Protocol):
 
 
 Operands = Mapping[str, Shaped]
-ShapeRule = Callable[[Operands, Ints], Ints]  # of the call's operands, and of the shape of what is dropped
+ShapeRule = Callable[[Operands, Ints], Ints]  # A rule takes the call's operands and the shape of what is dropped.
 
 
 def full(operands: Operands, shape: Ints) -> Ints:
@@ -69,7 +69,7 @@ class Role(NamedTuple):
 
     @property
     def is_data(self) -> bool:
-        """A kernel reads each element of such inputs before it writes that of such outputs, so they may be the same."""
+        """Tells whether this may be used in place. A kernel reads each such element before it writes there."""
         return self.shape is full and self.dtypes is FLOATS and not self.broadcasts
 
     @property
@@ -92,19 +92,19 @@ BroadcastSum = Annotated[A, Role(full, is_written=True, broadcasts=True)]
 
 
 class New(NamedTuple):
-    """In place of an output: allocate it, in the shape that its role gives."""
+    """Stands in for an output that is to be allocated, in the shape that its role gives."""
 
     dtype: Any
-    order: Literal["like the first operand", "contiguous"] | Ints = "like the first operand"  # or its axes in memory
+    order: Literal["like the first operand", "contiguous"] | Ints = "like the first operand"  # A tuple lists axes.
 
 
-def _role_of(annotation: Any) -> Role | None:
+def _role_of(annotation: object) -> Role | None:
     options = (annotation, *get_args(annotation))
-    return next((each.__metadata__[0] for each in options if get_origin(each) is Annotated), None)
+    return next((get_args(each)[1] for each in options if get_origin(each) is Annotated), None)
 
 
-def _choices_of(annotation: Any) -> tuple[Any, ...]:
-    """The values that a field of literals may have, or nothing if it has another type."""
+def _choices_of(annotation: object) -> tuple[object, ...]:
+    """Returns the values that a field of literals may have, or nothing if it has another type."""
     if get_origin(annotation) is Literal:
         return get_args(annotation)
     if annotation is type(None):
@@ -119,10 +119,10 @@ class Signature(Generic[A, N]):
     ROLES: ClassVar[dict[str, Role]]
     REQUIRED: ClassVar[list[str]]
     NUMBERS: ClassVar[list[str]]
-    STATICS: ClassVar[dict[str, tuple[Any, ...]]]  # with the choices of each, if it is limited to some
-    operands: ClassVar[Any]
-    numbers: ClassVar[Any]
-    statics: ClassVar[Any]
+    STATICS: ClassVar[dict[str, tuple[object, ...]]]  # Each has its choices, if it is limited to some.
+    operands: ClassVar["staticmethod[[object], tuple[Any, ...]]"]
+    numbers: ClassVar["staticmethod[[object], tuple[float, ...]]"]
+    statics: ClassVar["staticmethod[[object], tuple[object, ...]]"]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -138,21 +138,21 @@ class Signature(Generic[A, N]):
         )
 
     def dropped_shape(self) -> Ints:
-        """That of the tensor whose elements get a decision each. The operands must have shapes."""
+        """Returns the shape of the tensor whose elements get a decision each. The operands must have shapes."""
         return tuple(next(each for each in self.operands(self) if each is not None).shape)
 
 
 class Form(NamedTuple):
-    """A signature with its compile-time fields chosen."""
+    """Holds a signature with its compile-time fields chosen."""
 
-    signature: Any  # a subclass of Signature
-    statics: tuple[Any, ...]
+    signature: type[Signature]
+    statics: tuple[object, ...]
 
     @property
-    def named_statics(self) -> dict[str, Any]:
+    def named_statics(self) -> dict[str, object]:
         return dict(zip(self.signature.STATICS, self.statics, strict=True))
 
-    def fill(self, operands: Mapping[str, Any], numbers: Sequence[Any] | None = None) -> Any:
+    def fill(self, operands: Mapping[str, object], numbers: Sequence[object] | None = None) -> Any:
         names = self.signature.NUMBERS
         named = dict.fromkeys(names) if numbers is None else dict(zip(names, numbers, strict=True))
         return self.signature(**operands, **named, **self.named_statics)

@@ -1,4 +1,4 @@
-"""`dropout(softmax(x * scale + attn_mask))` over the last axis."""
+"""Declares `dropout(softmax(x * scale + attn_mask))` over the last axis."""
 
 from maskless._core.mask import Where
 from maskless._ops.signature import A, BroadcastInput, Input, N, Output, Signature
@@ -9,7 +9,7 @@ class SoftmaxForward(Signature[A, N]):
     attn_mask: BroadcastInput[A] | None = None
     out: Output[A]
     scale: N
-    diagonal: N  # the last key that the first query sees, if causal
+    diagonal: N  # If causal, this is the last key that the first query sees.
     causal: bool
 
 
@@ -17,8 +17,8 @@ class SoftmaxBackward(Signature[A, N]):
     x: Input[A]
     dy: Input[A]
     attn_mask: BroadcastInput[A] | None = None
-    dx: Output[A]  # the scores' gradient, times `gradient_scale`
-    out: Output[A] | None = None  # what forward gave
+    dx: Output[A]  # This is the scores' gradient, times `gradient_scale`.
+    out: Output[A] | None = None  # The kernel writes forward's result here again.
     scale: N
     gradient_scale: N
     diagonal: N
@@ -26,5 +26,5 @@ class SoftmaxBackward(Signature[A, N]):
 
 
 def diagonal_of(where: Where) -> int:
-    """How far a shard's causal diagonal lies to the right of its own first element."""
+    """Returns how far a shard's causal diagonal lies to the right of its own first element."""
     return where.start[-2] - where.start[-1] if len(where.start) > 1 else 0

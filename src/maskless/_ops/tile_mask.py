@@ -1,4 +1,4 @@
-"""XeTLA's mask generator."""
+"""Declares XeTLA's mask generator."""
 
 from typing import NamedTuple
 
@@ -6,14 +6,14 @@ from maskless._ops.signature import A, MaskOutput, N, Signature
 
 
 class TileGeometry(NamedTuple):
-    """How XeTLA's generator cuts a mask: tiles, each read in blocks, from Philox calls made `simd` at a time."""
+    """Says how XeTLA cuts a mask: into tiles, each read in blocks, from Philox calls made `simd` at a time."""
 
     rows: int
     columns: int
     block_rows: int
     block_columns: int
     simd: int
-    group_tiles: int  # tiles across one workgroup; the grid is padded to whole workgroups
+    group_tiles: int  # This many tiles lie across one workgroup. The grid is padded to whole workgroups.
 
     @property
     def steps(self) -> int:
@@ -24,5 +24,5 @@ class TileGeometry(NamedTuple):
 
 
 class WriteTileMask(Signature[A, N]):
-    mask_out: MaskOutput[A]  # 1 where dropped
+    mask_out: MaskOutput[A]  # It is 1 where an element is dropped.
     tile: TileGeometry

@@ -1,1 +1,1 @@
-"""From Python functions on vectors to machine code."""
+"""Turns Python functions on vectors into machine code."""

@@ -9,16 +9,16 @@ import functools
 import hashlib
 import pickle
 import uuid
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import llvmlite
 import numba
 from llvmlite import ir
 from numba.core.caching import FunctionCache
-from numba.core.codegen import JITCPUCodegen
+from numba.core.codegen import CodeLibrary, JITCPUCodegen
 from numba.core.compiler_lock import global_compiler_lock
 
 from maskless._core import loading
@@ -27,30 +27,31 @@ from maskless._cpu.codegen.memory import load
 from maskless._cpu.codegen.simd import I64, Value, emitting
 from maskless._cpu.codegen.subnormals import flushing
 
-Program = Callable[[Any, Value], None]
+Fixed = TypeVar("Fixed")  # These options are fixed when a kernel is compiled.
+Program = Callable[[Fixed, Value], None]
 
 loading.hold_during_fork(global_compiler_lock)
 
 
 class Kernel(NamedTuple):
-    """A C function that takes the address of its arguments. Each thread that calls it works until no item is left.
+    """Holds a C function that takes the address of its arguments. Each calling thread works until no item is left.
 
     The first word says whether to flush subnormal numbers. The program gets the rest.
     """
 
     address: int
     call: Callable[[int | bytes], None]
-    library: Any
+    library: CodeLibrary
 
 
 @functools.cache
-def _code_generator() -> Any:
+def _code_generator() -> JITCPUCodegen:
     return JITCPUCodegen("maskless")
 
 
 @functools.cache
 def _fingerprint() -> bytes | None:
-    """All that a kernel's code depends on. None after an upgrade since import: the code in memory may be a mix."""
+    """Hashes all that a kernel's code depends on. After an upgrade it gives None, as loaded code may be a mix."""
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in loading.kernel_sources())).digest()
     if loading.kernel_sources() != loading.SOURCES_AT_IMPORT:
         return None
@@ -62,16 +63,16 @@ def _cache_file(name: str) -> Path:
     return Path(FunctionCache(_cache_file).cache_path) / f"{name}.nbc"
 
 
-def _load(name: str) -> Any:
-    with suppress(OSError, RuntimeError):  # no such file, or no folder that Numba can write to
+def _load(name: str) -> CodeLibrary | None:
+    with suppress(OSError, RuntimeError):  # The file is missing, or there is no folder that Numba can write to.
         stored = _cache_file(name).read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return _code_generator().unserialize_library(pickle.loads(stored[32:]))
     return None
 
 
-def _save(name: str, library: Any) -> None:
-    """One file per kernel, renamed into place, so that processes can share the folder."""
+def _save(name: str, library: CodeLibrary) -> None:
+    """Writes one file for each kernel and renames it into place, so that processes can share the folder."""
     code = pickle.dumps(library.serialize_using_object_code())
     with suppress(OSError, RuntimeError):
         path = _cache_file(name)
@@ -80,7 +81,7 @@ def _save(name: str, library: Any) -> None:
         draft.replace(path)
 
 
-def emit(module: Any, name: str, program: Program, options: Hashable) -> None:
+def emit(module: ir.Module, name: str, program: Program[Fixed], options: Fixed) -> None:
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), name)
     block = Value(function.args[0])
     with emitting(function), flushing(load(block, I64) > 0):
@@ -88,12 +89,12 @@ def emit(module: Any, name: str, program: Program, options: Hashable) -> None:
 
 
 @functools.cache
-def kernel(program: Program, options: Hashable) -> Kernel:
+def kernel(program: Program[Fixed], options: Fixed) -> Kernel:
     return loading.uninterrupted(lambda: _load_or_compile(program, options))
 
 
-@functools.cache  # again, for a caller who was interrupted while waiting
-def _load_or_compile(program: Program, options: Hashable) -> Kernel:
+@functools.cache  # This second cache serves a caller who was interrupted while waiting.
+def _load_or_compile(program: Program[Fixed], options: Fixed) -> Kernel:
     with global_compiler_lock:
         fingerprint = _fingerprint()
         digest = hashlib.sha256((fingerprint or b"") + repr(options).encode()).hexdigest()

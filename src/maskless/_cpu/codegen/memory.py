@@ -1,4 +1,4 @@
-"""Loads and stores. Addresses are 64-bit integers, and nothing is assumed about their alignment."""
+"""Emits loads and stores. Addresses are 64-bit integers, and nothing is assumed about their alignment."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -135,7 +135,7 @@ def _rounded_to_upper_half(bits: Value) -> Value:
 
 
 def scaled_bfloat16(stored: Value, scale: Value) -> Value:
-    """`encode(decode(stored) * scale)`. Taking the even and the odd elements apart needs no shuffles between lanes."""
+    """Returns `encode(decode(stored) * scale)`. Taking even and odd elements apart needs no shuffles between lanes."""
     pairs = stored.view(I32)
     even, odd = (_rounded_to_upper_half((half.view(F32) * scale).view(I32)) for half in (pairs << 16, pairs & -0x10000))
     order = [lane + stored.lanes if lane % 2 else lane for lane in range(stored.lanes)]
@@ -164,7 +164,7 @@ def encode(value: Value, dtype: str, from_bfloat16: bool = False) -> Value:
 
 
 class Access(NamedTuple):
-    """What is known at compile time about an operand: its dtype, and how it lies along the innermost loop."""
+    """Holds what is known at compile time about an operand: its dtype, and how it lies along the innermost loop."""
 
     dtype: str
     walk: Stepping = "dense"
@@ -175,7 +175,7 @@ class Access(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """The elements of a row that one step of a kernel handles. `used` is None when they fill the vector."""
+    """Names the elements of a row that one step of a kernel handles. `used` is None when they fill the vector."""
 
     column: Value
     used: Value | None
@@ -194,13 +194,13 @@ def vectors(start: Value, stop: Value) -> Iterator[Lanes]:
 
 
 class Row:
-    """One row of an operand."""
+    """Reads and writes one row of an operand."""
 
     def __init__(
         self, access: Access, address: Value, step: Value | int | None = None, next_row: Value | int | None = None
     ) -> None:
         self.dtype, self.walk = access
-        self.address, self._next_row = address, next_row
+        self.address, self.next_row = address, next_row
         self.element = STORED_AS[self.dtype]
         known_step = constant(I64, ITEM_SIZES[self.dtype] if self.walk == "dense" else 0)
         self.step = step if self.walk == "strided" and isinstance(step, Value) else known_step
@@ -228,12 +228,20 @@ class Row:
         one = encode(constant(F32, 1.0, LANES), self.dtype) if self.dtype in FLOATS else constant(self.element, 1)
         self.store_encoded(at, select(flags, one, 0))
 
-    def prefetch_next_row(self, at: Lanes) -> None:
-        if self._next_row is not None:
-            self.prefetch(at, self._next_row)
-
     def prefetch(self, at: Lanes, ahead: Value | int = 3072) -> None:
         """Philox fills the reorder buffer, so the processor does not run ahead to the next loads by itself."""
         if self.walk == "dense":
             for line in range(0, LANES * ITEM_SIZES[self.dtype], 64):
                 prefetch(self.address + at.column * self.step + (ahead + line))
+
+
+def prefetch_next_rows(at: Lanes, *rows: Row | None) -> None:
+    for row in rows:
+        if row is not None and row.next_row is not None:
+            row.prefetch(at, row.next_row)
+
+
+def biased(x: Row | None, bias: Row | None, at: Lanes, real: Type) -> Value:
+    """Loads `x + bias`. A missing `x` counts as ones."""
+    value = x.load(at, real) if x else constant(real, 1.0, LANES)
+    return value + bias.load(at, real) if bias else value

@@ -1,4 +1,4 @@
-"""A vector type with operators, and the control flow to go with it.
+"""Provides a vector type with operators, and the control flow to go with it.
 
 A kernel is a Python function that runs once, at compile time. Each operation on a `Value` emits one portable
 LLVM instruction, so Python's own `if` and `for` are compile-time choices, and `when` and `loop` are run-time ones.
@@ -7,7 +7,7 @@ LLVM instruction, so Python's own `if` and `for` are compile-time choices, and `
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -15,8 +15,8 @@ from numba.core import cgutils
 BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
-Type = Any
-_current_builder: ContextVar[Any] = ContextVar("builder")
+Type: TypeAlias = ir.Type
+_current_builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 builder = _current_builder.get
 
 
@@ -46,9 +46,9 @@ def _comparison(symbol: str, on_ints: str = "icmp_signed") -> Callable[["Value",
 
 
 class Value:
-    """A run-time scalar or vector. Scalars and Python numbers broadcast. `//`, `%` and `>>` are unsigned."""
+    """Holds a run-time scalar or vector. Scalars and Python numbers broadcast. `//`, `%` and `>>` are unsigned."""
 
-    def __init__(self, instruction: Any) -> None:
+    def __init__(self, instruction: ir.Value) -> None:
         self.ir = instruction
         is_vector = isinstance(instruction.type, ir.VectorType)
         self.lanes: int = instruction.type.count if is_vector else 0
@@ -90,7 +90,7 @@ class Value:
         return Value(getattr(builder(), conversion)(self.ir, vector_type(element, self.lanes)))
 
     def view(self, element: Type) -> "Value":
-        """The same bits as lanes of another type, lowest first."""
+        """Returns the same bits as lanes of another type, lowest first."""
         lanes = (self.lanes or 1) * bits_of(self.element) // bits_of(element)
         return Value(builder().bitcast(self.ir, vector_type(element, lanes if self.lanes or lanes > 1 else 0)))
 
@@ -105,13 +105,10 @@ class Value:
         second = self if other is None else other
         return Value(builder().shuffle_vector(self.ir, second.ir, constant(I32, order).ir))
 
-    def lane(self, number: int) -> "Value":
-        return Value(builder().extract_element(self.ir, I32(number)))
-
     def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """Reduce the lanes to a scalar, in a fixed order."""
         if self.lanes == 1:
-            return self.lane(0)
+            return Value(builder().extract_element(self.ir, I32(0)))
         half = self.lanes // 2
         return combine(self.shuffle(range(half)), self.shuffle(range(half, self.lanes))).fold(combine)
 
@@ -138,7 +135,7 @@ def type_suffix(value: Value) -> str:
     return (f"v{value.lanes}" if value.lanes else "") + f"{'f' if value.is_float else 'i'}{bits_of(value.element)}"
 
 
-def call(name: str, result: Type, *arguments: Any) -> Any:
+def call(name: str, result: Type, *arguments: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder().call(cgutils.get_or_insert_function(builder().module, signature, name), arguments)
 
@@ -149,7 +146,7 @@ def intrinsic(name: str, *operands: ValueLike) -> Value:
 
 
 def multiply_add(first: ValueLike, second: ValueLike, addend: ValueLike) -> Value:
-    """Fused where the processor can. `a * b + c` is never fused, so it rounds as NumPy does."""
+    """Multiplies and adds, fused where the processor can. `a * b + c` is never fused, so it rounds as NumPy does."""
     return intrinsic("fmuladd", first, second, addend)
 
 
@@ -170,7 +167,7 @@ def maximum(value: Value, bound: ValueLike) -> Value:
 
 
 def opaque(value: Value) -> Value:
-    """The same scalar, in a register of its own. LLVM would otherwise work it out again from its neighbours."""
+    """Returns the scalar in a register of its own. LLVM would otherwise work it out again from its neighbours."""
     return Value(builder().asm(ir.FunctionType(value.ir.type, [value.ir.type]), "", "=r,0", [value.ir], False))
 
 
@@ -184,13 +181,13 @@ def subroutine(function: Callable[..., None]) -> Callable[..., None]:
     Run-time arguments may be inside named tuples.
     """
 
-    def replaced(argument: Any, replace: Callable[[Value], Any]) -> Any:
+    def replaced(argument: object, replace: Callable[[Value], object]) -> object:
         if isinstance(argument, tuple):
             return tuple.__new__(type(argument), [replaced(each, replace) for each in argument])
         return replace(argument) if isinstance(argument, Value) else argument
 
-    def caller(*arguments: Any) -> None:
-        passed: list[Any] = []
+    def caller(*arguments: object) -> None:
+        passed: list[ir.Value] = []
         fixed = replaced(arguments, lambda value: passed.append(value.ir))
         module, name = builder().module, f"{function.__name__}{fixed!r}"
         if name not in module.globals:
@@ -199,14 +196,14 @@ def subroutine(function: Callable[..., None]) -> Callable[..., None]:
             emitted.attributes.add("noinline")
             parameters = iter(emitted.args)
             with emitting(emitted):
-                function(*replaced(arguments, lambda _: Value(next(parameters))))
+                function(*(replaced(each, lambda _: Value(next(parameters))) for each in arguments))
         builder().call(module.globals[name], passed)
 
     return caller
 
 
 @contextmanager
-def emitting(function: Any) -> Iterator[None]:
+def emitting(function: ir.Function) -> Iterator[None]:
     token = _current_builder.set(ir.IRBuilder(function.append_basic_block()))
     try:
         yield
@@ -215,17 +212,17 @@ def emitting(function: Any) -> Iterator[None]:
         _current_builder.reset(token)
 
 
-def stack_slot(stored: Type) -> Any:
+def stack_slot(stored: Type) -> ir.AllocaInstr:
     with builder().goto_entry_block():
         builder().position_at_start(builder().block)
         return builder().alloca(stored)
 
 
 class Variable:
-    """A value that run-time loops and branches can change."""
+    """Holds a value that run-time loops and branches can change."""
 
     def __init__(self, initial: Value | int) -> None:
-        initial = _integer(initial)
+        initial = initial if isinstance(initial, Value) else constant(I64, initial)
         self._slot = stack_slot(initial.ir.type)
         self.value = initial
 
@@ -236,10 +233,6 @@ class Variable:
     @value.setter
     def value(self, value: Value) -> None:
         builder().store(value.ir, self._slot)
-
-
-def _integer(value: Value | int) -> Value:
-    return value if isinstance(value, Value) else constant(I64, value)
 
 
 @contextmanager
@@ -260,8 +253,8 @@ def while_true(condition: Callable[[], Value]) -> Iterator[None]:
     builder().position_at_end(after)
 
 
-def _as_written() -> Any:
-    """Loop metadata that stops LLVM from unrolling or vectorising again, which only costs compile time here."""
+def _as_written() -> ir.MDValue:
+    """Returns loop metadata that stops LLVM from unrolling or vectorising again, which only costs compile time."""
     module = builder().module
     hints = [module.add_metadata(["llvm.loop.unroll.disable"]), module.add_metadata(["llvm.loop.isvectorized", I32(1)])]
     node = ir.MDValue(module, hints, name=str(len(module.metadata)))

@@ -13,8 +13,8 @@ from maskless._cpu.codegen import target
 from maskless._cpu.codegen.memory import load, stack_buffer, store
 from maskless._cpu.codegen.simd import I8, I32, I64, Value, builder, call, select
 
-(_SMALLEST,) = struct.unpack("d", struct.pack("q", 1))  # from its bits, since arithmetic may be flushing already
-_X86_BITS = 0x8040  # flush to zero, and denormals are zero
+(_SMALLEST,) = struct.unpack("d", struct.pack("q", 1))  # It is made from bits, as arithmetic may be flushing already.
+_X86_BITS = 0x8040  # These are the flags "flush to zero" and "denormals are zero".
 _ARM_BITS = 1 << 24
 
 
@@ -42,7 +42,7 @@ def _write_control(control: Value) -> None:
 @contextmanager
 def flushing(flushes: Value) -> Iterator[None]:
     """Emit code that runs in this mode, and then gives the thread its own back."""
-    if not (target.IS_ARM or target.IS_X86):  # torch has no such setting there
+    if not (target.IS_ARM or target.IS_X86):  # Torch has no such setting on other processors.
         yield
         return
     own, bits = _read_control(), _ARM_BITS if target.IS_ARM else _X86_BITS

@@ -1,4 +1,4 @@
-"""The processor that Numba compiles for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another than the host."""
+"""Describes the processor that Numba compiles for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another one."""
 
 import platform
 
@@ -21,7 +21,7 @@ HAS_QUICK_BFLOAT16_DOT = "avx512bf16" in _enabled and CPU_NAME.startswith("znver
 VECTOR_BITS = 512 if HAS_MASKED_ACCESS else 256 if "avx2" in _enabled else 128
 VECTOR_NAME = {512: "AVX-512", 256: "AVX2", 128: "NEON" if IS_ARM else "generic"}[VECTOR_BITS]
 
-# Elements per step of a kernel: two registers of float32, which is one full register of 16-bit data.
+# A kernel's step takes this many elements: two registers of float32, or one full register of 16-bit data.
 LANES = VECTOR_BITS // 16
-# Counters per draw. Four registers of each word hide the multiplier's latency.
+# A draw takes this many counters. Four registers of each word hide the multiplier's latency.
 PHILOX_LANES = VECTOR_BITS // 16

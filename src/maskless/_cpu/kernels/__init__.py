@@ -1,1 +1,1 @@
-"""One module for each memory pattern, and their helpers."""
+"""Holds one module for each memory pattern, and their helpers."""

@@ -1,4 +1,4 @@
-"""Attention with dropout, forward and backward.
+"""Computes attention with dropout, forward and backward.
 
 A thread copies a head's keys and values into scratch memory in the working precision: once, or if they are long, a
 chunk at a time. It takes a block of queries through all steps while the block's scores are in its cache. Backward
@@ -7,7 +7,7 @@ computes the scores again.
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 from maskless._cpu.codegen.memory import Access, Row, decode, vectors
@@ -27,20 +27,20 @@ from maskless._cpu.codegen.simd import (
     while_true,
 )
 from maskless._cpu.codegen.target import HAS_QUICK_BFLOAT16_DOT, LANES
-from maskless._cpu.kernels.attention_cut import COUNTS, UNIT, AttentionCut, AttentionOptions, Scratch, cut_up
+from maskless._cpu.kernels.attention_cut import COUNTS, UNIT, AttentionCut, AttentionOptions, Scratch, attention_binder
 from maskless._cpu.kernels.copies import StoredMatrix, clear, copy_in, copy_out, copy_pairs
 from maskless._cpu.kernels.masks import Consecutive, Decisions, PhiloxSource
 from maskless._cpu.kernels.matmul import Matrix, multiply, panels, transpose_into_panels
 from maskless._cpu.kernels.softmax import Rows, SoftmaxRow, visible_keys
-from maskless._cpu.runtime.launch import Arguments, in_turn, make_binder
-from maskless._cpu.runtime.tiling import accumulate, loop_table, move
+from maskless._cpu.runtime.launch import Arguments, in_turn
+from maskless._cpu.runtime.tiling import accumulate, move
 from maskless._ops.attention import AttentionBackward, AttentionForward
 from maskless._ops.problem import Binder, Problem
 from maskless._ops.softmax import SoftmaxBackward, SoftmaxForward
 
 
 class _Span(NamedTuple):
-    """A range of keys or of queries."""
+    """Holds a range of keys or of queries."""
 
     start: Value
     size: Value
@@ -55,11 +55,7 @@ _Backward = AttentionBackward[StoredMatrix, Value]
 
 
 def prepare(problem: Problem) -> Binder:
-    options, cut, loops, shared_bytes, thread_bytes, most_threads = cut_up(problem)
-    items = math.prod(axis.size for axis in loops)
-    return make_binder(
-        problem, attention, options, items, cut, loop_table(loops), shared_bytes, thread_bytes, most_threads
-    )
+    return attention_binder(problem, attention)
 
 
 def attention(options: AttentionOptions, block: Value) -> None:
@@ -108,10 +104,7 @@ class _Head:
             self._read_panels(call.key, self._all_keys, cut.key_width, scratch.key_panels)
             self._read(call.value, self._all_keys, cut.value_width, scratch.rows)
         for block in self._blocks():
-            seen = self._seen_keys(call, block)
-            self._multiply_rows(
-                scratch.scores, call.query, block, scratch.queries, call.key, seen, cut.key_width, scratch.key_panels
-            )
+            seen = self._compute_scores(call, block)
             self._apply_softmax(call, block, seen)
             if streams:
                 clear(scratch.results, block.size)
@@ -126,23 +119,13 @@ class _Head:
         if not streams:
             self._read_panels(call.value, self._all_keys, cut.value_width, scratch.value_panels)
             self._read_panels(call.key, self._all_keys, cut.key_width, scratch.key_panels)
-            if self._in_pairs:  # otherwise that has left them there
+            if self._in_pairs:  # Otherwise `_read_panels` has left the keys there.
                 self._read(call.key, self._all_keys, cut.key_width, scratch.rows)
         if self._options.dmask == "one row":
             clear(scratch.dmask, 1)
         with self._summing(call, self._all_keys, not streams):
             for block in self._blocks():
-                seen = self._seen_keys(call, block)
-                self._multiply_rows(
-                    scratch.scores,
-                    call.query,
-                    block,
-                    scratch.queries,
-                    call.key,
-                    seen,
-                    cut.key_width,
-                    scratch.key_panels,
-                )
+                seen = self._compute_scores(call, block)
                 self._multiply_rows(
                     scratch.dscores,
                     call.dy,
@@ -161,35 +144,33 @@ class _Head:
             with self._dmask_turn(0):
                 self._add_row(call.dmask.row(0), scratch.dmask.address, cut.keys)
 
+    def _compute_scores(self, call: _Forward | _Backward, block: _Span) -> _Span:
+        """Puts the block's scores into scratch memory, and returns the range of keys that they cover."""
+        scratch, seen, width = self._scratch, self._seen_keys(call, block), self._cut.key_width
+        self._multiply_rows(
+            scratch.scores, call.query, block, scratch.queries, call.key, seen, width, scratch.key_panels
+        )
+        return seen
+
     def _multiply_gradients(self, call: _Backward, block: _Span, seen: _Span) -> None:
         real, scratch, cut, streams = self._real, self._scratch, self._cut, self._options.streams
         if streams:
             clear(scratch.results, block.size)
-        for chunk in self._chunks(self._all_keys):  # a hidden one still has its turn
+        for chunk in self._chunks(self._all_keys):  # A hidden chunk still has its turn.
             start = minimum(maximum(seen.start, chunk.start), chunk.stop)
             keys = _Span(start, maximum(minimum(seen.stop, chunk.stop) - start, 0))
             weights, dscores = (each.from_place(0, start - seen.start) for each in (scratch.scores, scratch.dscores))
             dkey, dvalue = (each.from_place(start - chunk.start, 0) for each in (scratch.dkey, scratch.dvalue))
+            sums = (dvalue, weights, scratch.upstream, cut.value_width), (dkey, dscores, scratch.queries, cut.key_width)
             with self._summing(call, chunk, streams):
-                multiply(
-                    real,
-                    dvalue,
-                    weights.transposed,
-                    scratch.upstream,
-                    keys.size,
-                    cut.value_width,
-                    block.size,
-                    add=True,
-                )
-                multiply(
-                    real, dkey, dscores.transposed, scratch.queries, keys.size, cut.key_width, block.size, add=True
-                )
+                for total, left, right, width in sums:
+                    multiply(real, total, left.transposed, right, keys.size, width, block.size, add=True)
                 rows = self._rows(call.key, keys, cut.key_width)
                 multiply(real, scratch.results, dscores, rows, block.size, cut.key_width, keys.size, add=streams)
         self._write(call.dquery, block, cut.key_width, scratch.results, call.scale.to(real))
 
     def _blocks(self) -> Iterator[_Span]:
-        """An item has one even without queries, since it must still write the gradients of the keys."""
+        """Yields the item's blocks of queries. An item without queries has one too, to write the keys' gradients."""
         cut, start = self._cut, self._origins["first_query"]
         stop = minimum(start + cut.item_queries, cut.queries)
         for first in loop(start, maximum(stop, 1), cut.block):
@@ -217,7 +198,7 @@ class _Head:
         return panels(buffer.address, (width + 15) // 16 * 16, self._real)
 
     def _read_factor(self, operand: StoredMatrix, rows: _Span, width: Value, buffer: Matrix) -> Value:
-        """For a product of two inputs. Return the width in the buffer's elements, which may be pairs."""
+        """Reads a factor of a product of two inputs, and returns its width in elements, which may be pairs."""
         if not self._in_pairs:
             self._read(operand, rows, width, buffer)
             return width
@@ -239,7 +220,7 @@ class _Head:
         width: Value,
         buffer: Matrix,
     ) -> None:
-        """`left @ right.T`. The block of `left` stays in `held`, and `buffer` is for the panels of `right`."""
+        """Computes `left @ right.T`. The block of `left` stays in `held`, and `buffer` is for the panels of `right`."""
         factor = self._scratch.results if self._in_pairs else held
         depth = self._read_factor(left, block, width, factor)
         if self._in_pairs and self._options.form.signature is AttentionBackward:
@@ -265,7 +246,7 @@ class _Head:
         return visible_keys(query, call.diagonal, self._cut.keys) if call.causal else self._cut.keys
 
     def _seen_keys(self, call: _Forward | _Backward, block: _Span) -> _Span:
-        """Those that are hidden from the whole block are cut off both ends."""
+        """Returns the range of keys that is left once those hidden from the whole block are cut off both ends."""
         start, stop, mask = Variable(0), Variable(self._visible(call, block.stop - 1)), call.attn_mask
         if mask is not None:
             rows = select(self._cut.row_steps["attn_mask"].equals(0), minimum(block.size, 1), block.size)
@@ -288,7 +269,7 @@ class _Head:
         return _Span(start.value, stop.value - start.value)
 
     def _apply_softmax(self, call: _Forward | _Backward, block: _Span, seen: _Span) -> None:
-        """In place: the scores become dropped weights, and in backward `dscores` becomes the scores' gradient."""
+        """Turns the scores into dropped weights in place, and in backward `dscores` into the scores' gradient."""
         for number in loop(0, block.size):
             query = block.start + number
             scores = Row(self._working, self._scratch.scores.at(number))
@@ -302,7 +283,7 @@ class _Head:
                 )
             index = self._origins["index"] + query * self._cut.row_steps["index"] + seen.start
             visible = end = seen.size
-            if call.causal:  # the products read whole vectors
+            if call.causal:  # The products read whole vectors.
                 visible = minimum(maximum(self._visible(call, query) - seen.start, 0), seen.size)
                 end = (seen.size + LANES - 1) // LANES * LANES
             self._softmax.run(rows, [Row(self._working, self._scratch.powers.address), dscores], index, visible, end)
@@ -311,7 +292,7 @@ class _Head:
         for at in vectors(constant(I64, 0), count):
             accumulate(total, at, Row(self._working, address).load(at, self._real))
 
-    def _dmask_turn(self, number: Value | int) -> Any:
+    def _dmask_turn(self, number: Value | int) -> AbstractContextManager[None]:
         counter = self._origins["dmask_part"] * self._cut.dmask_counters + number
         counters = self._arguments.shared_scratch + self._cut.dmask_counters_at
         return in_turn(counters + 8 * counter, self._origins["dmask_turn"])
@@ -346,11 +327,8 @@ class _Head:
             for operand, width, buffer, scale in parts:
                 self._write(operand, keys, width, buffer, scale)
             return
-        shared, turn, step = (
-            self._arguments.shared_scratch,
-            origins["dkey_turn"],
-            (cut.key_width + cut.value_width) * self._itemsize,
-        )
+        shared, turn = self._arguments.shared_scratch, origins["dkey_turn"]
+        step = (cut.key_width + cut.value_width) * self._itemsize
         sums = Matrix(shared + cut.sums_at + origins["dkey_part"] * cut.keys * step, step, self._itemsize)
         with in_turn(shared + 8 * (origins["dkey_part"] * cut.dkey_counters + keys.start // cut.chunk), turn):
             for (operand, width, buffer, scale), column in zip(parts, (0, cut.key_width), strict=True):

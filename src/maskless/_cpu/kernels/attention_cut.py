@@ -9,20 +9,22 @@ from typing import Generic, NamedTuple, TypeVar
 
 from maskless._core.layout import Axis
 from maskless._core.mask import Ints
+from maskless._cpu.codegen.compile import Program
 from maskless._cpu.codegen.memory import Access
-from maskless._cpu.runtime.launch import Word
+from maskless._cpu.runtime.launch import Word, make_binder
+from maskless._cpu.runtime.tiling import loop_table
 from maskless._ops.attention import AttentionBackward, dmask_kind, head_loops
-from maskless._ops.problem import Problem
+from maskless._ops.problem import Binder, Problem
 from maskless._ops.signature import Form
 
-UNIT = 32  # keys. Ranges of them start at multiples of this, which is one of every target's vectors and panels
-_BLOCK = 64  # queries; 32 and 128 were no faster while the keys stay in cache
+UNIT = 32  # Ranges of keys start at multiples of this, which is a multiple of every target's vectors and panels.
+_BLOCK = 64  # A block has this many queries. 32 and 128 were no faster while the keys stay in cache.
 _STREAMED_BLOCK, _MOST_SCORES = 128, 1 << 20
-_RESIDENT_BYTES = 1 << 20  # of one head's keys. More are streamed: read a chunk at a time, for each block of queries
+_RESIDENT_BYTES = 1 << 20  # A head's keys beyond this size are read a chunk at a time, for each block of queries.
 _CHUNK = 256
-_ITEMS_WANTED, _LEAST_ITEM_BLOCKS = 64, 4  # copying a head's keys and values takes 2% of the time of four blocks
-_ONE_THREAD = 1 << 17  # multiplications that take about as long as waking the other threads
-# For the key's and the mask's gradient: which part of it an item adds to, and how many items do so before it.
+_ITEMS_WANTED, _LEAST_ITEM_BLOCKS = 64, 4  # Copying a head's keys and values takes 2% of the time of four blocks.
+_ONE_THREAD = 1 << 17  # This many multiplications take about as long as waking the other threads.
+# For the key's and the mask's gradient, an item counts the part that it adds to and the items that do so before it.
 COUNTS = ("index", "entry", "first_query", "dkey_part", "dkey_turn", "dmask_part", "dmask_turn")
 _Part = TypeVar("_Part")
 
@@ -31,15 +33,15 @@ class AttentionOptions(NamedTuple):
     operands: tuple[tuple[str, Access], ...]
     form: Form
     drawn: bool
-    table_width: int  # of a table of keys
+    table_width: int  # This is the width of a table of keys.
     is_double: bool
     streams: bool
     shares_dkey: bool
-    dmask: str  # "rows", or "one row" for all queries; "" without one, or if it is 0
+    dmask: str  # This is "rows", or "one row" for all queries. It is "" if the gradient is absent or 0.
 
 
 class Scratch(NamedTuple, Generic[_Part]):
-    """A thread's buffers: their sizes on the host, and matrices in the kernel."""
+    """Holds a thread's buffers: their sizes on the host, and matrices in the kernel."""
 
     queries: _Part
     upstream: _Part
@@ -62,27 +64,18 @@ class AttentionCut(NamedTuple, Generic[Word]):
     value_width: Word
     block: Word
     item_queries: Word
-    chunk: Word  # the keys that scratch memory holds
+    chunk: Word  # Scratch memory holds this many keys.
     narrow_step: Word
     wide_step: Word
     loops: Word
     dkey_turns: Word
-    dkey_counters: Word  # for each part: one for each chunk
-    dmask_counters: Word  # for each part: one for each block
-    dmask_counters_at: Word  # in the shared scratch memory
-    sums_at: Word  # of a shared key's and value's gradients that have 16 bits
+    dkey_counters: Word  # Each part has one counter for each chunk.
+    dmask_counters: Word  # Each part has one counter for each block.
+    dmask_counters_at: Word  # This is an offset into the shared scratch memory.
+    sums_at: Word  # The 16-bit gradients of a shared key and value are summed at this offset.
     offsets: Scratch[Word]
     row_steps: dict[str, Word]
     column_steps: dict[str, Word]
-
-
-class AttentionWork(NamedTuple):
-    options: AttentionOptions
-    cut: AttentionCut[int]
-    loops: list[Axis]
-    shared_bytes: int
-    thread_bytes: int
-    most_threads: int
 
 
 def _round_up(count: int, unit: int = UNIT) -> int:
@@ -125,18 +118,12 @@ def _item_loops(problem: Problem, strides: dict[str, Ints], item_queries: int) -
         return [is_summed and not axis.steps[list(strides).index(name)] for axis in loops]
 
     loops, dkey_parts, dkey_turns = _with_turns(loops, shares("dkey"))
-    *by_head, by_item = shares("dmask")  # with rows, a head's items have other ones
+    *by_head, by_item = shares("dmask")  # If the gradient has rows, each item of a head adds to different ones.
     loops, dmask_parts, _ = _with_turns(loops, [*by_head, by_item and dmask_kind(problem) != "rows"])
     return loops, dkey_parts, dkey_turns, dmask_parts
 
 
-def _scratch_sizes(problem: Problem, by_query: int, by_key: int, scores: int, row: int) -> Scratch[int]:
-    sizes = Scratch(*[by_query] * 3, *[scores] * 2, *[by_key] * 5, *[row] * 2)
-    is_backward = problem.form.signature is AttentionBackward
-    return sizes if is_backward else sizes._replace(upstream=0, dscores=0, value_panels=0, dkey=0, dvalue=0, dmask=0)
-
-
-def cut_up(problem: Problem) -> AttentionWork:
+def attention_binder(problem: Problem, program: Program[AttentionOptions]) -> Binder:
     (queries, keys), layouts, itemsize = problem.shape[-2:], problem.layouts, 8 if problem.is_double else 4
     key_width, value_width, dmask = layouts["key"].shape[-1], layouts["value"].shape[-1], dmask_kind(problem)
     strides = {name: problem.strides(name) for name in layouts}
@@ -146,7 +133,10 @@ def cut_up(problem: Problem) -> AttentionWork:
     streams = keys * narrow_step > _RESIDENT_BYTES
     block, item_queries, chunk = _blocks(problem, streams)
     loops, dkey_parts, dkey_turns, dmask_parts = _item_loops(problem, strides, item_queries)
-    sizes = _scratch_sizes(problem, block * narrow_step, chunk * narrow_step, block * wide_step, wide_step)
+    by_query, by_key, scores = block * narrow_step, chunk * narrow_step, block * wide_step
+    sizes = Scratch(*[by_query] * 3, *[scores] * 2, *[by_key] * 5, *[wide_step] * 2)
+    if problem.form.signature is not AttentionBackward:
+        sizes = sizes._replace(upstream=0, dscores=0, value_panels=0, dkey=0, dvalue=0, dmask=0)
     dkey_counters, dmask_counters = max(1, -(-keys // chunk)), -(-item_queries // block) if dmask == "rows" else 1
     dmask_counters_at = 8 * dkey_parts * dkey_counters if dkey_turns > 1 else 0
     sums_at = _round_up(dmask_counters_at + (8 * dmask_parts * dmask_counters if dmask else 0), 64)
@@ -179,4 +169,5 @@ def cut_up(problem: Problem) -> AttentionWork:
     # Scratch memory may take as much as the operands do, or what any machine can spare.
     spare = max(1 << 28, sum(layout.span()[1] for layout in layouts.values()))
     is_tiny = math.prod(problem.shape) * (key_width + value_width) <= _ONE_THREAD
-    return AttentionWork(options, cut, loops, shared_bytes, sum(sizes), 1 if is_tiny else max(2, spare // sum(sizes)))
+    items, most_threads = math.prod(axis.size for axis in loops), 1 if is_tiny else max(2, spare // sum(sizes))
+    return make_binder(problem, program, options, items, cut, loop_table(loops), shared_bytes, sum(sizes), most_threads)

@@ -10,8 +10,6 @@ _ROWS_AHEAD = 8
 
 
 class StoredMatrix(NamedTuple):
-    """A matrix, with its dtype."""
-
     access: Access
     matrix: Matrix
 
@@ -34,7 +32,7 @@ def copy_in(real: Type, add: bool, buffer: StoredMatrix, source: StoredMatrix, r
 
 @subroutine
 def copy_pairs(buffer: Matrix, source: StoredMatrix, rows: Value, width: Value) -> None:
-    """16-bit rows as they are, with a 0 after an odd width."""
+    """Copies 16-bit rows as they are, with a 0 after an odd width."""
     for number in loop(0, rows):
         row = source.row(number)
         for at in vectors(constant(I64, 0), width):

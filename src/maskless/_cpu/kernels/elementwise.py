@@ -1,8 +1,8 @@
-"""The elementwise kernel: dropout with its optional bias, activation, residual, explicit mask and bias gradient."""
+"""Computes dropout with its optional bias, activation, residual, explicit mask and bias gradient."""
 
 from maskless._core.layout import FLOATS, Axis, merge_axes
-from maskless._cpu.codegen.memory import Lanes, Row, decode, encode, scaled_bfloat16
-from maskless._cpu.codegen.simd import I8, Type, Value, constant, loop
+from maskless._cpu.codegen.memory import Lanes, Row, biased, decode, encode, scaled_bfloat16
+from maskless._cpu.codegen.simd import I8, Value, constant, loop
 from maskless._cpu.codegen.target import LANES
 from maskless._cpu.kernels.functions import activate, activation_gradient
 from maskless._cpu.kernels.masks import SCATTERED_ROWS, decisions_for, dropped
@@ -59,7 +59,7 @@ def _step(walk: Walk, rows: Signature[Row, Value], at: Lanes, keep: Value | None
             rows.out.store_encoded(at, dropped(keep, scaled_bfloat16(rows.x.load_stored(at), scale), 0))
         case DropoutForward():
             keep = _decisions(rows.mask, at, keep)
-            x = _biased(rows.x, rows.bias, at, real)
+            x = biased(rows.x, rows.bias, at, real)
             result = dropped(keep, (activate(rows.activation, x) if rows.activation else x) * scale)
             write(rows.out, result + rows.residual.load(at, real) if rows.residual else result)
             if rows.mask_out:
@@ -67,7 +67,7 @@ def _step(walk: Walk, rows: Signature[Row, Value], at: Lanes, keep: Value | None
         case DropoutBackward():
             gradient = rows.dy.load(at, real) * scale
             if rows.activation:
-                gradient = activation_gradient(rows.activation, _biased(rows.x, rows.bias, at, real), gradient)
+                gradient = activation_gradient(rows.activation, biased(rows.x, rows.bias, at, real), gradient)
             gradient = dropped(keep, gradient)
             write(rows.dx, gradient)
             if rows.dbias:
@@ -93,8 +93,3 @@ def _decisions(mask: Row | None, at: Lanes, drawn: Value | None) -> Value | None
 
 def _flags(keep: Value | None) -> Value:
     return constant(I8, 0, LANES).equals(0) if keep is None else keep
-
-
-def _biased(x: Row | None, bias: Row | None, at: Lanes, real: Type) -> Value:
-    value = x.load(at, real) if x else constant(real, 1.0, LANES)
-    return value + bias.load(at, real) if bias else value

@@ -1,11 +1,11 @@
-"""The exponential and the activations, on vectors. The polynomials are Chebyshev fits, highest degree first."""
+"""Computes the exponential and the activations on vectors. The polynomials are Chebyshev fits, highest degree first."""
 
 import math
 from collections.abc import Sequence
 
 from maskless._cpu.codegen.simd import F32, F64, I32, I64, Value, maximum, minimum, multiply_add, select
 
-# e**r = 1 + r + r**2 * P(r) for |r| <= ln(2) / 2
+# These are the coefficients of P, where e**r = 1 + r + r**2 * P(r) for abs(r) <= ln(2) / 2.
 _EXP = {
     F32: (0.001392617611993558, 0.008363173074513711, 0.041666554662050534, 0.1666657702559799, 0.5),
     F64: (
@@ -29,7 +29,7 @@ _TAIL = {
     ),
 }
 _TAIL_PIVOT = {F32: 4.0, F64: 5.0}
-_LN2_HIGH = 0.693359375  # few bits, so that its product with the exponent is exact
+_LN2_HIGH = 0.693359375  # It has few bits, so that its product with the exponent is exact.
 _LN2_LOW = -2.1219444005469058277e-4
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 
@@ -42,7 +42,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def exp_of_negative(x: Value) -> Value:
-    """e**x for x <= 0 or NaN. Results near the subnormal range, where some processors are slow, become 0."""
+    """Returns e**x for x <= 0 or NaN. Results near the subnormal range, where some processors are slow, become 0."""
     integer, fraction_bits, exponent_bias, floor = (
         (I32, 23, 127, -80.0) if x.element == F32 else (I64, 52, 1023, -700.0)
     )
@@ -75,7 +75,7 @@ def _gate(activation: str, x: Value) -> tuple[Value, Value]:
         return _gelu_gate(x)
     if activation == "silu":
         return _sigmoid(x)
-    square = minimum(x * x, 1e4)  # the gate is flat long before this, and inf * 0 would be NaN
+    square = minimum(x * x, 1e4)  # The gate is flat long before this, and inf * 0 would be NaN.
     gate, slope = _sigmoid(x * multiply_add(square, 0.044715 * _TANH_SLOPE, _TANH_SLOPE))
     return gate, slope * multiply_add(square, 3 * 0.044715 * _TANH_SLOPE, _TANH_SLOPE)
 

@@ -1,4 +1,4 @@
-"""Keep decisions for the vectors of a row, drawn with Philox or read from a packed mask."""
+"""Provides the keep decisions for the vectors of a row, drawn with Philox or read from a packed mask."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from maskless._cpu.codegen.simd import (
     while_true,
 )
 from maskless._cpu.codegen.target import LANES, PHILOX_LANES
-from maskless._cpu.kernels.philox import bits_of_bytes, keep_bytes, keep_bytes_for_avx2, sample_stream
+from maskless._cpu.kernels.philox import keep_bytes, keep_bytes_for_avx2, sample_stream
 from maskless._cpu.runtime.launch import Arguments
 from maskless._cpu.runtime.tiling import Strip, Walk
 from maskless._ops.elementwise import ApplyBits
@@ -39,26 +39,26 @@ class PhiloxSource:
         self._seed, self._stream = Variable(arguments.seed), Variable(arguments.stream)
 
     def read_key(self, entry: Value) -> None:
-        """From this place in the table."""
+        """Reads the key at this place in the table."""
         seed, stream, *sample = (load(self._table + 8 * (entry + word), I64) for word in range(self.key_width))
         self._seed.value, self._stream.value = seed, sample_stream(sample[0], seed, stream) if sample else stream
 
     def block(self, first_counter: Value) -> Value:
-        """A byte per decision, for consecutive counters."""
-        if target.VECTOR_NAME == "AVX2":  # its sixteen registers do not hold enough counters in 64-bit lanes
+        """Returns a byte for each decision of consecutive counters."""
+        if target.VECTOR_NAME == "AVX2":  # Its sixteen registers do not hold enough counters in 64-bit lanes.
             return keep_bytes_for_avx2(first_counter, self._seed.value, self._stream.value, self._threshold)
         return self._bytes(first_counter | lane_numbers(PHILOX_LANES), first_counter >> 32)
 
     def bits(self, counters: Value) -> Value:
-        """Eight decisions in the low byte of each lane."""
-        return bits_of_bytes(self._bytes(counters, counters >> 32))
+        """Returns each counter's eight decisions, which the product gathers into the low byte of its 64-bit lane."""
+        return self._bytes(counters, counters >> 32).view(I64) * 0x0102040810204080 >> 56
 
     def _bytes(self, low: Value, high: Value) -> Value:
         return keep_bytes(low, high, self._seed.value, self._stream.value, self._threshold)
 
 
 class _Packed(NamedTuple):
-    """A packed mask's bytes stand where Philox's counters do."""
+    """Reads decisions from a packed mask, whose bytes take the place of Philox's counters."""
 
     mask: Row
     length: Value
@@ -76,17 +76,17 @@ class _Packed(NamedTuple):
 
 
 class Decisions:
-    """The base serves kernels without dropout, or with a mask that is an ordinary operand."""
+    """Makes no decisions. It serves kernels without dropout, or with a mask that is an ordinary operand."""
 
     def pieces(self, strip: Strip) -> Iterator[Strip]:
         """Cut the strip into ranges of columns, and prepare each."""
         yield strip
 
     def choose_key(self, entry: Value) -> None:
-        """Before a row whose key may be another one."""
+        """Switches to the key at this place in the table. Call it before each row whose key may differ."""
 
     def vectors(self, origin: Value, start: Value, stop: Value) -> Iterator[Decided]:
-        """`origin` is the mask index at column 0 of the row."""
+        """Yields the row's vectors with their decisions. `origin` is the mask index at column 0 of the row."""
         for at in vectors(start, stop):
             yield at, None
 
@@ -105,7 +105,7 @@ class Consecutive(Decisions):
                 self._entry.value, self._held.value = entry, constant(I64, -1)
 
     def _fetch(self, index: Value) -> Value:
-        """The address of this index's decision."""
+        """Returns the address of this index's decision."""
         with when(~self._held.value.equals(index // _BLOCK)):
             self._held.value = index // _BLOCK
             store(self._bytes, self._source.block(index // _BLOCK * PHILOX_LANES))
@@ -122,7 +122,7 @@ class Consecutive(Decisions):
 
 
 class _OneForEachRow(Consecutive):
-    """One decision for the whole row."""
+    """Makes one decision for the whole row."""
 
     def vectors(self, origin: Value, start: Value, stop: Value) -> Iterator[Decided]:
         keep = ~load(self._fetch(origin), I8).broadcast(LANES).equals(0)
@@ -131,7 +131,7 @@ class _OneForEachRow(Consecutive):
 
 
 class _Scattered(Decisions):
-    """For layouts such as channels-last, where consecutive indices run down the rows. A lane draws for a column."""
+    """Serves layouts such as channels-last, where consecutive indices run down the rows. A lane draws for a column."""
 
     def __init__(self, source: PhiloxSource | _Packed, row_step: Value, column_step: Value) -> None:
         self._source, self._row_step, self._column_step = source, row_step, column_step

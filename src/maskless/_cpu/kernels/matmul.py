@@ -1,4 +1,4 @@
-"""Matrix products on padded scratch buffers, small enough to stay in one core's cache."""
+"""Multiplies matrices in padded scratch buffers, which are small enough to stay in one core's cache."""
 
 from typing import NamedTuple
 
@@ -51,7 +51,7 @@ def panel_width(real: Type) -> int:
 
 
 def panels(address: Value, depth: Value, real: Type) -> Matrix:
-    """A right operand stored as one contiguous panel after another. Only a panel's first column can be addressed."""
+    """Describes a right operand stored as one panel after another. Only a panel's first column can be addressed."""
     itemsize = bits_of(real) // 8
     return Matrix(address, constant(I64, panel_width(real) * itemsize), depth * itemsize)
 
@@ -65,7 +65,7 @@ _BFLOAT16S = ir.VectorType(_Bfloat16(), 32)
 
 
 def _add_pair_products(left: Value, right: Value, total: Value) -> Value:
-    """`multiply_add` where each float32 of the factors is really two bfloat16 numbers. The products are exact."""
+    """Does `multiply_add` where each float32 of the factors is really two bfloat16 numbers. The products are exact."""
     halves = []
     for lanes in (range(16), range(16, 32)):
         pairs = [builder().bitcast(each.ir, _BFLOAT16S) for each in (left.broadcast(16), right.shuffle(lanes))]
@@ -77,7 +77,7 @@ def _add_pair_products(left: Value, right: Value, total: Value) -> Value:
 def multiply(
     real: Type, result: Matrix, left: Matrix, right: Matrix, *sizes: Value, add: bool = False, in_pairs: bool = False
 ) -> None:
-    """`result = left @ right`, or `+=`. The sizes: rows and columns, rounded up into the padding, and the depth."""
+    """Stores or adds `left @ right`. `sizes` are the rows and columns, rounded up into the padding, and the depth."""
     step = right.column_step if isinstance(right.column_step, Value) else constant(I64, right.column_step)
     _multiply(real, add, in_pairs, result, left, right._replace(column_step=step), *sizes)
 
@@ -108,7 +108,7 @@ def _multiply(
             for step in loop(first, last, count):
                 for k in range(count):
                     factors, along = load(right.at(step + k, column), real, width), (step + k) * left.column_step
-                    if is_transposed:  # each step is on another page, where the processor's prefetcher does not follow
+                    if is_transposed:  # Each step is on another page, where the processor's prefetcher does not follow.
                         prefetch(starts[0] + along + 64)
                     for address, total in zip(starts, sums, strict=True):
                         total.value = step_of_sum(load(address + along, real), factors, total.value)
@@ -117,7 +117,7 @@ def _multiply(
             store(place, added if add else select(start > 0, added, total.value))
 
     is_transposed = isinstance(left.row_step, int)
-    if is_transposed:  # the depth is one block of queries, so all of `right` stays in the first-level cache
+    if is_transposed:  # The depth is one block of queries, so all of `right` stays in the first-level cache.
         for row in loop(0, rows, ROWS):
             for column in loop(0, columns, width):
                 tile(row, column, constant(I64, 0), depth)

@@ -1,9 +1,9 @@
-"""Dropout, a residual and a layer or RMS norm, forward and backward."""
+"""Computes dropout, a residual and a layer or RMS norm, forward and backward."""
 
 from collections.abc import Callable
 
-from maskless._cpu.codegen.memory import Lanes, Row, decode, encode, vectors
-from maskless._cpu.codegen.simd import I64, Type, Value, Variable, constant, intrinsic, loop, multiply_add
+from maskless._cpu.codegen.memory import Lanes, Row, biased, decode, encode, prefetch_next_rows, vectors
+from maskless._cpu.codegen.simd import I64, Value, Variable, constant, intrinsic, loop, multiply_add
 from maskless._cpu.codegen.target import LANES
 from maskless._cpu.kernels.masks import Decisions, decisions_for, dropped
 from maskless._cpu.runtime.tiling import Options, Walk, accumulate, row_binder
@@ -31,7 +31,7 @@ def norm(options: Options, block: Value) -> None:
 
 
 class _Sum:
-    """A sum along the row, lane by lane."""
+    """Keeps a sum along the row, lane by lane."""
 
     def __init__(self, walk: Walk) -> None:
         self._walk, self._total = walk, walk.options.row_total
@@ -70,37 +70,28 @@ def _standardiser(
     return lambda at: (held.load(at, real) - mean - error) * reciprocal, reciprocal
 
 
-def _prefetch_next(at: Lanes, *rows: Row | None) -> None:
-    for row in filter(None, rows):
-        row.prefetch_next_row(at)
-
-
 def _times(value: Value, at: Lanes, *factors: Row | None) -> Value:
     for factor in filter(None, factors):
         value *= factor.load(at, value.element)
     return value
 
 
-def _biased(rows: Forward | Backward, x: Row, at: Lanes, real: Type) -> Value:
-    return x.load(at, real) + rows.x_bias.load(at, real) if rows.x_bias else x.load(at, real)
-
-
 def _forward(walk: Walk, rows: Forward, held: Row, decisions: Decisions, index: Value) -> None:
     real, sums, stream = walk.real, _Sum(walk), rows.h
     for at, keep in decisions.vectors(index, constant(I64, 0), walk.columns):
-        _prefetch_next(at, rows.x, rows.residual)
-        h = dropped(keep, _biased(rows, rows.x, at, real) * walk.arguments.scale.to(real))
+        prefetch_next_rows(at, rows.x, rows.residual)
+        h = dropped(keep, biased(rows.x, rows.x_bias, at, real) * walk.arguments.scale.to(real))
         h = _times(h, at, rows.row_scale, rows.column_scale)
         if rows.residual:
             h += rows.residual.load(at, real)
         stored = encode(h, stream.dtype)
         stream.store_encoded(at, stored)
-        h = decode(stored, stream.dtype).to(real)  # backward sees h as it was stored
+        h = decode(stored, stream.dtype).to(real)  # Backward sees h as it was stored.
         held.store(at, h)
         sums.add(at.only(h))
     standard, _ = _standardiser(walk, rows, held, sums)
     for at in vectors(constant(I64, 0), walk.columns):
-        _prefetch_next(at, rows.out, rows.h)
+        prefetch_next_rows(at, rows.out, rows.h)
         y = standard(at) * rows.weight.load(at, real) if rows.weight else standard(at)
         rows.out.store(at, y + rows.bias.load(at, real) if rows.bias else y)
 
@@ -118,7 +109,7 @@ def _backward(walk: Walk, rows: Backward, held: Row, decisions: Decisions, index
     standard, reciprocal = _standardiser(walk, rows, held, sums)
     plain, along = _Sum(walk), _Sum(walk)
     for at in vectors(zero, walk.columns):
-        _prefetch_next(at, rows.h, rows.dy, rows.dh)
+        prefetch_next_rows(at, rows.h, rows.dy, rows.dh)
         dy, normed, gradient = rows.dy.load(at, real), standard(at), weighted(at)
         held.store(at, normed)
         plain.add(at.only(gradient))
@@ -130,7 +121,7 @@ def _backward(walk: Walk, rows: Backward, held: Row, decisions: Decisions, index
     mean, projection = plain.mean() if rows.centred else 0.0, along.mean()
     drow_scale = _Sum(walk)
     for at, keep in decisions.vectors(index, zero, walk.columns):
-        _prefetch_next(at, rows.dx, rows.dresidual)
+        prefetch_next_rows(at, rows.dx, rows.dresidual)
         dh = (weighted(at) - mean - held.load(at, real) * projection) * reciprocal
         if rows.dh:
             dh += rows.dh.load(at, real)
@@ -138,7 +129,7 @@ def _backward(walk: Walk, rows: Backward, held: Row, decisions: Decisions, index
             rows.dresidual.store(at, dh)
         dh *= walk.arguments.scale.to(real)
         if rows.x:
-            through_x = dropped(keep, dh * _biased(rows, rows.x, at, real))
+            through_x = dropped(keep, dh * biased(rows.x, rows.x_bias, at, real))
             drow_scale.add(at.only(_times(through_x, at, rows.column_scale)))
             if rows.dcolumn_scale:
                 accumulate(rows.dcolumn_scale, at, _times(through_x, at, rows.row_scale))

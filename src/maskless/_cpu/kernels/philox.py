@@ -1,4 +1,4 @@
-"""Philox4x32 on vectors, and the keep decisions that it yields."""
+"""Computes Philox4x32 on vectors, and the keep decisions that it yields."""
 
 import operator
 
@@ -24,7 +24,7 @@ _LOW = 0xFFFFFFFF
 
 
 def philox(words: list[Value], seed: Value, rounds: int = 10) -> list[Value]:
-    """The four words for a counter of four words. Those that are scalars make the first rounds cheaper.
+    """Returns the four words for a counter of four words. Those that are scalars make the first rounds cheaper.
 
     Each word is the low half of a 64-bit lane, whose upper half is junk. That makes the 32 x 32 -> 64 bit product one
     instruction, with no shuffles around it.
@@ -43,14 +43,14 @@ def sample_stream(sample: Value, seed: Value, stream: Value) -> Value:
 
 
 def _paired(first: Value, second: Value) -> Value:
-    """The two words side by side in each 64-bit lane."""
+    """Puts the two words side by side in each 64-bit lane."""
     lanes = 2 * first.lanes
     return first.view(I32).shuffle([lane - 1 + lanes if lane % 2 else lane for lane in range(lanes)], second.view(I32))
 
 
 def _four_bytes(words: list[Value], threshold: Value) -> Value:
-    """The decisions of two words, in each 32-bit lane."""
-    kept = (threshold >> 32).equals(0).to(I32)  # p = 1 is the one threshold that needs a 33rd bit
+    """Returns the decisions of two words, in each 32-bit lane."""
+    kept = (threshold >> 32).equals(0).to(I32)  # Only the threshold of p = 1 needs a 33rd bit.
     decisions = constant(I32, 0)
     for pair, odd in enumerate(words):
         even = odd.view(I16).shuffle([half ^ 1 for half in range(2 * odd.lanes)]).view(I32)
@@ -60,13 +60,13 @@ def _four_bytes(words: list[Value], threshold: Value) -> Value:
 
 
 def keep_bytes(low: Value, high: Value, seed: Value, stream: Value, threshold: Value) -> Value:
-    """For each counter, given as two words, eight bytes: 1 where the element is kept and 0 where it is dropped."""
+    """Returns eight bytes for each counter of two words: 1 where the element is kept and 0 where it is dropped."""
     words = philox([low, high, stream, stream >> 32], seed)
     return _four_bytes([_paired(words[pair], words[pair + 2]) for pair in (0, 1)], threshold).view(I8)
 
 
 def _halves_of_products(word: Value, factor: int) -> tuple[Value, Value]:
-    """The high and the low halves, of 32-bit lanes. Each four come out with the middle two swapped, in one shuffle."""
+    """Returns the high and low halves in 32-bit lanes. To need one shuffle, each four have the middle two swapped."""
     if not word.lanes:
         product = word.to(I64) * factor
         return (product >> 32).to(I32), product.to(I32)
@@ -80,7 +80,7 @@ def _middles_swapped(count: int) -> list[int]:
 
 
 def _narrowed(first: Value, second: Value) -> Value:
-    """The halves of two words, as the four bytes of each 32-bit lane. Only 0 gives 0, and only 1 gives 1."""
+    """Narrows the halves of two words to the four bytes of each 32-bit lane. Only 0 gives 0, and only 1 gives 1."""
     registers = [[each.shuffle(range(at, at + 16)).ir for each in (first, second)] for at in (0, 16)]
     low, high = (Value(call("llvm.x86.avx2.packsswb", vector_type(I8, 32), *pair)).view(I16) for pair in registers)
     order = [eight + lane + word for eight in range(0, 32, 8) for lane in range(4) for word in (0, 4)]
@@ -88,7 +88,7 @@ def _narrowed(first: Value, second: Value) -> Value:
 
 
 def keep_bytes_for_avx2(first: Value, seed: Value, stream: Value, threshold: Value) -> Value:
-    """`keep_bytes` for 16 consecutive counters from a multiple of 16, in half the registers. Any byte but 0 keeps.
+    """Does `keep_bytes` for 16 consecutive counters from a multiple of 16, in half the registers. Any byte but 0 keeps.
 
     A product changes the order of the lanes, and a second one changes it back. So words 0 and 1 always have the
     order that the counters start in, and words 2 and 3 the other.
@@ -104,7 +104,7 @@ def keep_bytes_for_avx2(first: Value, seed: Value, stream: Value, threshold: Val
         keys = [key + step for key, step in zip(keys, PHILOX_KEY_STEPS, strict=True)]
     # An element's own half of its word decides, unless that equals the threshold's upper half: once in 65,536.
     upper = minimum(threshold >> 16, 0xFFFF)
-    tie = minimum(upper, 1)  # the excess of such a half: lower ones have 0, and higher ones more
+    tie = minimum(upper, 1)  # This is the excess of such a half. Lower ones have 0, and higher ones more.
     excess = [intrinsic("usub.sat", word.view(I16), (upper - tie).to(I16)) for word in words]
     first_four, last_four = Variable(_narrowed(*excess[:2])), Variable(_narrowed(*excess[2:]).shuffle(swapped))
     first_ties, last_ties = (each.value.view(I8).equals(tie.to(I8)) for each in (first_four, last_four))
@@ -112,8 +112,3 @@ def keep_bytes_for_avx2(first: Value, seed: Value, stream: Value, threshold: Val
         first_four.value = _four_bytes(words[:2], threshold)
         last_four.value = _four_bytes(words[2:], threshold).shuffle(swapped)
     return first_four.value.shuffle([lane + word for lane in lanes for word in (0, 16)], last_four.value).view(I8)
-
-
-def bits_of_bytes(decisions: Value) -> Value:
-    """Gather each counter's eight decisions into the low byte of its 64-bit lane."""
-    return decisions.view(I64) * 0x0102040810204080 >> 56

@@ -1,9 +1,9 @@
-"""Softmax followed by dropout, forward and backward. A row is read once, and later passes find it in the cache."""
+"""Computes softmax followed by dropout, and its gradient. A row is read once, and later passes find it in the cache."""
 
 import math
 from typing import NamedTuple
 
-from maskless._cpu.codegen.memory import Lanes, Row, vectors
+from maskless._cpu.codegen.memory import Lanes, Row, prefetch_next_rows, vectors
 from maskless._cpu.codegen.simd import (
     I64,
     Type,
@@ -50,7 +50,7 @@ def visible_keys(query: Value, diagonal: Value, keys: Value) -> Value:
 
 class SoftmaxRow(NamedTuple):
     real: Type
-    total: Type  # of the sums along the row
+    total: Type  # The sums along the row have this type.
     decisions: Decisions
     dropout_scale: Value
 
@@ -64,13 +64,12 @@ class SoftmaxRow(NamedTuple):
             weights.store(Lanes(at.column, None), scores)
             peaks.value = maximum(peaks.value, scores)
         peak = peaks.value.fold(maximum)
-        peak = select(peak.equals(-math.inf), 0.0, peak)  # a row with no key left gives zeros
+        peak = select(peak.equals(-math.inf), 0.0, peak)  # A row with no key left gives zeros.
 
         totals = Variable(constant(self.total, 0.0, LANES))
         for column in loop(0, visible, LANES):
             at = Lanes(column, None)
-            for row in filter(None, rows.operands(rows)):
-                row.prefetch_next_row(at)
+            prefetch_next_rows(at, *rows.operands(rows))
             powers = exp_of_negative(weights.load(at, real) - peak)
             weights.store(at, powers)
             totals.value += powers.to(self.total)

@@ -1,4 +1,4 @@
-"""XeTLA's mask generator. A tile's decisions are drawn in the generator's own order, then copied out row by row."""
+"""Generates XeTLA's mask. A tile's decisions are drawn in the generator's own order, then copied out row by row."""
 
 from typing import Generic, NamedTuple, cast
 
@@ -23,7 +23,7 @@ class _TileMaskCut(NamedTuple, Generic[Word]):
     column_step: Word
     tile: TileGeometry
     steps: Word
-    grid_across: Word  # tiles, with the padding to whole workgroups
+    grid_across: Word  # This counts tiles, with the padding to whole workgroups.
     across: Word
     tiles: Word
     item_tiles: Word
@@ -40,14 +40,8 @@ def prepare(problem: Problem) -> Binder:
         height, width, row_step, column_step, tile, tile.steps, tile.tiles_across(width), across, tiles, item_tiles
     )
     options = Access.of(mask.dtype, mask.strides[1]), tile.simd % _DRAWN == 0
-    return make_binder(
-        problem,
-        tile_mask,
-        options,
-        max(1, -(-tiles // item_tiles)),
-        cut,
-        thread_bytes=4 * tile.simd * tile.steps + LANES,
-    )
+    items = max(1, -(-tiles // item_tiles))
+    return make_binder(problem, tile_mask, options, items, cut, thread_bytes=4 * tile.simd * tile.steps + LANES)
 
 
 def tile_mask(options: tuple[Access, bool], block: Value) -> None:
@@ -78,11 +72,7 @@ def tile_mask(options: tuple[Access, bool], block: Value) -> None:
                 source = Variable(dropped + band * columns)
                 for x in loop(0, shown_columns, block_columns):
                     for y in loop(band, minimum(band + block_rows, shown_rows)):
-                        row = Row(
-                            access,
-                            mask + (top + y) * cut.row_step + left * cut.column_step,
-                            cut.column_step,
-                        )
+                        row = Row(access, mask + (top + y) * cut.row_step + left * cut.column_step, cut.column_step)
                         decisions = source.value + (y - band) * block_columns - x
                         for at in vectors(x, minimum(x + block_columns, shown_columns)):
                             row.store_flags(at, ~load(decisions + at.column, I8, LANES).equals(0))

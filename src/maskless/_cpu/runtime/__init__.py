@@ -1,1 +1,1 @@
-"""Work items, threads and memory for a launch."""
+"""Provides the work items, the threads and the memory for a launch."""

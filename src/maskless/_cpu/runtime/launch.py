@@ -4,15 +4,15 @@ import math
 import os
 import struct
 from array import array
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar, get_origin
 
 import numpy as np
 
-from maskless._core.layout import address_of
+from maskless._core.layout import Buffer, address_of
 from maskless._core.mask import Draw, host_key, threshold_of
-from maskless._cpu.codegen.compile import Program, kernel
+from maskless._cpu.codegen.compile import Fixed, Program, kernel
 from maskless._cpu.codegen.memory import fetch_and_add, load
 from maskless._cpu.codegen.simd import F64, I32, I64, Value, Variable, call, constant, select, when, while_true
 from maskless._cpu.codegen.subnormals import caller_flushes
@@ -20,14 +20,14 @@ from maskless._cpu.runtime.threads import run_parallel, thread_count
 from maskless._ops.problem import Binder, Launch, Problem
 
 _LINE = 64
-_SMALL_SCRATCH = 1 << 16  # up to here it is part of the block, which saves an allocation
+_SMALL_SCRATCH = 1 << 16  # Scratch memory up to this size is part of the block, which saves an allocation.
 
 # A kernel's own arguments are a record: a named tuple of words, of other records, and of dictionaries of words.
-Word = TypeVar("Word")  # an int on the host, and a Value in the kernel
+Word = TypeVar("Word")  # A word is an int on the host, and a Value in the kernel.
 _Record = TypeVar("_Record")
 
 
-def _words_of(part: Any) -> Iterator[int]:
+def _words_of(part: int | Iterable) -> Iterator[int]:
     if isinstance(part, int):
         yield part % 2**64
     else:
@@ -36,12 +36,12 @@ def _words_of(part: Any) -> Iterator[int]:
 
 
 class Arguments:
-    """The block, as a kernel reads it."""
+    """Reads the block of arguments inside a kernel."""
 
     def __init__(self, block: Value, names: Sequence[str], number_count: int = 0) -> None:
         self._next_item, self._finished, self._next_thread = block, block + 8, block + 16
-        self.table = block + 24  # once `read` has passed the record
-        self.seed, self.stream, scratch = self._words(3)  # a table of keys has its address in place of the seed
+        self.table = block + 24  # This points at the table once `read` has passed the record.
+        self.seed, self.stream, scratch = self._words(3)  # A table of keys has its address in place of the seed.
         self.addresses = dict(zip(names, self._words(len(names)), strict=True))
         self.threshold, self.first_index = self._words(2)
         self.scale, *self.numbers = (word.view(F64) for word in self._words(1 + number_count))
@@ -55,8 +55,8 @@ class Arguments:
         return [load(start + 8 * number, I64) for number in range(count)]
 
     def read(self, record: type[_Record], names: Sequence[str] = ()) -> _Record:
-        """Call once. `names` are the keys of the record's dictionaries."""
-        fields: list[Any] = []
+        """Reads the kernel's record, and may be called only once. `names` are the keys of the record's dictionaries."""
+        fields: list[object] = []
         for kind in record.__annotations__.values():
             origin: Any = get_origin(kind) or kind
             if origin is dict:
@@ -66,12 +66,12 @@ class Arguments:
         return record(*fields)
 
     def own_scratch(self) -> Value:
-        """Call once: each call claims a thread's share. A thread that comes too late for one gets no items."""
+        """Claims a share of scratch memory, so call it only once. A thread that is too late for one gets no items."""
         self._thread = fetch_and_add(self._next_thread, constant(I64, 1))
         return self.shared_scratch + self._shared_bytes + self._thread * self._thread_bytes
 
     def items(self) -> Iterator[Value]:
-        """Threads take items as they become free, so the work gets done however few of them turn up."""
+        """Yields this thread's items. Free threads take the next, so the work gets done however few turn up."""
         item = Variable(self.item_count)
         with when(self._thread < self._shares):
             item.value = fetch_and_add(self._next_item, constant(I64, 1))
@@ -80,7 +80,7 @@ class Arguments:
             item.value = fetch_and_add(self._next_item, constant(I64, 1))
 
     def finish_item(self) -> Value:
-        """Whether this was the last item to finish. If so, all the others' writes are visible."""
+        """Tells whether this was the last item to finish. If so, all the others' writes are visible."""
         return (fetch_and_add(self._finished, constant(I64, 1)) + 1).equals(self.item_count)
 
 
@@ -95,16 +95,16 @@ def in_turn(counter: Value, turn: Value) -> Iterator[None]:
 
 def make_binder(
     problem: Problem,
-    program: Program,
-    options: Hashable,
+    program: Program[Fixed],
+    options: Fixed,
     items: int,
-    record: tuple[Any, ...],
+    record: tuple[object, ...],
     table: Sequence[int] = (),
     shared_bytes: int = 0,
     thread_bytes: int = 0,
     most_threads: int = 2**31,
 ) -> Binder:
-    """`table` holds words whose count is not known at compile time.
+    """Compiles the program and returns its binder. `table` holds words whose count is not known at compile time.
 
     Scratch memory starts as zeros: `shared_bytes` for all threads, and `thread_bytes` for each.
     """
@@ -122,7 +122,7 @@ def make_binder(
         sizes = items, shared_bytes, thread_bytes, shares, block.size
         fixed = settings.pack(threshold_of(draw.p), index, draw.scale, *numbers, *sizes) + own
 
-        def launch(arrays: Sequence[Any], addresses: list[int], key: Any) -> None:
+        def launch(arrays: Sequence[Buffer], addresses: list[int], key: Any) -> None:
             # The kernel counts its items in the packed bytes, which nothing else has seen.
             seed, stream = key if type(key) is tuple else words_of(key)
             if is_small:

@@ -3,9 +3,9 @@
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
 
 from numba import config
 
@@ -34,7 +34,7 @@ def _pool() -> ThreadPoolExecutor:
 
 
 @functools.cache
-def _openmp_parallel(library: str) -> Any:
+def _openmp_parallel(library: str) -> Callable[[int, bytes, int, int], None] | None:
     parallel = getattr(ctypes.CDLL(library), "GOMP_parallel", None)
     if parallel is not None:
         parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
@@ -53,13 +53,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def run_parallel(kernel: Kernel, arguments: bytes, threads: int, host: Host, buffers: Any) -> None:
+def run_parallel(kernel: Kernel, arguments: bytes, threads: int, host: Host, buffers: object) -> None:
     """Return when all work is done. Helpers hold on to `buffers`, in case the caller is interrupted."""
     if host.openmp_library and not _forked and (parallel := _openmp_parallel(host.openmp_library)) is not None:
         parallel(kernel.address, arguments, threads, 0)
         return
     helpers = []
-    with suppress(RuntimeError):  # the interpreter is shutting down, so this thread does all the work
+    with suppress(RuntimeError):  # The interpreter is shutting down, so this thread does all the work.
         for _ in range(threads - 1):
             helpers.append(_pool().submit(lambda held: kernel.call(arguments), buffers))
     kernel.call(arguments)

@@ -29,14 +29,14 @@ _LONG_ROW = 256 * LANES
 
 
 class Options(NamedTuple):
-    """All that is fixed when a kernel is compiled."""
+    """Holds all that is fixed when a kernel is compiled."""
 
     form: Form
     operands: tuple[tuple[str, Access], ...]
-    indexing: str  # how the mask index moves along a row: "consecutive", "constant" or "scattered"; "" without a draw
+    indexing: str  # Along a row, the mask index is "consecutive", "constant" or "scattered". Without a draw it is "".
     is_double: bool
     key_width: int
-    has_long_rows: bool = False  # whether sums along a row need float64
+    has_long_rows: bool = False  # Sums along a long row need float64.
 
     @property
     def row_total(self) -> Type:
@@ -50,7 +50,7 @@ class Options(NamedTuple):
 class _ItemCut(NamedTuple, Generic[Word]):
     columns: Word
     item_columns: Word
-    blocks: Word  # items side by side
+    blocks: Word  # This many items lie side by side.
     rows: Word
     strip_rows: Word
     strips_per_plane: Word
@@ -64,11 +64,11 @@ class _ItemCut(NamedTuple, Generic[Word]):
     packed_bytes: Word
     column_steps: dict[str, Word]
     row_steps: dict[str, Word]
-    own_steps: dict[str, Word]  # along each operand's own last axis
+    own_steps: dict[str, Word]  # These go along each operand's own last axis.
 
 
 def loops_of(problem: Problem) -> list[Axis]:
-    """One loop per axis, with the step of each operand and each count."""
+    """Returns one loop per axis, with the step of each operand and each count."""
     rank = len(problem.shape)
     partial_sum = (0,) * (rank - 1) + (8,)
     strides = [partial_sum if role.is_column_sum else problem.strides(name) for name, role in problem.roles.items()]
@@ -81,13 +81,13 @@ def _ceiling(count: int, part: int) -> int:
 
 def tiled_binder(
     problem: Problem,
-    program: Program,
+    program: Program[Options],
     loops: Sequence[Axis],
     most_rows: int = 2**63,
     whole_rows: bool = False,
     thread_bytes: int = 0,
 ) -> Binder:
-    """`loops` go from the outermost to the columns. `most_rows` limits a strip."""
+    """Cuts the problem into items. `loops` go from the outermost to the columns, and `most_rows` limits a strip."""
     still = Axis(1, (0,) * (len(problem.layouts) + len(COUNTS)))
     *outer, rows, columns = [still] * (2 - len(loops)) + list(loops)
     sums = [number for number, role in enumerate(problem.roles.values()) if role.is_column_sum]
@@ -110,7 +110,7 @@ def tiled_binder(
 
     # Items that share rows but not columns can share a row of partial sums.
     items_per_partial = blocks if sums_by_column else 1
-    partial_bytes = _ceiling(width, 64) * 64 * 12  # a float64 row, and then a float32 one
+    partial_bytes = _ceiling(width, 64) * 64 * 12  # It holds a float64 row, and then a float32 one.
     names = [*problem.layouts, *COUNTS]
     own_steps = {name: layout.strides[-1] if layout.strides else 0 for name, layout in problem.layouts.items()}
     cut = _ItemCut(
@@ -137,8 +137,8 @@ def tiled_binder(
     return make_binder(problem, program, options, groups * blocks, cut, loop_table(outer), shared_bytes, thread_bytes)
 
 
-def row_binder(problem: Problem, program: Program, scratch_rows: int) -> Binder:
-    """For kernels that reduce over the last axis. Each thread gets `scratch_rows` rows in the working precision."""
+def row_binder(problem: Problem, program: Program[Options], scratch_rows: int) -> Binder:
+    """Returns a binder for a kernel that needs whole rows. Each thread gets `scratch_rows` rows of scratch memory."""
     *leading, columns = loops_of(problem)
     loops = [*merge_axes(problem.in_memory_order(leading)), columns]
     return tiled_binder(
@@ -165,7 +165,7 @@ def loop_table(loops: Sequence[Axis]) -> list[int]:
 
 
 def move(origins: dict[str, Value], number: Value, table: Value, loops: Value) -> dict[str, Value]:
-    """Where the origins are after `number` steps through the nested loops of a `loop_table`."""
+    """Returns where the origins are after `number` steps through the nested loops of a `loop_table`."""
     moved, rest = {name: Variable(origin) for name, origin in origins.items()}, Variable(number)
     for axis in loop(0, loops):
         record = table + axis * (8 * (1 + len(origins)))
@@ -176,16 +176,16 @@ def move(origins: dict[str, Value], number: Value, table: Value, loops: Value) -
 
 
 class Strip(NamedTuple):
-    """Some rows, and the range of their columns that belongs to the current item."""
+    """Holds some rows, and the range of their columns that belongs to the current item."""
 
-    origins: dict[str, Value]  # each operand's address, and each count, at column 0 of the first row
+    origins: dict[str, Value]  # These are each operand's address, and each count, at column 0 of the first row.
     rows: Value
     start: Value
     stop: Value
 
 
 class Walk:
-    """The kernel's side of `tiled_binder`."""
+    """Walks, inside a kernel, the items that `tiled_binder` has cut."""
 
     def __init__(self, options: Options, block: Value) -> None:
         self.options, self.real = options, options.real
@@ -196,7 +196,6 @@ class Walk:
         self._cut = cut = arguments.read(_ItemCut, [*self.access, *COUNTS])
         self.columns, self.packed_bytes = cut.columns, cut.packed_bytes
         self.column_steps, self.row_steps = cut.column_steps, cut.row_steps
-        self._working_dtype = "float64" if options.is_double else "float32"
         # These add up a few rows in float32, since converting each value would slow the kernel down.
         self._staged = [name for name in self._sums if not options.is_double and self.access[name].walk != "repeat"]
 
@@ -226,14 +225,14 @@ class Walk:
 
     @property
     def packed(self) -> dict[str, Row]:
-        """The operands that hold a bit for each element. They are addressed by index, and so do not move."""
+        """Returns the operands that hold a bit for each element. They are addressed by index, and so do not move."""
         names = [name for name in self.access if self._roles[name].shape is bits]
         return {
             name: Row(self.access[name], self.arguments.addresses[name], self._cut.own_steps[name]) for name in names
         }
 
     def rows_at(self, origins: dict[str, Value]) -> Any:
-        """The signature, filled with rows and numbers. A summed output's row is its item's row of partial sums."""
+        """Returns the signature, filled with rows and numbers. A summed output gets its item's row of partial sums."""
         rows = {
             name: Row(access, origins[name], self.column_steps[name], self.row_steps[name])
             for name, access in self.access.items()
@@ -247,7 +246,7 @@ class Walk:
         return Row(Access("float32"), partial + self._cut.partial_bytes // 12 * 8)
 
     def _flush(self, origins: dict[str, Value], start: Value, stop: Value) -> None:
-        """Items begin at multiples of LANES, and the rows are padded, so whole vectors will do."""
+        """Moves the sums to float64. Items begin at multiples of LANES and rows are padded, so whole vectors do."""
         for column in loop(start, stop, LANES):
             at = Lanes(column, None)
             for name in self._staged:
@@ -257,13 +256,12 @@ class Walk:
 
     def scratch_rows(self, count: int) -> list[Row]:
         start, size = self.arguments.own_scratch(), (self.columns // LANES + 1) * (8 * LANES)
-        return [Row(Access(self._working_dtype), start + number * size) for number in range(count)]
+        access = Access("float64" if self.options.is_double else "float32")
+        return [Row(access, start + number * size) for number in range(count)]
 
     def _partial(self, name: str, number: Value) -> Value:
-        return (
-            self.arguments.shared_scratch
-            + (number * len(self._sums) + self._sums.index(name)) * self._cut.partial_bytes
-        )
+        row = number * len(self._sums) + self._sums.index(name)
+        return self.arguments.shared_scratch + row * self._cut.partial_bytes
 
     def _add_up_partials(self) -> None:
         for name in self._sums:
