@@ -1,4 +1,4 @@
-"""`python -m maskless`: what is installed, whether it draws the right mask, and how fast."""
+"""`python -m maskless` reports what is installed, whether it draws the right mask, and how fast it does so."""
 
 import hashlib
 import sys

@@ -1,4 +1,4 @@
-"""Every operation in slow, obvious NumPy. This is the definition that the kernels are tested against.
+"""Writes every operation in slow, obvious NumPy. This is the definition that the kernels are tested against.
 
 Functions take the mask as a boolean array and compute in float64, except `dropout`, whose rounding is specified.
 """
@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from maskless._core.mask import Key, Shard
 
 Array = np.ndarray
 
 
-def philox(low: Any, high: Any, seed: int, rounds: int = 10) -> Array:
-    """Philox4x32 for the counter (low, high), both 64 bits. The four words are on the last axis."""
+def philox(low: ArrayLike, high: ArrayLike, seed: int, rounds: int = 10) -> Array:
+    """Computes Philox4x32 for the counter (low, high), both 64 bits. The four words are on the last axis."""
     low, high = np.broadcast_arrays(np.asarray(low, np.uint64), np.asarray(high, np.uint64))
     c0, c1, c2, c3 = low % 2**32, low >> 32, high % 2**32, high >> 32
     k0, k1 = seed % 2**32, seed >> 32
@@ -61,7 +62,7 @@ def keep_mask(
 
 
 def dropout(x: Array, mask: Array, p: float, mode: str = "upscale_in_train") -> Array:
-    real: Any = np.float64 if x.dtype == np.float64 else np.float32
+    real: type[np.floating] = np.float64 if x.dtype == np.float64 else np.float32
     scale = 1 / (1 - p) if mode == "upscale_in_train" and p < 1 else 1
     with np.errstate(all="ignore"):
         return np.where(mask, x.astype(real) * real(scale), real(0)).astype(x.dtype)
@@ -109,11 +110,8 @@ def scaled_dropout_add_backward(
     dy: Array, x: Array, bias: Array | None, rows: Array, columns: Array, mask: Array, p: float
 ) -> tuple[Array, Array, Array, Array]:
     """Give the gradients of `x`, its bias, and the scales of the rows and of the columns."""
-    through_x, rows, columns = (
-        _wide(dy) * bias_dropout_add(x, bias, None, mask, p),
-        _wide(rows)[..., None],
-        _wide(columns),
-    )
+    through_x = _wide(dy) * bias_dropout_add(x, bias, None, mask, p)
+    rows, columns = _wide(rows)[..., None], _wide(columns)
     dx, dbias = bias_dropout_add_backward(_wide(dy) * rows * columns, mask, p)
     return dx, dbias, (through_x * columns).sum(-1), _sum_of_rows(through_x * rows)
 
@@ -139,7 +137,7 @@ def tile_mask(
     offset: int,
     simd: int,
 ) -> Array:
-    """XeTLA's mask, True where dropped. `group` and `tile` are (rows, columns)."""
+    """Returns XeTLA's mask, which is True where dropped. `group` and `tile` are (rows, columns)."""
     (tile_rows, tile_columns), line = tile, 64 // itemsize
     rows, columns = np.indices(shape)
     linear = rows // tile_rows * (math.ceil(shape[1] / group[1]) * group[1] // tile_columns) + columns // tile_columns
@@ -177,7 +175,7 @@ def softmax_dropout_backward(
     attn_mask: Array | None = None,
     is_causal: bool = False,
 ) -> tuple[Array, Array]:
-    """The gradients of `x` and of an additive mask that has `x`'s shape."""
+    """Returns the gradients of `x` and of an additive mask that has `x`'s shape."""
     weights, upstream = _softmax(x, scale, attn_mask, is_causal), dropout(_wide(dy), mask, p)
     dscores = weights * (upstream - (weights * upstream).sum(-1, keepdims=True))
     return dscores * scale, dscores
@@ -190,7 +188,7 @@ def attention(query: Array, key: Array, value: Array, mask: Array, p: float, sca
 def attention_backward(
     dy: Array, query: Array, key: Array, value: Array, mask: Array, p: float, scale: float, **masking: Any
 ) -> tuple[Array, Array, Array, Array]:
-    """The gradients of the query, the key, the value and an additive mask, none of them summed over broadcast axes."""
+    """Returns the gradients of the query, key, value and an additive mask, none of them summed over broadcast axes."""
     dy, query, key, value = map(_wide, (dy, query, key, value))
     dx, dmask = softmax_dropout_backward(dy @ value.mT, query @ key.mT, mask, p, scale, **masking)
     return dx @ key, dx.mT @ query, softmax_dropout(query @ key.mT, mask, p, scale, **masking).mT @ dy, dmask
@@ -207,12 +205,12 @@ def _standardise(h: Array, eps: float, centres: bool) -> tuple[Array, Array]:
 
 
 def norm(h: Array, weight: Array | None, bias: Array | None, eps: float, centres: bool) -> Array:
-    """Layer norm if `centres`, else RMS norm. `h` comes from `bias_dropout_add`."""
+    """Returns the layer norm if `centres`, or else the RMS norm. `h` comes from `bias_dropout_add`."""
     return _standardise(h, eps, centres)[0] * _wide(weight, 1.0) + _wide(bias)
 
 
 def norm_backward(dy: Array, h: Array, weight: Array | None, eps: float, centres: bool) -> tuple[Array, Array, Array]:
-    """The gradients of h, the weight and the bias."""
+    """Returns the gradients of h, the weight and the bias."""
     (normed, deviation), upstream = _standardise(h, eps, centres), _wide(dy) * _wide(weight, 1.0)
     dh = (upstream - centres * _row_mean(upstream) - normed * _row_mean(upstream * normed)) / deviation
     return dh, _sum_of_rows(_wide(dy) * normed), _sum_of_rows(_wide(dy))

@@ -1,8 +1,7 @@
-"""Dropout on NumPy arrays. See docs/interface.md for the arguments that all functions share."""
+"""Provides dropout on NumPy arrays. See docs/interface.md for the arguments that all functions share."""
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,7 +10,6 @@ from maskless._core.layout import FLOATS, dtype_name
 from maskless._core.mask import (
     Activation,
     Draw,
-    Key,
     Mode,
     Shard,
     check_activation,
@@ -25,7 +23,7 @@ from maskless._cpu.runtime import pages
 from maskless._front import explicit
 from maskless._front.docstrings import explained
 from maskless._front.frameworks import NUMPY_HOST, is_array
-from maskless._front.rng import TorchRng, check_rng, is_generator, key_from
+from maskless._front.rng import Rng, check_rng, is_generator, key_from
 from maskless._front.samples import checked_ids, key_table, sample_where
 from maskless._ops import plan
 from maskless._ops.elementwise import ApplyBits, DropoutBackward, DropoutForward
@@ -41,7 +39,6 @@ __all__ = [
 ]
 
 Array = np.ndarray
-Rng = int | Key | np.random.Generator | TorchRng | None
 Samples = Sequence[int] | np.ndarray
 
 _DX_IS_OUT = (("dx", "out"),)
@@ -52,27 +49,35 @@ _BACKWARD = {
 }
 
 
-def _check_array(name: str, array: Any) -> None:
+def _check_array(name: str, array: object) -> Array:
     if not is_array(array):
         raise TypeError(f"{name} must be a NumPy array, got {type(array).__name__}")
+    return array
 
 
-def _result_dtype(**arrays: Any) -> np.dtype:
+def _result_dtype(**arrays: Array | None) -> np.dtype:
     """Check the arrays' types. The first is required, and the rest may be None."""
     dtypes = set()
     for number, (name, array) in enumerate(arrays.items()):
         if array is None and number:
             continue
-        _check_array(name, array)
-        if dtype_name(array.dtype) not in FLOATS:
-            raise TypeError(f"{name} must have one of the dtypes {', '.join(FLOATS)}, got {array.dtype}")
-        dtypes.add(array.dtype)
+        dtype = _check_array(name, array).dtype
+        if dtype_name(dtype) not in FLOATS:
+            raise TypeError(f"{name} must have one of the dtypes {', '.join(FLOATS)}, got {dtype}")
+        dtypes.add(dtype)
     # NumPy has no rule for float16 with bfloat16, and adds them in float32.
     return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
 
 
 def _draw(
-    shape: Sequence[int], p: Any, training: bool, rng: Any, shared_axes: Any, mode: Any, shard: Any, samples: Any
+    shape: Sequence[int],
+    p: float,
+    training: bool,
+    rng: Rng,
+    shared_axes: Sequence[int],
+    mode: Mode,
+    shard: Shard | None,
+    samples: Samples | None,
 ) -> Draw:
     p = check_p(p)
     where, scale = check_where(shape, shared_axes, shard), scale_of(p, training, mode)
@@ -84,7 +89,7 @@ def _draw(
     return Draw(key_table(host_key(key_from(rng)), ids) if training and p else None, p, scale, where)
 
 
-def _output(out: Any, like: Array, dtype: np.dtype) -> Array:
+def _output(out: Array | None, like: Array, dtype: np.dtype) -> Array:
     if out is None and like.flags.c_contiguous and like.size * dtype.itemsize >= pages.MAPPED_BYTES:
         return pages.aligned_empty(like.shape, dtype)
     if out is None:
@@ -94,7 +99,7 @@ def _output(out: Any, like: Array, dtype: np.dtype) -> Array:
     return out
 
 
-def _require_key(p: float, rng: Any) -> None:
+def _require_key(p: float, rng: Rng) -> None:
     if check_p(p) and rng is None:
         raise ValueError("rng must be the key that the forward call was given, got None")
     if p and is_generator(rng):
@@ -145,7 +150,7 @@ def bias_dropout_add(
     samples: Samples | None = None,
     out: Array | None = None,
 ) -> Array:
-    """`dropout(x + bias) + residual`, in one pass."""
+    """Compute `dropout(x + bias) + residual`, in one pass."""
     out = _output(out, x, _result_dtype(x=x, bias=bias, residual=residual))
     draw = _draw(x.shape, p, training, rng, shared_axes, mode, shard, samples)
     plan.run(DropoutForward(x=x, bias=bias, residual=residual, out=out), draw, NUMPY_HOST)
@@ -167,7 +172,7 @@ def bias_act_dropout(
     samples: Samples | None = None,
     out: Array | None = None,
 ) -> Array:
-    """`dropout(activation(x + bias))`, in one pass."""
+    """Compute `dropout(activation(x + bias))`, in one pass."""
     check_activation(activation)
     out = _output(out, x, _result_dtype(x=x, bias=bias))
     draw = _draw(x.shape, p, training, rng, shared_axes, mode, shard, samples)
@@ -236,7 +241,7 @@ def keep_mask(
     packed: bool = False,
     out: Array | None = None,
 ) -> Array:
-    """The mask that the other functions use, 1 where kept. A given `out` keeps its own dtype.
+    """Return the mask that the other functions use, 1 where kept. A given `out` keeps its own dtype.
 
     >>> keep_mask(8, 0.5, rng=0, dtype=np.uint8), keep_mask(8, 0.5, rng=0, packed=True)
     (array([1, 0, 1, 1, 1, 1, 1, 1], dtype=uint8), array([253], dtype=uint8))
@@ -261,7 +266,7 @@ def apply_mask(
     mode: Mode = "upscale_in_train",
     out: Array | None = None,
 ) -> Array:
-    """Dropout with a given mask, in which anything but 0 keeps."""
+    """Apply dropout with a given mask, in which anything but 0 keeps."""
     out = _output(out, x, _result_dtype(x=x))
     _check_array("mask", mask)
     draw = Draw(None, 0.0, scale_of(check_p(p), True, mode))

@@ -1,1 +1,1 @@
-"""What the front ends share."""
+"""Holds what the front ends share."""

@@ -3,9 +3,9 @@
 import inspect
 import textwrap
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 _DATA = "float16, bfloat16, float32 or float64 data, of any shape and strides."
 _RATE = "The chance that an element is dropped, from 0 to 1."

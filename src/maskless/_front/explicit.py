@@ -1,10 +1,9 @@
-"""Writing a mask out, for either front end."""
+"""Writes a mask to memory, for either front end."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
-from maskless._core.layout import MASK_DTYPES, dtype_name
+from maskless._core.layout import MASK_DTYPES, Buffer, dtype_name
 from maskless._core.mask import Draw, Ints, Where, index_map, is_table
 from maskless._ops import plan
 from maskless._ops.elementwise import WriteBits, WriteMask
@@ -14,7 +13,7 @@ from maskless._ops.signature import bits
 _LABELS = ("mask_out", "out"), ("bits_out", "out")
 
 
-def check_mask_dtype(dtype: Any, packed: bool) -> str:
+def check_mask_dtype(dtype: object, packed: bool) -> str:
     """Return the name of the dtype that `keep_mask` makes."""
     name = dtype_name(dtype)
     if name not in (MASK_DTYPES[:2] if packed else MASK_DTYPES):
@@ -26,7 +25,7 @@ def stored_shape(shape: Ints, packed: bool) -> Ints:
     return bits({}, shape) if packed else shape
 
 
-def write_mask(draw: Draw, shape: Ints, packed: bool, out: Any, host: Host, new_bytes: Callable[[Ints], Any]) -> None:
+def write_mask(draw: Draw, shape: Ints, packed: bool, out: Buffer, host: Host, new: Callable[[Ints], Buffer]) -> None:
     if not packed:
         plan.run(WriteMask(mask_out=out), draw, host, _LABELS, shape)
         return
@@ -37,6 +36,6 @@ def write_mask(draw: Draw, shape: Ints, packed: bool, out: Any, host: Host, new_
         plan.run(WriteBits(bits_out=out), flat, host, _LABELS, (math.prod(shape),))
     else:
         # A byte's eight decisions come from several Philox blocks, so they are laid out flat first.
-        mask = new_bytes(shape)
+        mask = new(shape)
         plan.run(WriteMask(mask_out=mask), draw, host)
         plan.run(WriteBits(mask=mask.reshape(-1), bits_out=out), Draw(None, 0.0, 1.0), host, _LABELS)

@@ -2,29 +2,35 @@
 
 import numbers
 import secrets
+import sys
 from typing import Any, Protocol
 
 import numpy as np
 
 from maskless._core.mask import Key, check_int
-from maskless._front.frameworks import is_tensor, is_torch_generator, loaded_torch
+from maskless._front.frameworks import is_tensor, loaded_torch
 
 # Inductor computes a random integer's range in int64, so the range must fit in one.
 TORCH_WORD_LIMIT = 2**63 - 1
 
 
 class TorchRng(Protocol):
-    """A torch generator or tensor, named without importing torch."""
+    """Stands for a torch generator or tensor, without importing torch."""
 
     @property
-    def device(self) -> Any: ...
+    def device(self) -> object: ...
 
 
-def is_generator(rng: Any) -> bool:
-    return isinstance(rng, np.random.Generator) or is_torch_generator(rng)
+Rng = int | Key | np.random.Generator | TorchRng | None
 
 
-def check_rng(rng: Any, name: str = "rng") -> None:
+def is_generator(rng: object) -> bool:
+    return isinstance(rng, np.random.Generator) or (
+        "torch" in sys.modules and isinstance(rng, loaded_torch().Generator)
+    )
+
+
+def check_rng(rng: object, name: str = "rng") -> None:
     if rng is None or isinstance(rng, Key) or (type(rng) is int and 0 <= rng < 2**64):
         return
     if is_tensor(rng):
@@ -37,7 +43,7 @@ def check_rng(rng: Any, name: str = "rng") -> None:
 
 
 def key_from(rng: Any) -> Any:
-    """`rng` has been checked. None gives fresh entropy."""
+    """Returns the key for an `rng` that has been checked. None gives fresh entropy."""
     if rng is None:
         return secrets.randbits(64), secrets.randbits(64)
     if isinstance(rng, Key):
@@ -46,6 +52,6 @@ def key_from(rng: Any) -> Any:
         return int(rng), 0
     if is_tensor(rng):
         return rng.reshape(-1)
-    if is_torch_generator(rng):
-        return loaded_torch().randint(TORCH_WORD_LIMIT, (2,), generator=rng, device=rng.device)
-    return tuple(rng.integers(2**64, size=2, dtype=np.uint64).tolist())
+    if isinstance(rng, np.random.Generator):
+        return tuple(rng.integers(2**64, size=2, dtype=np.uint64).tolist())
+    return loaded_torch().randint(TORCH_WORD_LIMIT, (2,), generator=rng, device=rng.device)

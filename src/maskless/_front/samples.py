@@ -1,33 +1,33 @@
-"""Masks by sample: checks the ids, and makes the table of keys that the kernels read."""
+"""Checks the ids for masks by sample, and makes the table of keys that the kernels read."""
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from maskless._core.layout import Buffer
 from maskless._core.mask import Where, check_ints, signed
 from maskless._front.frameworks import is_array, is_tensor
 
 _LARGEST = 2**63 - 1
 
 
-def check_id_array(samples: Any) -> None:
-    """Of an array or a tensor. This reads no values."""
+def check_id_array(samples: Buffer) -> None:
+    """Checks the dtype and the shape of an array or a tensor of ids, without reading its values."""
     if "int" not in str(samples.dtype):
         raise TypeError(f"samples must have an integer dtype, got {samples.dtype}")
     if samples.ndim != 1:
         raise ValueError(f"samples must have one axis, got shape {tuple(samples.shape)}")
 
 
-def checked_ids(samples: Any) -> np.ndarray:
-    """A copy, which the caller cannot change before backward."""
+def checked_ids(samples: object) -> np.ndarray:
+    """Checks the ids and returns a copy, which the caller cannot change before backward."""
     if isinstance(samples, numbers.Integral):
         raise TypeError(f"samples must be a sequence of integers, got {samples!r}")
     if not (is_array(samples) or is_tensor(samples)):
         return np.array(check_ints("samples", samples), np.int64)
     check_id_array(samples)
-    given = samples if is_array(samples) else samples.numpy(force=True)
+    given = samples if isinstance(samples, np.ndarray) else samples.numpy(force=True)
     ids = given.astype(np.int64)
     if (ids < 0).any():
         raise ValueError(f"each entry of samples must be in [0, {2**63}), got {given[ids < 0][0]}")
@@ -35,7 +35,7 @@ def checked_ids(samples: Any) -> np.ndarray:
 
 
 def padded_where(shape: Sequence[int], where: Where, axes: int) -> Where:
-    """Positions that do not depend on the lengths: each of `axes` axes gets an equal share of the index's bits."""
+    """Returns positions that do not depend on the lengths: the `axes` axes share the index's bits equally."""
     longest = min(2 ** (63 // max(1, axes)), _LARGEST)
     for axis, size in enumerate(where.whole or shape):
         # A symbolic length is left to the plan, since comparing would put a bound on it.
@@ -47,7 +47,7 @@ def padded_where(shape: Sequence[int], where: Where, axes: int) -> Where:
 
 
 def sample_where(shape: Sequence[int], where: Where, count: int, axis: int = 0, inner_axes: int = 0) -> Where:
-    """For `count` ids along `axis`. The kernel needs one key along the last `inner_axes` axes."""
+    """Returns the positions for `count` ids along `axis`. The kernel needs one key along the last `inner_axes` axes."""
     if len(shape) <= axis + inner_axes:
         raise ValueError(f"samples needs an input with {axis + inner_axes + 1} or more axes, got shape {tuple(shape)}")
     if count != shape[axis]:

@@ -1,8 +1,8 @@
 """Runs a kernel on buffers that the caller owns."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeGuard
 
-from maskless._core.layout import dtype_name
+from maskless._core.layout import Buffer, TensorLike, dtype_name
 from maskless._core.mask import Draw
 from maskless._front.frameworks import NUMPY_HOST, check_buffer, is_tensor, loaded_torch, torch_host
 from maskless._front.rng import TORCH_WORD_LIMIT, key_from
@@ -11,10 +11,10 @@ from maskless._ops.signature import Form, Signature
 
 
 class Named(NamedTuple):
-    """A buffer, and the interface's name for it."""
+    """Holds a buffer, and the interface's name for it."""
 
     name: str
-    buffer: Any
+    buffer: Buffer
 
 
 def launch(call: Signature[Named, float], draw: Draw) -> None:
@@ -36,12 +36,12 @@ def launch(call: Signature[Named, float], draw: Draw) -> None:
         loaded_torch().autograd.graph.increment_version(written)
 
 
-def fresh_key(buffer: Any) -> Any:
-    """From the default generator of the buffer's framework and device."""
+def fresh_key(buffer: Buffer) -> object:
+    """Draws a key from the default generator of the buffer's framework and device."""
     if is_tensor(buffer):
         return loaded_torch().randint(TORCH_WORD_LIMIT, (2,), device=buffer.device)
     return key_from(None)
 
 
-def on_gpu(value: Any) -> bool:
+def on_gpu(value: object) -> TypeGuard[TensorLike]:
     return is_tensor(value) and not value.is_cpu

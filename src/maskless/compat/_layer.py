@@ -1,12 +1,13 @@
-"""What LightSeq's and DeepSpeed's layers share: a configuration, and a sequence of keys."""
+"""Holds what LightSeq's and DeepSpeed's layers share: a configuration, and a sequence of keys."""
 
 import copy
 import numbers
 from typing import Any
 
+from maskless._core.layout import Buffer
 from maskless._core.mask import Draw, Key, check_p, scale_of, signed
 from maskless._front.frameworks import is_tensor, loaded_torch
-from maskless._front.rng import check_rng, key_from
+from maskless._front.rng import Rng, check_rng, key_from
 from maskless.compat._buffers import fresh_key
 
 # An odd step visits every stream. A step of 1 would give layers keyed by neighbouring streams each other's masks.
@@ -16,7 +17,7 @@ _STREAM_STEP = 0x9E3779B97F4A7C15
 class Layer:
     """Its state is public objects and builtins alone, because pickles hold it."""
 
-    def __init__(self, config: Any, config_type: type, rng: Any) -> None:
+    def __init__(self, config: object, config_type: type, rng: Rng) -> None:
         if not isinstance(config, config_type):
             raise TypeError(f"config must be a {config_type.__module__}.Config, got {config!r}")
         check_rng(rng)
@@ -33,16 +34,16 @@ class Layer:
     def _ratio(self) -> float:
         return check_p(self._config.ratio, "ratio") if self._config.training else 0.0
 
-    def _next_draw(self, buffer: Any) -> Draw:
-        """The caller counts it in `_draws` once it has been used."""
+    def _next_draw(self, buffer: Buffer) -> Draw:
+        """Returns the next draw. The caller counts it in `_draws` once it has been used."""
         ratio = self._ratio()
         return Draw(self._next_key(buffer) if ratio else None, ratio, scale_of(ratio))
 
-    def _next_key(self, buffer: Any) -> Any:
+    def _next_key(self, buffer: Buffer) -> object:
         if self._rng is None:
             return fresh_key(buffer)
         if is_tensor(self._rng):
-            key = self._rng.clone()
+            key = loaded_torch().clone(self._rng)
             key[1] += signed(self._draws * _STREAM_STEP)
             return key
         key = key_from(self._rng)

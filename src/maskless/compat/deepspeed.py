@@ -1,13 +1,15 @@
-"""The `Dropout` layer of DeepSpeed's transformer kernels."""
+"""Provides the `Dropout` layer of DeepSpeed's transformer kernels."""
 
 import copy
 import math
 from dataclasses import dataclass
-from typing import Any
 
-from maskless._core.layout import dtype_name
+from numpy import ndarray
+
+from maskless._core.layout import Buffer, dtype_name
 from maskless._core.mask import Draw, check_int, check_p, scale_of
-from maskless._front.frameworks import check_buffer, is_tensor
+from maskless._front.frameworks import check_buffer
+from maskless._front.rng import Rng
 from maskless._ops.elementwise import DropoutForward
 from maskless.compat._buffers import Named, launch
 from maskless.compat._layer import Layer
@@ -26,8 +28,8 @@ class Config:
         check_int("dim", self.dim)
 
 
-def _front(name: str, buffer: Any, *shape: int) -> Named:
-    """A view of the buffer's first elements."""
+def _front(name: str, buffer: Buffer, *shape: int) -> Named:
+    """Returns a view of the buffer's first elements."""
     check_buffer(name, buffer)
     size = math.prod(shape)
     if math.prod(buffer.shape) < size:
@@ -36,21 +38,21 @@ def _front(name: str, buffer: Any, *shape: int) -> Named:
         return Named(name, buffer)
     if buffer.ndim == len(shape) and buffer.shape[1:] == shape[1:]:
         return Named(name, buffer[: shape[0]])
-    if buffer.ndim > 1 and not (buffer.is_contiguous() if is_tensor(buffer) else buffer.flags.c_contiguous):
+    if buffer.ndim > 1 and not (buffer.flags.c_contiguous if isinstance(buffer, ndarray) else buffer.is_contiguous()):
         raise ValueError(
             f"{name} must be contiguous or have rows of {shape[-1]}, got a view of shape {tuple(buffer.shape)}"
         )
-    return Named(name, buffer.reshape(-1)[:size].reshape(shape))
+    return Named(name, buffer.reshape(-1)[:size].reshape(*shape))
 
 
 class Dropout(Layer):
     """Forward writes the caller's mask, and backward reads it."""
 
-    def __init__(self, config: Config, *, rng: Any = None) -> None:
+    def __init__(self, config: Config, *, rng: Rng = None) -> None:
         super().__init__(config, Config, rng)
-        self._mask: Any = None
+        self._mask: Buffer | None = None
 
-    def set_mask(self, mask: Any) -> None:
+    def set_mask(self, mask: Buffer) -> None:
         if mask is None:
             raise ValueError("mask must be a uint8 buffer, got None")
         check_buffer("mask", mask)
@@ -64,26 +66,18 @@ class Dropout(Layer):
     def get_config(self) -> Config:
         return copy.copy(self._config)
 
-    def forward(self, bsz: int, out: Any, vals: Any, bwd: bool = False) -> None:
+    def forward(self, bsz: int, out: Buffer, vals: Buffer, bwd: bool = False) -> None:
         self._run(bsz, bwd, x=Named("vals", vals), out=Named("out", out))
 
-    def forward_with_bias(self, bsz: int, vals: Any, bias: Any) -> None:
+    def forward_with_bias(self, bsz: int, vals: Buffer, bias: Buffer) -> None:
         self._run(bsz, False, x=Named("vals", vals), bias=Named("bias", bias), out=Named("vals", vals))
 
-    def forward_with_bias_residual(self, bsz: int, out: Any, vals: Any, residual: Any, bias: Any) -> None:
-        self._run(
-            bsz,
-            False,
-            x=Named("vals", vals),
-            bias=Named("bias", bias),
-            residual=Named("residual", residual),
-            out=Named("out", out),
-        )
+    def forward_with_bias_residual(self, bsz: int, out: Buffer, vals: Buffer, residual: Buffer, bias: Buffer) -> None:
+        self._run(bsz, False, Named("vals", vals), Named("out", out), Named("bias", bias), Named("residual", residual))
 
-    def backward(self, bsz: int, d_vals: Any, out: Any = None) -> None:
-        self._run(
-            bsz, True, x=Named("d_vals", d_vals), out=Named("d_vals", d_vals) if out is None else Named("out", out)
-        )
+    def backward(self, bsz: int, d_vals: Buffer, out: Buffer | None = None) -> None:
+        gradient = Named("d_vals", d_vals)
+        self._run(bsz, True, x=gradient, out=gradient if out is None else Named("out", out))
 
     def _run(
         self, bsz: int, reads_mask: bool, x: Named, out: Named, bias: Named | None = None, residual: Named | None = None

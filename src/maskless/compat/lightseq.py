@@ -1,11 +1,12 @@
-"""The `Dropout` layer of LightSeq and ColossalAI."""
+"""Provides the `Dropout` layer of LightSeq and ColossalAI."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
+from maskless._core.layout import Buffer
 from maskless._core.mask import Activation, Draw, check_int, check_p, scale_of
 from maskless._front.frameworks import check_buffer
+from maskless._front.rng import Rng
 from maskless._ops.elementwise import DropoutBackward, DropoutForward
 from maskless._ops.signature import Signature
 from maskless.compat._buffers import Named, launch
@@ -32,32 +33,34 @@ def _activation(activation_fn: str) -> Activation:
 class Dropout(Layer):
     """Writes into the caller's buffers. A backward call uses the mask and the ratio of the last forward call."""
 
-    def __init__(self, config: Config, max_ele_num: int, *, rng: Any = None) -> None:
+    def __init__(self, config: Config, max_ele_num: int, *, rng: Rng = None) -> None:
         super().__init__(config, Config, rng)
         self._max_ele_num = check_int("max_ele_num", max_ele_num)
-        self._last: tuple[Any, float, int] | None = None  # key, ratio, size
+        self._last: tuple[object, float, int] | None = None  # It holds the last forward call's key, ratio and size.
 
-    def dropout(self, output: Any, input: Any, bwd: bool = False) -> None:
+    def dropout(self, output: Buffer, input: Buffer, bwd: bool = False) -> None:
         x, direction = Named("input", input), self._backward if bwd else self._forward
         direction(x, DropoutForward(x=x, out=Named("output", output)))
 
-    def d_dropout(self, d_inp_out: Any) -> None:
+    def d_dropout(self, d_inp_out: Buffer) -> None:
         gradient = Named("d_inp_out", d_inp_out)
         self._backward(gradient, DropoutForward(x=gradient, out=gradient))
 
-    def bias_dropout_residual(self, output: Any, input: Any, residual: Any, bias: Any) -> None:
+    def bias_dropout_residual(self, output: Buffer, input: Buffer, residual: Buffer, bias: Buffer) -> None:
         x, out = Named("input", input), Named("output", output)
         self._forward(x, DropoutForward(x=x, bias=Named("bias", bias), residual=Named("residual", residual), out=out))
 
-    def d_bias_dropout_residual(self, d_input: Any, d_bias: Any, d_output: Any) -> None:
+    def d_bias_dropout_residual(self, d_input: Buffer, d_bias: Buffer, d_output: Buffer) -> None:
         dy = Named("d_output", d_output)
         self._backward(dy, DropoutBackward(dy=dy, dx=Named("d_input", d_input), dbias=Named("d_bias", d_bias)))
 
-    def bias_act_dropout(self, output: Any, input: Any, bias: Any, activation_fn: str) -> None:
+    def bias_act_dropout(self, output: Buffer, input: Buffer, bias: Buffer, activation_fn: str) -> None:
         x, out, activation = Named("input", input), Named("output", output), _activation(activation_fn)
         self._forward(x, DropoutForward(x=x, bias=Named("bias", bias), out=out, activation=activation))
 
-    def d_bias_act_dropout(self, d_inp_out: Any, d_bias_out: Any, input: Any, bias: Any, activation_fn: str) -> None:
+    def d_bias_act_dropout(
+        self, d_inp_out: Buffer, d_bias_out: Buffer, input: Buffer, bias: Buffer, activation_fn: str
+    ) -> None:
         x, gradient, sums = Named("input", input), Named("d_inp_out", d_inp_out), Named("d_bias_out", d_bias_out)
         activation = _activation(activation_fn)
         self._backward(
@@ -65,7 +68,7 @@ class Dropout(Layer):
             DropoutBackward(x=x, dy=gradient, bias=Named("bias", bias), dx=gradient, dbias=sums, activation=activation),
         )
 
-    def _size(self, name: str, buffer: Any) -> int:
+    def _size(self, name: str, buffer: Buffer) -> int:
         check_buffer(name, buffer)
         size = math.prod(buffer.shape)
         if size > self._max_ele_num:

@@ -1,10 +1,9 @@
-"""The dropout of Paddle's fused XPU kernels."""
+"""Provides the dropout of Paddle's fused XPU kernels."""
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
-from maskless._core.layout import dtype_name
+from maskless._core.layout import Buffer, dtype_name
 from maskless._core.mask import Draw, check_int, check_p, scale_of
 from maskless._front.frameworks import check_buffer, loaded_torch
 from maskless._ops.elementwise import DropoutForward
@@ -19,7 +18,7 @@ class DropoutParam:
     is_upscale_in_train: bool = False
     is_test: bool = False
     fix_seed: bool = False
-    tensor_seed: Any = None
+    tensor_seed: Buffer | None = None
     seed_val: int = 0
 
     def __post_init__(self) -> None:
@@ -27,7 +26,7 @@ class DropoutParam:
 
 
 def _undrawn(param: DropoutParam) -> Draw:
-    """Its `p` is 0 in the cases that leave the mask alone."""
+    """Returns the draw without its key. Its `p` is 0 in the cases that leave the mask alone."""
     if not isinstance(param, DropoutParam):
         raise TypeError(f"param must be a DropoutParam, got {param!r}")
     p = check_p(param.dropout_prob, "dropout_prob")
@@ -35,7 +34,7 @@ def _undrawn(param: DropoutParam) -> Draw:
     return Draw(None, 0.0 if param.is_test else p, scale)
 
 
-def _key(param: DropoutParam, x: Any) -> Any:
+def _key(param: DropoutParam, x: Buffer) -> object:
     seeds = param.tensor_seed
     if seeds is None:
         seed = check_int("seed_val", param.seed_val, -(2**63)) if param.fix_seed else 0
@@ -43,34 +42,31 @@ def _key(param: DropoutParam, x: Any) -> Any:
         check_buffer("tensor_seed", seeds)
         if "int" not in dtype_name(seeds.dtype) or not math.prod(seeds.shape):
             raise TypeError(f"tensor_seed must hold integers, got {seeds.dtype} of shape {tuple(seeds.shape)}")
-        if on_gpu(seeds) and on_gpu(x):  # choose on the device, so that the host does not wait for it
+        if on_gpu(seeds) and on_gpu(x):  # Choosing on the device spares the host a wait.
             torch, first = loaded_torch(), seeds.reshape(-1)[:1].long()
             return torch.where(first == 0, fresh_key(seeds), torch.cat([first, torch.zeros_like(first)]))
-        seed = seeds.reshape(-1)[0].item()
+        seed = int(seeds.reshape(-1)[0].item())
     return (seed % 2**64, 0) if seed else fresh_key(x)
 
 
-def _checked_mask(mask: Any, name: str, data: Any) -> Named:
+def _checked_mask(mask: Buffer | None, name: str, data: Buffer) -> Named:
     check_buffer(name, data)
-    check_buffer("mask", mask)
+    mask = check_buffer("mask", mask)
     if dtype_name(mask.dtype) != dtype_name(data.dtype):
         raise TypeError(f"mask must have the dtype of {name}, {data.dtype}, got {mask.dtype}")
     return Named("mask", mask)
 
 
-def dropout(x: Any, mask: Any, y: Any, param: DropoutParam) -> None:
+def dropout(x: Buffer, mask: Buffer | None, y: Buffer, param: DropoutParam) -> None:
     """Write `y`, and in training with a rate above 0 also `mask`, which may otherwise be None."""
     draw = _undrawn(param)
-    if not draw.p:
-        launch(DropoutForward(x=Named("x", x), out=Named("y", y)), draw)
-        return
-    mask_out = _checked_mask(mask, "x", x)
-    launch(DropoutForward(x=Named("x", x), out=Named("y", y), mask_out=mask_out), draw._replace(key=_key(param, x)))
+    mask_out, key = (_checked_mask(mask, "x", x), _key(param, x)) if draw.p else (None, None)
+    launch(DropoutForward(x=Named("x", x), out=Named("y", y), mask_out=mask_out), draw._replace(key=key))
 
 
-def dropout_grad(dy: Any, mask: Any, dx: Any, param: DropoutParam) -> None:
+def dropout_grad(dy: Buffer, mask: Buffer | None, dx: Buffer, param: DropoutParam) -> None:
     draw = _undrawn(param)
     if 0 < draw.p < 1:
         launch(DropoutForward(x=Named("dy", dy), mask=_checked_mask(mask, "dy", dy), out=Named("dx", dx)), draw)
-    else:  # at a rate of 1, any key drops everything
+    else:  # At a rate of 1, any key drops everything.
         launch(DropoutForward(x=Named("dy", dy), out=Named("dx", dx)), draw._replace(key=(0, 0) if draw.p else None))

@@ -1,12 +1,11 @@
-"""Intel XeTLA's `mask_gen_t`, with the original's bits."""
+"""Provides Intel XeTLA's `mask_gen_t`, with the original's bits."""
 
 import math
 import numbers
-from typing import Any
 
 import numpy as np
 
-from maskless._core.layout import dtype_name
+from maskless._core.layout import Buffer, dtype_name
 from maskless._core.mask import Draw, check_int, check_p, signed
 from maskless._front.frameworks import check_buffer, loaded_torch
 from maskless._ops.tile_mask import TileGeometry, WriteTileMask
@@ -34,10 +33,16 @@ class MaskGen:
 
     @property
     def offset_step(self) -> int:
-        """What to add to `rand_offset` for a fresh mask."""
+        """Return what to add to `rand_offset` for a fresh mask."""
         return -(-self.sg_tile_m * self.sg_tile_n // (4 * self.random_simd))
 
-    def __call__(self, mask: Any, dropout_prob: float, rand_seed: int = 67280421310721, rand_offset: Any = 0) -> None:
+    def __call__(
+        self,
+        mask: Buffer,
+        dropout_prob: float,
+        rand_seed: int = 67280421310721,
+        rand_offset: int | np.integer | Buffer = 0,
+    ) -> None:
         check_buffer("mask", mask)
         if mask.ndim != 2:
             raise ValueError(f"mask must have two axes, got shape {tuple(mask.shape)}")
@@ -55,16 +60,16 @@ class MaskGen:
         return TileGeometry(rows, columns, min(rows, 8), block_columns, self.random_simd, self.wg_tile_n // columns)
 
 
-def _key(seed: int, offset: Any, mask: Any) -> Any:
-    """The offset takes the place of the stream."""
+def _key(seed: int, offset: object, mask: Buffer) -> object:
+    """Returns the key, in which the offset takes the place of the stream."""
     if isinstance(offset, numbers.Integral):
         return seed, check_int("rand_offset", offset)
-    check_buffer("rand_offset", offset)
+    offset = check_buffer("rand_offset", offset)
     if "int" not in dtype_name(offset.dtype) or math.prod(offset.shape) != 1:
         raise TypeError(f"rand_offset must hold one integer, got {offset.dtype} of shape {tuple(offset.shape)}")
     if not on_gpu(offset):
-        return seed, offset.item() % 2**64
+        return seed, int(offset.item()) % 2**64
     if offset.device != mask.device:
         raise ValueError(f"rand_offset must be on {mask.device} like mask, got {offset.device}")
     word = offset.reshape(1).long()
-    return loaded_torch().cat([word.new_full((1,), signed(seed)), word])
+    return loaded_torch().cat([loaded_torch().full_like(word, signed(seed)), word])
