@@ -1,8 +1,7 @@
-"""Channel dropout, alpha dropout and drop path, with the signatures, errors and warnings of torch and timm."""
+"""Provides channel dropout, alpha dropout and drop path, with the signatures, errors and warnings of torch and timm."""
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,9 +16,11 @@ from maskless.torch._runtime.dispatch import dispatch
 from maskless.torch._runtime.draws import checked_draw
 from maskless.torch._runtime.keys import Rng, Samples
 
-# SELU's value at minus infinity, negated.
+# This is SELU's value at minus infinity, negated.
 _SATURATION = 1.7580993408473766
 _CHANNEL_RATE = "The chance that a channel is dropped, from 0 to 1."
+_Own = Callable[[Tensor, float, bool, bool], Tensor]  # This is torch's own function of the same name.
+_Extras = tuple[Rng, Shard | None, Samples | None]  # These are the arguments that torch's function lacks.
 
 
 def feature_axes(input: Tensor, first: int, drops: bool) -> tuple[int, ...]:
@@ -28,17 +29,8 @@ def feature_axes(input: Tensor, first: int, drops: bool) -> tuple[int, ...]:
     return tuple(range(first, input.dim()))
 
 
-def _channel_dropout(
-    own: Callable[..., Tensor],
-    input: Tensor,
-    p: float,
-    training: bool,
-    inplace: bool,
-    rng: Any,
-    shard: Shard | None,
-    samples: Any,
-) -> Tensor:
-    if goes_to_torch(input, training, (rng, shard, samples), "input"):
+def _channel_dropout(own: _Own, input: Tensor, p: float, training: bool, inplace: bool, extras: _Extras) -> Tensor:
+    if goes_to_torch(input, training, extras, "input"):
         return own(input, p, training, inplace)
     drops, rank = check_p(p) > 0 and training, input.dim()
     if own is F.dropout1d and rank not in (2, 3):
@@ -57,6 +49,7 @@ def _channel_dropout(
         )
     batched = own is F.dropout2d or rank == (3 if own is F.dropout1d else 5)
     axes = feature_axes(input, 1 + batched, drops)
+    rng, shard, samples = extras
     return dropout(input, p, training, inplace, rng=rng, shared_axes=axes, shard=shard, samples=samples)
 
 
@@ -72,7 +65,7 @@ def dropout1d(
     samples: Samples | None = None,
 ) -> Tensor:
     """Drop whole channels of (N, C, L) or (C, L)."""
-    return _channel_dropout(F.dropout1d, input, p, training, inplace, rng, shard, samples)
+    return _channel_dropout(F.dropout1d, input, p, training, inplace, (rng, shard, samples))
 
 
 @explained(p=_CHANNEL_RATE)
@@ -87,7 +80,7 @@ def dropout2d(
     samples: Samples | None = None,
 ) -> Tensor:
     """Drop whole channels of (N, C, H, W)."""
-    return _channel_dropout(F.dropout2d, input, p, training, inplace, rng, shard, samples)
+    return _channel_dropout(F.dropout2d, input, p, training, inplace, (rng, shard, samples))
 
 
 @explained(p=_CHANNEL_RATE)
@@ -102,22 +95,14 @@ def dropout3d(
     samples: Samples | None = None,
 ) -> Tensor:
     """Drop whole channels of (N, C, D, H, W) or (C, D, H, W)."""
-    return _channel_dropout(F.dropout3d, input, p, training, inplace, rng, shard, samples)
+    return _channel_dropout(F.dropout3d, input, p, training, inplace, (rng, shard, samples))
 
 
-def _alpha_dropout(
-    own: Callable[..., Tensor],
-    input: Tensor,
-    p: float,
-    training: bool,
-    inplace: bool,
-    rng: Any,
-    shard: Shard | None,
-    samples: Any,
-) -> Tensor:
-    if goes_to_torch(input, training, (rng, shard, samples), "input"):
+def _alpha_dropout(own: _Own, input: Tensor, p: float, training: bool, inplace: bool, extras: _Extras) -> Tensor:
+    if goes_to_torch(input, training, extras, "input"):
         return own(input, p, training, inplace)
     axes = feature_axes(input, 2, check_p(p) > 0 and training) if own is F.feature_alpha_dropout else ()
+    rng, shard, samples = extras
     draw, source = checked_draw(input.shape, p, training, rng, axes, "upscale_in_train", shard, samples)
     if not draw.p:
         return input
@@ -139,8 +124,8 @@ def alpha_dropout(
     shard: Shard | None = None,
     samples: Samples | None = None,
 ) -> Tensor:
-    """Dropout that keeps mean and variance, for SELU networks. As in torch, `training` is false by default."""
-    return _alpha_dropout(F.alpha_dropout, input, p, training, inplace, rng, shard, samples)
+    """Apply dropout that keeps mean and variance, for SELU networks. As in torch, `training` is false by default."""
+    return _alpha_dropout(F.alpha_dropout, input, p, training, inplace, (rng, shard, samples))
 
 
 @explained(p=_CHANNEL_RATE)
@@ -154,8 +139,8 @@ def feature_alpha_dropout(
     shard: Shard | None = None,
     samples: Samples | None = None,
 ) -> Tensor:
-    """Alpha dropout of whole channels."""
-    return _alpha_dropout(F.feature_alpha_dropout, input, p, training, inplace, rng, shard, samples)
+    """Apply alpha dropout to whole channels."""
+    return _alpha_dropout(F.feature_alpha_dropout, input, p, training, inplace, (rng, shard, samples))
 
 
 @explained(
@@ -175,7 +160,7 @@ def drop_path(
     """Drop whole samples (stochastic depth)."""
     leaves = goes_to_torch(x, training, (rng, shard, samples))
     if not (check_p(drop_prob, "drop_prob") and training):
-        return x if samples is None else dropout(x, 0.0, samples=samples)  # which checks them
+        return x if samples is None else dropout(x, 0.0, samples=samples)  # That call checks the ids.
     if leaves:
         return torch_drop_path(x, drop_prob, scale_by_keep)
     mode: Mode = "upscale_in_train" if scale_by_keep else "downscale_in_infer"

@@ -1,4 +1,4 @@
-"""The elementwise functions."""
+"""Provides the elementwise functions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +25,7 @@ from maskless.torch._runtime.checks import check_beside, check_tensor, goes_to_t
 from maskless.torch._runtime.devices import obstacle
 from maskless.torch._runtime.dispatch import dispatch
 from maskless.torch._runtime.draws import checked_draw, usual_draw
-from maskless.torch._runtime.keys import Chosen, Rng, Samples, draw_key, key_tensor, tensors_in
+from maskless.torch._runtime.keys import Chosen, KeySource, Rng, Samples, draw_key, key_tensor, tensors_in
 from maskless.torch._runtime.launch import launch
 from maskless.torch._runtime.masks import flatten_draw, write_mask
 
@@ -59,7 +59,7 @@ def dropout(
 
 
 def dropout_of_checked(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
-    """For a caller who knows that the kernels take `x`, and that something is dropped."""
+    """Applies dropout for a caller who knows that the kernels take `x`, and that something is dropped."""
     draw = usual_draw(p)
     return _dropout_in_place(x, draw, None) if inplace else dispatch(PLAIN_DROPOUT, (x,), draw, None)[0]
 
@@ -68,7 +68,7 @@ class _InPlace(torch.autograd.Function):
     """Records an in-place call without making it, so that autograd can refuse before anything is written."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, draw: Draw, key: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, draw: Draw, key: object) -> Tensor:
         ctx.mark_dirty(x)
         ctx.draw, ctx.key = draw, key
         return x
@@ -78,7 +78,7 @@ class _InPlace(torch.autograd.Function):
         return dispatch(PLAIN_DROPOUT, (dy,), ctx.draw, Chosen(ctx.key))[0], None, None
 
 
-def _dropout_in_place(x: Tensor, draw: Draw, rng: Any) -> Tensor:
+def _dropout_in_place(x: Tensor, draw: Draw, rng: KeySource) -> Tensor:
     if not is_plain((x, *tensors_in(rng))) or x.is_inference() != torch.is_inference_mode_enabled():
         return x.copy_(dispatch(PLAIN_DROPOUT, (x,), draw, rng)[0])
     if not x.is_contiguous() and layout_of("x", describe(x), FLOATS).may_overlap_itself():
@@ -105,7 +105,7 @@ def bias_dropout_add(
     shard: Shard | None = None,
     samples: Samples | None = None,
 ) -> Tensor:
-    """`dropout(x + bias) + residual`, in one pass each way."""
+    """Compute `dropout(x + bias) + residual`, in one pass each way."""
     check_tensor("x", x)
     draw, source = checked_draw(x.shape, p, training, rng, shared_axes, mode, shard, samples)
     return dispatch(BIAS_DROPOUT_ADD, (x, bias, residual), draw, source)[0]
@@ -125,7 +125,7 @@ def bias_act_dropout(
     shard: Shard | None = None,
     samples: Samples | None = None,
 ) -> Tensor:
-    """`dropout(activation(x + bias))`, in one pass each way."""
+    """Compute `dropout(activation(x + bias))`, in one pass each way."""
     check_tensor("x", x)
     draw, source = checked_draw(x.shape, p, training, rng, shared_axes, mode, shard, samples)
     return dispatch(BiasActDropout(check_activation(activation)), (x, bias), draw, source)[0]
@@ -148,7 +148,7 @@ def keep_mask(
     out: Tensor | None = None,
     device: torch.device | str | None = None,
 ) -> Tensor:
-    """The mask that the other functions use, 1 where kept. A given `out` keeps its own dtype.
+    """Return the mask that the other functions use, 1 where kept. A given `out` keeps its own dtype.
 
     >>> keep_mask(8, 0.5, rng=0, packed=True)
     tensor([253], dtype=torch.uint8)
@@ -176,7 +176,7 @@ def keep_mask(
     return mask if out is None else out.copy_(mask)
 
 
-def _check_mask(name: str, mask: Any, like: Tensor | None, shape: Sequence[int], packed: bool) -> None:
+def _check_mask(name: str, mask: object, like: Tensor | None, shape: Sequence[int], packed: bool) -> None:
     if not isinstance(mask, Tensor):
         raise TypeError(f"{name} must be a torch tensor, got {type(mask).__name__}")
     dtypes = ("uint8",) if packed else MASK_DTYPES
@@ -190,7 +190,7 @@ def _check_mask(name: str, mask: Any, like: Tensor | None, shape: Sequence[int],
 
 @explained(p="The rate that the mask was drawn at, which sets the scale.")
 def apply_mask(x: Tensor, mask: Tensor, p: float, *, packed: bool = False, mode: Mode = "upscale_in_train") -> Tensor:
-    """Dropout with a given mask, in which anything but 0 keeps."""
+    """Apply dropout with a given mask, in which anything but 0 keeps."""
     check_tensor("x", x)
     _check_mask("mask", mask, x, x.shape, packed)
     if packed and hasattr(x, "device_mesh"):

@@ -1,7 +1,7 @@
-"""Dropout, a residual and a norm, as one function."""
+"""Provides dropout, a residual and a norm, as one function."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -27,10 +27,12 @@ _ARGUMENTS = {
     "prenorm": "Return the norm and its input `h`, which is the next block's residual.",
     "out_dtype": "The norm's dtype, whatever that of `h`. By default the same, or float32 where autocast gives that.",
 }
+# These are the arguments of `checked_draw` after the shape.
+_Settings = tuple[float, bool, Rng, Sequence[int], Mode, Shard | None, Samples | None]
 
 
 class _NormKeywords(TypedDict, total=False):
-    """The keywords that do not decide the type of the result."""
+    """Holds the keywords that do not decide the type of the result."""
 
     x_bias: Tensor | None
     row_scale: Tensor | None
@@ -45,16 +47,15 @@ class _NormKeywords(TypedDict, total=False):
 
 
 def _dropout_add_norm(
-    centred: bool, inputs: Tensors, eps: float, prenorm: bool, out_dtype: torch.dtype | None, settings: tuple[Any, ...]
+    centred: bool, inputs: Tensors, eps: float, prenorm: bool, out_dtype: torch.dtype | None, settings: _Settings
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """`settings` are the arguments of `checked_draw` after the shape."""
     x = inputs[0]
-    if type(x) is not Tensor or x.is_nested:  # the operation checks the rest, once for each layout
+    if type(x) is not Tensor or x.is_nested:  # The operation checks the rest, once for each layout.
         check_tensor("x", x)
     if out_dtype is not None and not (isinstance(out_dtype, torch.dtype) and out_dtype in FLOAT_DTYPES):
         raise TypeError(f"out_dtype must be torch's float32, float64, float16 or bfloat16, or None, got {out_dtype!r}")
     widens = autocast_widens("layer_norm" if centred else "rms_norm", x)
-    draw, source = checked_draw(x.shape, *settings, DropoutAddNorm.inner_axes)  # type: ignore[call-arg]
+    draw, source = checked_draw(x.shape, *settings, DropoutAddNorm.inner_axes)
     if (row_scale := inputs[-2]) is not None:
         check_tensor("row_scale", row_scale)
         check_shape("row_scale", row_scale.shape, x.shape[:-1], broadcasts=True)

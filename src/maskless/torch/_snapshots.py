@@ -1,30 +1,31 @@
-"""Private copies of tensors that we save for backward and torch would not, so that the caller may still edit them."""
+"""Copies the tensors that we save for backward and torch would not, so that the caller may still edit them."""
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from maskless.torch._internals import in_forward_mode, is_plain, is_real, is_saved_by_its_producer, version_of
 
-# By a tensor's storage: what was copied from it last, and the copy's storage, which only autograd keeps alive.
-_COPIES: weakref.WeakKeyDictionary[UntypedStorage, tuple[Any, Any]] = weakref.WeakKeyDictionary()
+# This maps a storage to what was last copied from it, and to the copy's storage, which only autograd keeps alive.
+_COPIES: weakref.WeakKeyDictionary[UntypedStorage, tuple[object, weakref.ref[UntypedStorage]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class _CopyOf(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, values: list[Tensor]) -> Tensor:
+    def forward(ctx: object, x: Tensor, values: list[Tensor]) -> Tensor:
         return values[0]
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: object, dy: Tensor) -> tuple[Tensor, None]:
         return dy, None
 
 
 def snapshot(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x` in this dtype, safe from later edits. Calls on the same unedited tensor share one copy."""
+    """Returns `x` in this dtype, safe from later edits. Calls on the same unedited tensor share one copy."""
     if not is_real((x,)) or in_forward_mode() or (dtype is x.dtype and is_saved_by_its_producer(x)):
         return x.to(dtype)
     compact = x[tuple(slice(None if stride else 1) for stride in x.stride())] if 0 in x.stride() else x
@@ -32,12 +33,12 @@ def snapshot(x: Tensor, dtype: torch.dtype) -> Tensor:
     copy = _shared_copy(compact, dtype) if is_plain((x,)) else _copy(compact, dtype)
     if compact is not x:
         copy = copy.expand(x.shape)
-    # Joined to `x` itself: through `compact`, the gradient of a whole expanded axis would land on its first index.
+    # The copy is joined to `x` itself. Through `compact`, an expanded axis's gradient would all land on index 0.
     return _CopyOf.apply(x, [copy]) if x.requires_grad else copy
 
 
 def own_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The same for tensors that no other call is likely to take. It spares them the search for a shared copy."""
+    """Does what `snapshot` does for tensors that no other call is likely to take, without looking for a shared copy."""
     if not is_real(tensors) or in_forward_mode():
         return list(tensors)
     copies: dict[int, Tensor] = {}
@@ -63,7 +64,7 @@ def _is_unedited(x: Tensor, copy: Tensor) -> bool:
 def _shared_copy(x: Tensor, dtype: torch.dtype) -> Tensor:
     state = x.data_ptr(), x.shape, x.stride(), x.dtype, dtype, version_of(x)
     copied, reference = _COPIES.get(x.untyped_storage(), (None, None))
-    storage = reference() if copied == state else None
+    storage = reference() if reference and copied == state else None
     copy = None if storage is None else x.new_empty(0, dtype=dtype).set_(storage).view(x.shape)
     if copy is None or not _is_unedited(x, copy):
         copy = _copy(x, dtype)

@@ -1,7 +1,7 @@
-"""The functions for a transformer's attention and adapters."""
+"""Provides the functions for a transformer's attention and adapters."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -33,15 +33,15 @@ from maskless.torch._runtime.operation import Tensors
 _Value = TypeVar("_Value")
 
 
-def _once_for_each_layout(check: Callable[..., _Value]) -> Callable[..., _Value]:
-    """For a check of some tensors and options that looks at no values."""
-    known: dict[Any, _Value] = {}
+def _once_for_each_layout(check: Callable[[Tensors, bool], _Value]) -> Callable[[Tensors, bool], _Value]:
+    """Remembers the result of a check that looks at the layouts of some tensors and an option, but at no values."""
+    known: dict[object, _Value] = {}
 
-    def remembering(tensors: Sequence[Any], *options: Any) -> _Value:
+    def remembering(tensors: Tensors, option: bool) -> _Value:
         layouts = plain_layouts(tensors)
         if layouts is None:
-            return check(tensors, *options)
-        return known.get((layouts, options)) or remember(known, (layouts, options), check(tensors, *options))
+            return check(tensors, option)
+        return known.get((layouts, option)) or remember(known, (layouts, option), check(tensors, option))
 
     return remembering
 
@@ -61,7 +61,7 @@ def softmax_dropout(
     shard: Shard | None = None,
     samples: Samples | None = None,
 ) -> Tensor:
-    """`dropout(softmax(x * scale + attn_mask))` over the last axis. A row with no key left gives zeros."""
+    """Compute `dropout(softmax(x * scale + attn_mask))` over the last axis. A row with no key left gives zeros."""
     check_tensor("x", x)
     check_axes("x", x, 2 if is_causal else 1)
     draw, source = checked_draw(x.shape, p, training, rng, shared_axes, mode, shard, samples, SoftmaxDropout.inner_axes)
@@ -83,7 +83,7 @@ def dropout_linear(
     shard: Shard | None = None,
     samples: Samples | None = None,
 ) -> Tensor:
-    """`linear(dropout(x), weight, bias)`. It saves `x` itself, so adapters on one input share one saved tensor."""
+    """Compute `linear(dropout(x), weight, bias)`. It saves `x` itself, so adapters on one input share that tensor."""
     check_tensor("x", x)
     check_axes("x", x, 1)
     check_tensor("weight", weight)
@@ -120,7 +120,7 @@ def _leading_shape(query: Tensor, enable_gqa: bool, **shared: Tensor) -> Sequenc
 
 @_once_for_each_layout
 def _weights_shape(inputs: Tensors, enable_gqa: bool) -> tuple[Sequence[int], bool]:
-    """Also whether the query lacks some of its leading axes."""
+    """Checks the inputs. Returns the weights' shape, and whether the query lacks some of its leading axes."""
     query, key, value, attn_mask = inputs
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_tensor(name, tensor, query)
@@ -160,13 +160,13 @@ def scaled_dot_product_attention(
     shard: Shard | None = None,
     samples: Samples | None = None,
 ) -> Tensor:
-    """Torch's function, in memory linear in the length. The mask is that of the (..., heads, queries, keys) weights."""
+    """Compute torch's attention in memory linear in the length. The mask covers (..., heads, queries, keys) weights."""
     rate = check_p(dropout_p, "dropout_p") * bool(training)
     # Torch's function can take neither a shard's diagonal, nor a mask together with is_causal.
     is_torchs = not rate and (not is_causal or (shard is None and attn_mask is None))
     is_left = goes_to_torch(query, rate > 0, (rng, shard, samples), "query")
     if is_left or (is_torchs and shard is None and samples is None):
-        check_rng(rng)  # torch's function would not look at these
+        check_rng(rng)  # Torch's function would not look at these.
         if scale is not None and isinstance(query, Tensor):
             check_number("scale", scale)
     else:
@@ -179,14 +179,14 @@ def scaled_dot_product_attention(
         )
     (attn_mask,) = autocast(query, inputs[3])
     if attn_mask is not None and not torch.compiler.is_compiling() and attn_mask.is_inference():
-        attn_mask = attn_mask.clone()  # autograd refuses to save an inference tensor
+        attn_mask = attn_mask.clone()  # Autograd refuses to save an inference tensor.
     return dispatch(operation, (*inputs[:3], attn_mask), draw, source)[0]
 
 
 def check_attention(inputs: Tensors, is_causal: bool, scale: object, enable_gqa: bool) -> tuple[Attention, Tensors]:
     """Give the operation and its inputs. The mask is not cast yet."""
     query, key, value, attn_mask = inputs
-    if isinstance(attn_mask, Tensor) and type(attn_mask).__name__ == "CausalBias":  # it has no values, only a rule
+    if isinstance(attn_mask, Tensor) and type(attn_mask).__name__ == "CausalBias":  # It has no values, only a rule.
         attn_mask = materialise_causal_bias(attn_mask, query.device)
     if isinstance(query, Tensor) and torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
         query, key, value = autocast(query, query, key, value)
@@ -194,9 +194,5 @@ def check_attention(inputs: Tensors, is_causal: bool, scale: object, enable_gqa:
     if is_expanded:
         query = query.expand(*shape[:-1], query.shape[-1])
     kind = Attention if uses_cpu_kernels(query) else FlashAttention
-    return kind(None if scale is None else check_number("scale", scale), bool(is_causal)), (
-        query,
-        key,
-        value,
-        attn_mask,
-    )
+    operation = kind(None if scale is None else check_number("scale", scale), bool(is_causal))
+    return operation, (query, key, value, attn_mask)

@@ -1,4 +1,4 @@
-"""Our warning class, and a way to give each warning about a model once."""
+"""Holds our warning class, and a way to give each warning about a model once."""
 
 import warnings
 import weakref

@@ -1,1 +1,1 @@
-"""What each operation launches and saves, and how to write it with standard operations."""
+"""Says what each operation launches and saves, and how to write it with standard operations."""

@@ -1,4 +1,4 @@
-"""Attention with dropout: what it allocates, launches and saves."""
+"""Says what attention with dropout allocates, launches and saves."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ _STATISTICS = New(torch.float32, "contiguous")
 
 
 def _repeat_heads(query: Tensor, shared: Tensor) -> Tensor:
-    """A key or value with the query's leading shape."""
+    """Returns a key or value with the query's leading shape."""
     if shared.dim() > 2 and shared.shape[-3] not in (1, query.shape[-3]):
         shared = shared.repeat_interleave(query.shape[-3] // shared.shape[-3], -3)
     if shared.shape[:-2] == query.shape[:-2]:
@@ -46,7 +46,7 @@ def _new_ordered_like(like: Tensor, rank: int, dtype: torch.dtype) -> New:
 
 
 def _runs_flash_kernel(inputs: Tensors) -> bool:
-    """Whether Triton is the back end, and its attention kernels take these."""
+    """Tells whether Triton is the back end, and its attention kernels take these inputs."""
     query, key, value, attn_mask = inputs
     if uses_cpu_kernels(query):
         return False
@@ -61,7 +61,7 @@ def _has_kernel(inputs: Tensors) -> bool:
 
 
 def _as_kernels_take(inputs: Tensors) -> Tensors:
-    """The key and the value. A kernel reads them in place if they share their heads in the same way."""
+    """Returns the key and the value for a kernel, which reads them in place if they share their heads alike."""
     query, key, value, _ = inputs
     is_alike = key.shape[:-2] == value.shape[:-2] and key.dim() == query.dim() and 0 not in query.shape[:-2]
     if is_alike and _has_kernel(inputs):
@@ -95,7 +95,7 @@ class Attention(Operation):
         return (*inputs[0].shape[:-1], inputs[1].shape[-2])
 
     def can_split(self, inputs: Tensors, axis: int, pieces: int) -> bool:
-        if axis == -3:  # a group of queries must stay with its key
+        if axis == -3:  # A group of queries must stay with its key.
             heads = [each.shape[-3] for each in inputs[1:3] if each.dim() > 2]
             return all(count in (1, inputs[0].shape[-3]) or count % pieces == 0 for count in heads)
         return axis != -1
@@ -106,7 +106,7 @@ class Attention(Operation):
     def forward(self, run: Run, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         return self._forward(run, draw, inputs, None)[:1]
 
-    def _forward(self, run: Run, draw: Draw, inputs: Tensors, statistics: Any) -> tuple[Any, ...]:
+    def _forward(self, run: Run, draw: Draw, inputs: Tensors, statistics: New | None) -> tuple[Any, ...]:
         query, key, value, attn_mask = inputs[0], *_as_kernels_take(inputs), inputs[3]
         call: AttentionForward[Any, float] = AttentionForward(
             query=query,
@@ -115,7 +115,7 @@ class Attention(Operation):
             attn_mask=attn_mask,
             out=_new_ordered_like(query, query.dim(), query.dtype),
             statistics=statistics,
-            scale=0.0 if run is only_allocate else self._scale(query),  # the head size may be symbolic
+            scale=0.0 if run is only_allocate else self._scale(query),  # The head size may be symbolic.
             diagonal=diagonal_of(draw.where),
             causal=self.causal,
         )
@@ -126,7 +126,9 @@ class Attention(Operation):
         statistics = self._forward(run, draw, saved, _STATISTICS)[1] if _runs_flash_kernel(saved) else None
         return self._backward(run, draw, wanted, saved, grads[0], statistics)
 
-    def _backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, dy: Tensor, statistics: Any) -> Tensors:
+    def _backward(
+        self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, dy: Tensor, statistics: Tensor | None
+    ) -> Tensors:
         query, key, value, attn_mask = saved
         wide = working_dtype(query.dtype)
         taken = _as_kernels_take(saved)

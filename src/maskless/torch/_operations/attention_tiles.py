@@ -1,4 +1,4 @@
-"""Attention for the Triton back end: torch's matrix products on tiles, with the fused softmax kernel between them."""
+"""Computes attention for the Triton back end from torch's matrix products on tiles and the fused softmax kernel."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from maskless._ops.softmax import SoftmaxBackward, SoftmaxForward
 from maskless.torch._runtime.launch import launch
 from maskless.torch._runtime.operation import working_dtype
 
-# Scores per tile. Larger tiles mean fewer launches, and two float32 tiles are all the memory that backward adds.
+# A tile has this many scores. Larger ones mean fewer launches, and backward adds only two float32 tiles of memory.
 TILE_SIZE = 1 << 24
 TILE_QUERIES = 512
 
@@ -38,11 +38,8 @@ def _part(broadcast: Tensor, box: tuple[slice, ...]) -> Tensor:
 
 def attend_in_tiles(call: AttentionForward[Tensor, float] | AttentionBackward[Tensor, float], draw: Draw) -> None:
     *leading, queries, keys = shape = call.dropped_shape()
-    wide, whole, start = (
-        working_dtype(call.query.dtype),
-        draw.where.whole or shape,
-        draw.where.start or (0,) * len(shape),
-    )
+    wide = working_dtype(call.query.dtype)
+    whole, start = draw.where.whole or shape, draw.where.start or (0,) * len(shape)
     rows = max(1, min(queries, TILE_QUERIES, TILE_SIZE // max(1, keys)))
     with torch.autocast(call.query.device.type, enabled=False):
         for heads in _head_tiles(tuple(leading), TILE_SIZE // max(1, rows * keys)):

@@ -1,4 +1,4 @@
-"""The elementwise operations."""
+"""Defines the elementwise operations."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -65,7 +65,7 @@ class BiasDropoutAdd(Operation):
     signature = DropoutForward
     parameters = ("bias",)
     passes_gradient_to = "residual"
-    contiguous: bool | None = None  # otherwise the result has the layout of x
+    contiguous: bool | None = None  # Unless this is true, the result has the layout of x.
 
     def forward(self, run: Run, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         x, bias, residual = inputs

@@ -1,8 +1,10 @@
-"""The operators that programs exported in format 1 call. Each is a default overload that hands on to the typed one."""
+"""Registers the operators that programs exported in format 1 call. Each default overload hands on to the typed one."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
+
+from torch import Tensor
 
 from maskless.torch._operations.attention import Attention
 from maskless.torch._operations.elementwise import (
@@ -31,16 +33,12 @@ _OPERATIONS: dict[type[Operation], Callable[[Any, list[float]], Operation]] = {
 }
 
 
-def _forward(kind: type[Operation], *arguments: Any) -> Any:
-    operation = _OPERATIONS[kind](*arguments[-2:])
-    return operator_named(operation.name)(*arguments[:-2], *operation.options())
-
-
-def _backward(kind: type[Operation], *arguments: Any) -> Any:
-    operation = _OPERATIONS[kind](*arguments[-3:-1])
-    return operator_named(f"{operation.name}_backward")(*arguments[:-3], *operation.options(), arguments[-1])
+def _hand_on(kind: type[Operation], suffix: str, *arguments: Any) -> list[Tensor]:
+    *leading, variant, numbers = arguments[:-1] if suffix else arguments
+    operation, wanted = _OPERATIONS[kind](variant, numbers), arguments[-1:] if suffix else ()
+    return operator_named(operation.name + suffix)(*leading, *operation.options(), *wanted)
 
 
 for _kind in _OPERATIONS:
-    LIBRARY.impl(_kind.name, functools.partial(_forward, _kind), "CompositeImplicitAutograd")
-    LIBRARY.impl(f"{_kind.name}_backward", functools.partial(_backward, _kind), "CompositeImplicitAutograd")
+    LIBRARY.impl(_kind.name, functools.partial(_hand_on, _kind, ""), "CompositeImplicitAutograd")
+    LIBRARY.impl(f"{_kind.name}_backward", functools.partial(_hand_on, _kind, "_backward"), "CompositeImplicitAutograd")

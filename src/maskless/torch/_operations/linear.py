@@ -1,9 +1,8 @@
-"""A linear layer on a dropped input, which saves the undropped one."""
+"""Defines a linear layer on a dropped input, which saves the undropped one."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +16,8 @@ from maskless.torch._runtime.launch import Run, allocate, new_contiguous, only_a
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, working_dtype
 from maskless.torch._runtime.registration import register
 
-_THIN = 64  # output features
-_PIECE = 1 << 20  # elements; smaller pieces were slower, and larger ones no faster
+_THIN = 64  # A thin weight has at most this many output features.
+_PIECE = 1 << 20  # A piece has this many elements. Smaller pieces were slower, and larger ones no faster.
 
 
 @dataclass
@@ -61,12 +60,12 @@ class DropoutLinear(Operation):
             return call.dx, call.dweight, as_rows(grads[0]).sum(0).to(weight.dtype) if wanted[2] else None
         factor = weight.to(product_dtype(weight))
         dy, dweight = as_rows(grads[0]).to(factor.dtype), factor.new_zeros(factor.shape)
-        dx: Any = _contiguous_like(x, x.dtype) if wanted[0] else None
+        dx = _contiguous_like(x, x.dtype) if wanted[0] else None
         for rows, piece, part, buffer in _pieces(draw, x, factor):
             if wanted[1]:
                 run(DropoutForward(x=piece, out=buffer), part)
                 dweight.addmm_(dy[rows].T, as_rows(buffer))
-            if wanted[0]:
+            if dx is not None:
                 torch.mm(dy[rows], factor, out=as_rows(buffer))
                 run(DropoutForward(x=buffer, out=as_rows(dx)[rows].view(piece.shape)), part)
         return dx, dweight.to(weight.dtype), dy.sum(0).to(weight.dtype) if wanted[2] else None
@@ -94,7 +93,7 @@ def _is_thin(weight: Tensor) -> bool:
 
 
 def _product(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    """`out=` keeps autocast away."""
+    """Writes `left @ right + bias` to `out`. Passing `out=` keeps autocast away."""
     result = out if out.dtype is left.dtype else torch.empty_like(out, dtype=left.dtype)
     if bias is None:
         torch.mm(left, right, out=result)
@@ -108,7 +107,7 @@ def _contiguous_like(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _pieces(draw: Draw, x: Tensor, factor: Tensor) -> Iterator[tuple[slice, Tensor, Draw, Tensor]]:
-    """Ranges of rows, each with its part of `x`, its draw, and a buffer for it that is still in the cache when read."""
+    """Yields ranges of rows, each with its part of `x`, its draw, and a buffer that is still in the cache when read."""
     if _is_thin(factor) and x.numel() > _PIECE and is_table(draw.key) and 0 in draw.where.shared_axes:
         step, rows_each = max(1, _PIECE // x[0].numel()), math.prod(x.shape[1:-1])
         buffer, keys = _contiguous_like(x[:step], factor.dtype), draw.key.expand(len(x), *draw.key.shape[1:])

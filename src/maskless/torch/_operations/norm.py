@@ -1,4 +1,4 @@
-"""Dropout, a residual and a layer or RMS norm."""
+"""Defines the operations for dropout, a residual and a layer or RMS norm."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -27,7 +27,7 @@ class DropoutAddNorm(Operation):
     parameters: ClassVar[tuple[str, ...]] = ("x_bias", "weight", "bias")
     eps: float
     centred: bool
-    widens: bool  # whether a 16-bit norm becomes float32, as under CUDA's autocast
+    widens: bool  # If true, a 16-bit norm becomes float32, as under CUDA's autocast.
     out_dtype: torch.dtype | None = None
 
     def _dtype(self, h: torch.dtype) -> torch.dtype:
@@ -68,7 +68,7 @@ class DropoutAddNorm(Operation):
 
 @dataclass
 class ScaledDropoutAddNorm(DropoutAddNorm):
-    """The same with a factor for each row, of shape (..., 1), and one for each column."""
+    """Also takes a factor for each row, of shape (..., 1), and one for each column."""
 
     name = "scaled_dropout_add_norm"
     inputs = (*DropoutAddNorm.inputs, "row_scale", "column_scale")
@@ -80,7 +80,7 @@ class ScaledDropoutAddNorm(DropoutAddNorm):
 
     def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
         found = super().backward(run, draw, wanted, saved, grads)
-        if wanted[-2] and saved[0].shape[-1] == 0:  # no kernel visits a row without columns
+        if wanted[-2] and saved[0].shape[-1] == 0:  # No kernel visits a row without columns.
             found[-2].zero_()
         return found
 

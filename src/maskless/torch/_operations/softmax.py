@@ -1,4 +1,4 @@
-"""Softmax followed by dropout."""
+"""Defines softmax followed by dropout."""
 
 import math
 from dataclasses import dataclass
@@ -33,7 +33,7 @@ class SoftmaxDropout(Operation):
     inner_axes = 1
     scale: float
     causal: bool
-    widens: bool  # whether a 16-bit result becomes float32, as under CUDA's autocast
+    widens: bool  # If true, a 16-bit result becomes float32, as under CUDA's autocast.
 
     def _dtype(self, inputs: Tensors) -> torch.dtype:
         return working_dtype(promoted(*inputs)) if self.widens else promoted(*inputs)

@@ -1,1 +1,1 @@
-"""Checks, keys, autograd, registration and DTensor, once for all operations."""
+"""Provides checks, keys, autograd, registration and DTensor support, once for all operations."""

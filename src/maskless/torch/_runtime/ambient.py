@@ -1,11 +1,11 @@
-"""What surrounds a call that has no `rng`: the module that is running, and whoever chooses keys for it.
+"""Holds what surrounds a call that has no `rng`: the module that is running, and whoever chooses keys for it.
 
 `keyed` puts its chooser here when it is imported, so that nothing on the way to a kernel has to import `keyed`.
 """
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar, cast
+from typing import ParamSpec, Protocol, TypeVar, cast
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from maskless._core.mask import Draw
 from maskless.torch._internals import with_side_effects
 from maskless.torch._runtime.keys import KeySource
 
+_P = ParamSpec("_P")
 _Result = TypeVar("_Result")
 
 
@@ -36,12 +37,12 @@ class KeyChooser(Protocol):
 class _Surroundings:
     def __init__(self) -> None:
         self.module: nn.Module | None = None
-        self.heads = 0  # of attention weights whose first axis holds both the batch and the heads
+        self.heads = 0  # This counts the heads of attention weights whose first axis holds the batch too.
 
 
 class _Running(threading.local):
     def __init__(self) -> None:
-        self.now = _Surroundings()  # Dynamo follows changes to a plain object, and not to a thread's own attributes
+        self.now = _Surroundings()  # Dynamo follows changes to a plain object, but not to a thread's own attributes.
 
 
 chooser = cast(KeyChooser, None)
@@ -54,7 +55,9 @@ def _swap(name: str, value: object) -> object:
     return earlier
 
 
-def run_with(name: str, value: object, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+def run_with(
+    name: str, value: object, function: Callable[_P, _Result], /, *args: _P.args, **kwargs: _P.kwargs
+) -> _Result:
     outer = with_side_effects(_swap, name, value)
     try:
         return function(*args, **kwargs)
@@ -62,6 +65,6 @@ def run_with(name: str, value: object, function: Callable[..., _Result], /, *arg
         with_side_effects(_swap, name, outer)
 
 
-def run_in(module: nn.Module, function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+def run_in(module: nn.Module, function: Callable[_P, _Result], /, *args: _P.args, **kwargs: _P.kwargs) -> _Result:
     """Call the function, whose draws are then that module's."""
     return run_with("module", module, function, *args, **kwargs) if chooser.is_keying() else function(*args, **kwargs)

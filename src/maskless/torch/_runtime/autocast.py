@@ -19,6 +19,6 @@ def autocast(like: Tensor, *tensors: Any) -> list[Any]:
 
 
 def autocast_widens(name: str, x: Tensor) -> bool:
-    """Whether torch's operator of this name would give float32 for 16-bit data here."""
+    """Tells whether torch's operator of this name would give float32 for 16-bit data here."""
     device = "cuda" if x.is_cuda else "cpu"
     return (device, name) in FLOAT32_UNDER_AUTOCAST and torch.is_autocast_enabled(device)

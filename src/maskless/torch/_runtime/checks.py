@@ -1,4 +1,4 @@
-"""Checks of the arguments that the functions share."""
+"""Checks the arguments that the functions share."""
 
 import math
 import numbers
@@ -22,7 +22,7 @@ def check_tensor(name: str, x: object, like: Tensor | None = None) -> None:
 
 
 def check_operand(name: str, x: object, like: Tensor) -> None:
-    """An attention mask may also be boolean."""
+    """Checks a tensor beside the input. An attention mask may also be boolean."""
     if name == "attn_mask" and isinstance(x, Tensor) and x.dtype is torch.bool:
         check_beside(name, x, like)
     else:
@@ -40,7 +40,7 @@ def check_beside(name: str, x: Tensor, like: Tensor | None) -> None:
 
 def check_number(name: str, value: Any, low: float = -math.inf) -> float:
     if type(value) is not float:
-        is_scalar = isinstance(value, Tensor) and not value.dim() and not value.requires_grad  # torch takes those too
+        is_scalar = isinstance(value, Tensor) and not value.dim() and not value.requires_grad  # Torch takes those too.
         if isinstance(value, bool) or not (
             is_scalar or isinstance(value, numbers.Real | torch.SymFloat | torch.SymInt)
         ):
@@ -71,6 +71,6 @@ def goes_to_torch(x: object, drops: bool, own_arguments: Sequence[object], name:
     return False
 
 
-def check_model(model: Any) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")

@@ -1,10 +1,9 @@
-"""The operations as standard torch ones around a mask in memory.
+"""Computes the operations as standard torch ones around a mask in memory.
 
 This is slow. It serves what the kernels do not compute: forward mode, and derivatives of the backward pass.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,8 +28,8 @@ def composed_forward(operation: Operation, draw: Draw, inputs: Tensors) -> tuple
     return operation.composed(_drop_with(draw), draw, inputs)
 
 
-def vjp(function: Callable[[Tensors], Tensors], at: Tensors, needed: Sequence[Any], grads: Tensors) -> list[Any]:
-    """The gradients of the needed entries of `at`, and None for the rest. A missing upstream gradient is zero."""
+def vjp(function: Callable[[Tensors], Tensors], at: Tensors, needed: Sequence[object], grads: Tensors) -> Tensors:
+    """Returns the gradients of the needed entries of `at`, and None for the rest. A missing upstream gradient is 0."""
     places = [place for place, need in enumerate(needed) if need]
 
     def of_needed(*tensors: Tensor) -> tuple[Tensor, ...]:

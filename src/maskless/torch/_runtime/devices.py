@@ -1,4 +1,4 @@
-"""Which tensors the kernels take. On a GPU, Triton must be able to launch: being installed is not enough."""
+"""Says which tensors the kernels take. On a GPU, Triton must be able to launch: being installed is not enough."""
 
 import functools
 import importlib.util
@@ -13,12 +13,12 @@ from maskless.torch._runtime import ambient
 from maskless.torch._warnings import MasklessWarning
 
 FLOAT_DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
-_OLDEST_CAPABILITY = 8, 0  # the oldest NVIDIA GPU that Triton supports
+_OLDEST_CAPABILITY = 8, 0  # Triton supports no older NVIDIA GPU.
 
 
 @runs_while_tracing
 def triton_trouble(device_index: int) -> str:
-    """What stands in the way; empty if nothing does."""
+    """Says why Triton cannot launch on this GPU, or returns "" if it can."""
     return _find_trouble(device_index)
 
 
@@ -26,7 +26,7 @@ def triton_trouble(device_index: int) -> str:
 def _find_trouble(device_index: int) -> str:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
-    if not torch.cuda.is_available():  # the tensors are fake, and nothing will be launched
+    if not torch.cuda.is_available():  # The tensors are fake, and nothing will be launched.
         return ""
     capability = torch.cuda.get_device_capability(device_index)
     if torch.version.hip is None and capability < _OLDEST_CAPABILITY:
@@ -35,13 +35,13 @@ def _find_trouble(device_index: int) -> str:
         import triton
 
         triton.runtime.driver.active  # noqa: B018  (making the driver compiles a C extension)
-    except Exception as error:  # a missing compiler, header or library each raise something else
+    except Exception as error:  # A missing compiler, header or library each raise something else.
         return f"Triton cannot start ({error})"
     return ""
 
 
 def obstacle(x: Tensor) -> str:
-    """Why the kernels cannot take this tensor, whatever its shape; empty if they can."""
+    """Says why the kernels cannot take this tensor, whatever its shape, or returns "" if they can."""
     if x.is_nested or x.layout is not torch.strided:
         return "a nested tensor" if x.is_nested else f"a tensor of layout {x.layout}"
     if x.dtype not in FLOAT_DTYPES:

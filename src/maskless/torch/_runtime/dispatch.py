@@ -1,6 +1,4 @@
-"""The steps that every function shares: check the tensors, draw the key, and choose the way down."""
-
-from typing import Any
+"""Takes the steps that every function shares: it checks the tensors, draws the key, and chooses a route."""
 
 import torch
 
@@ -8,7 +6,7 @@ from maskless._core.mask import Draw
 from maskless._ops.plan import backend_setting, remember
 from maskless.torch._internals import is_plain, is_profiling, plain_layouts
 from maskless.torch._runtime import ambient
-from maskless.torch._runtime.keys import draw_key, tensors_in
+from maskless.torch._runtime.keys import KeySource, draw_key, tensors_in
 from maskless.torch._runtime.operation import Operation, Tensors
 from maskless.torch._runtime.routes import Route, apply_fused
 from maskless.torch._runtime.traced import apply_traced
@@ -16,8 +14,8 @@ from maskless.torch._runtime.traced import apply_traced
 _ROUTES: dict[tuple[object, ...], Route] = {}
 
 
-def dispatch(operation: Operation, inputs: Tensors, draw: Draw, rng: Any) -> Tensors:
-    """`draw` has no key yet. Plain tensors are checked once for each layout."""
+def dispatch(operation: Operation, inputs: Tensors, draw: Draw, rng: KeySource) -> Tensors:
+    """Runs the operation with a `draw` that has no key yet. Plain tensors are checked once for each layout."""
     if draw.p and ambient.chooser.is_keying():
         operation.check(inputs)
         draw, rng = ambient.chooser.placed(
@@ -36,14 +34,14 @@ def dispatch(operation: Operation, inputs: Tensors, draw: Draw, rng: Any) -> Ten
     is_recorded = route.is_recorded and torch.is_grad_enabled()
     if not is_profiling():
         return apply_fused((route, key), *inputs) if is_recorded else route.forward(inputs, key)
-    with torch.profiler.record_function(f"maskless::{operation.name}"):  # as its operator would be named
+    with torch.profiler.record_function(f"maskless::{operation.name}"):  # Its operator would have this name.
         return apply_fused((route, key), *inputs) if is_recorded else route.forward(inputs, key)
 
 
-def _dispatch_unusual(operation: Operation, inputs: Tensors, draw: Draw, rng: Any) -> Tensors:
+def _dispatch_unusual(operation: Operation, inputs: Tensors, draw: Draw, rng: KeySource) -> Tensors:
     operation.check(inputs)
     if any(hasattr(tensor, "device_mesh") for tensor in inputs):
-        from maskless.torch._runtime.sharded import apply_sharded  # torch.distributed.tensor is slow to import
+        from maskless.torch._runtime.sharded import apply_sharded  # Its imports from torch are slow.
 
         return apply_sharded(operation, draw, inputs, rng, dispatch)
     return apply_traced(operation, draw, inputs, rng)

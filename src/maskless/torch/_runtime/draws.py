@@ -18,7 +18,7 @@ def _new_draw(p: float, training: bool = True, mode: Mode = "upscale_in_train") 
     return Draw(None, p if training else 0.0, scale_of(p, training, mode))
 
 
-_known_draw = functools.lru_cache(maxsize=4096)(_new_draw)  # making one takes half a microsecond
+_known_draw = functools.lru_cache(maxsize=4096)(_new_draw)  # Making a draw takes half a microsecond.
 
 
 def usual_draw(p: float) -> Draw:

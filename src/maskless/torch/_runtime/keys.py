@@ -1,4 +1,4 @@
-"""Keys from torch's generators and tensors."""
+"""Makes keys from torch's generators and tensors."""
 
 import ctypes
 import functools
@@ -22,16 +22,16 @@ Samples = Sequence[int] | np.ndarray | Tensor
 
 
 class Chosen(NamedTuple):
-    """In place of `rng`: a key that is ours already."""
+    """Takes the place of `rng`, and holds a key that has been drawn already."""
 
-    key: Any
+    key: tuple[int, int] | Tensor | None
 
 
 class BySample(NamedTuple):
-    """In place of `rng`, when there are ids."""
+    """Takes the place of `rng` when there are ids."""
 
-    rng: Any
-    ids: Any  # a checked array, or a tensor whose values cannot be read yet
+    rng: "KeySource"
+    ids: np.ndarray | Tensor  # This is a checked array, or a tensor whose values cannot be read yet.
 
 
 KeySource = Rng | Chosen | BySample
@@ -39,8 +39,8 @@ KeySource = Rng | Chosen | BySample
 
 class _KeyBuffer(threading.local):
     @functools.cached_property
-    def key(self) -> tuple[Callable[[int], Any], Any]:
-        """A way to fill two words with the numbers that `randint` would give, in half its time, and to read them."""
+    def key(self) -> tuple[Callable[[int], Tensor], Callable[[], tuple[int, ...]]]:
+        """Returns functions that fill two words as `randint` would, in half its time, and that read them."""
         with torch.inference_mode(False):
             tensor = torch.empty(2, dtype=torch.int64, device="cpu")
         words = (ctypes.c_int64 * 2).from_address(tensor.data_ptr())
@@ -50,7 +50,7 @@ class _KeyBuffer(threading.local):
 _OWN = _KeyBuffer()
 
 
-def tensors_in(rng: Any) -> tuple[Tensor, ...]:
+def tensors_in(rng: object) -> tuple[Tensor, ...]:
     if isinstance(rng, BySample | Chosen):
         return tuple([tensor for each in rng for tensor in tensors_in(each)])
     return (rng,) if isinstance(rng, Tensor) else ()
@@ -66,7 +66,7 @@ def key_tensor(key: Any, device: torch.device) -> Tensor | None:
     return None if key is None else key.to(device)
 
 
-def _table_of(key: Any, ids: Any, device: torch.device) -> Tensor:
+def _table_of(key: Any, ids: np.ndarray | Tensor, device: torch.device) -> Tensor:
     if type(key) is tuple and not isinstance(ids, Tensor):
         return torch.from_numpy(key_table(key, ids)).to(device, non_blocking=True)
     words, ids = key_tensor(key, device), torch.as_tensor(ids).to(device, torch.int64, non_blocking=True)
@@ -75,8 +75,8 @@ def _table_of(key: Any, ids: Any, device: torch.device) -> Tensor:
     return torch.cat([pair.expand(ids.shape[0], 2), ids[:, None]], 1)
 
 
-def draw_key(rng: Any, like: Tensor, plain: bool) -> Any:
-    """A plain call gets a CPU key as integers. A tensor is never the caller's, who may change it before backward."""
+def draw_key(rng: KeySource, like: Tensor, plain: bool) -> Any:
+    """Returns the key, as integers for a plain CPU call. It is never the caller's tensor, which may change later."""
     if rng is None:
         if plain and like.is_cpu:
             fill, read = _OWN.key

@@ -1,4 +1,4 @@
-"""Torch's side of a kernel call: its threads, and how it allocates outputs."""
+"""Holds torch's side of a kernel call: its threads, and how it allocates outputs."""
 
 import dataclasses
 import functools
@@ -16,9 +16,9 @@ from maskless._ops.problem import Host
 from maskless._ops.signature import New
 from maskless.torch._internals import runs_while_tracing
 
-Run = Callable[[plan.Call, Draw], None]  # `launch`, or `only_allocate`
+Run = Callable[[plan.Call, Draw], None]  # This is `launch` or `only_allocate`.
 
-new: Callable[..., Any] = New  # a type checker should see the tensor that will take its place
+new: Callable[..., Any] = New  # A type checker should see the tensor that will take its place.
 
 
 def allocate(request: New, shape: Ints, first: Tensor, is_real: bool = True) -> Tensor:
@@ -39,7 +39,7 @@ def _is_fresh(tensor: Tensor) -> bool:
 
 
 def allocator_of(sample: Tensor, first: Tensor) -> Callable[[Tensor], Tensor]:
-    """The quickest way to get another tensor like `sample` from another one like `first`."""
+    """Returns the quickest way to get another tensor like `sample` from another one like `first`."""
     shape, strides, dtype, is_fresh = sample.shape, sample.stride(), sample.dtype, _is_fresh(sample)
     if (shape, strides, dtype, is_fresh) == (first.shape, first.stride(), first.dtype, False):
         return torch.empty_like

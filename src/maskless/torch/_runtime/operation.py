@@ -1,4 +1,4 @@
-"""What an operation must define in order to get autograd, registration and transforms."""
+"""Says what an operation must define in order to get autograd, registration and transforms."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -15,8 +15,8 @@ from maskless.torch._runtime.checks import check_operand, check_tensor
 from maskless.torch._runtime.launch import Run
 
 Drop = Callable[..., Tensor]
-Tensors = Sequence[Any]  # each a Tensor or None
-Wanted = Sequence[torch.dtype | None]  # for each input, its gradient's dtype, or None if none is needed
+Tensors = Sequence[Any]  # Each entry is a Tensor or None.
+Wanted = Sequence[torch.dtype | None]  # It holds the dtype of each input's gradient, or None if none is needed.
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -47,19 +47,14 @@ class Operation:
 
     name: ClassVar[str]
     inputs: ClassVar[tuple[str, ...]]
-    signature: ClassVar[type | None] = None  # whose roles give the inputs' shapes, if nobody has checked them
-    saved: ClassVar[tuple[str, ...]] = ()  # the inputs and outputs that backward may need
-    outputs: ClassVar[tuple[str, ...]] = ("out",)  # one or two
-    passes_gradient_to: ClassVar[str] = ""  # an input whose gradient is the output's own
-    inner_axes: ClassVar[int] = 0  # the last ones, along which the key cannot change. With any, rows must be whole
-    parameters: ClassVar[tuple[str, ...]] = ()  # the inputs that are the same along all leading axes
+    signature: ClassVar[type | None] = None  # Its roles give the inputs' shapes, if nobody has checked them.
+    saved: ClassVar[tuple[str, ...]] = ()  # Backward may need these inputs and outputs.
+    outputs: ClassVar[tuple[str, ...]] = ("out",)  # There are one or two.
+    passes_gradient_to: ClassVar[str] = ""  # This input's gradient is the output's own.
+    inner_axes: ClassVar[int] = 0  # The key cannot change along this many last axes. With any, rows must be whole.
+    parameters: ClassVar[tuple[str, ...]] = ()  # These inputs are the same along all leading axes.
 
-    passed_place: ClassVar[int | None]
-
-    def __init_subclass__(cls) -> None:
-        cls.passed_place = cls.inputs.index(cls.passes_gradient_to) if cls.passes_gradient_to else None
-
-    def options(self) -> list[Any]:
+    def options(self) -> list[object]:
         names: Sequence[str] = self.__match_args__
         return [getattr(self, name) for name in names]
 
@@ -85,11 +80,11 @@ class Operation:
         raise NotImplementedError
 
     def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
-        """One entry per input. Those that are not wanted are ignored."""
+        """Returns a gradient for each input. Those that are not wanted are ignored."""
         raise NotImplementedError
 
     def composed(self, drop: Drop, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
-        """The same from standard operations, with `drop(t)` for dropout. Higher derivatives come from this."""
+        """Computes forward from standard operations, with `drop(t)` for dropout. Higher derivatives come from this."""
         raise NotImplementedError
 
     def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
@@ -100,9 +95,9 @@ class Operation:
         return inputs[0].shape
 
     def can_split(self, inputs: Tensors, axis: int, pieces: int) -> bool:
-        """Whether devices can each take a part of the first input along this axis, counted from the end."""
+        """Tells whether devices can each take a part of the first input along this axis, counted from the end."""
         return axis != -1 or not self.inner_axes
 
     def follows(self, name: str, axis: int) -> bool:
-        """Whether this input lines up with the first on this axis, as in broadcasting."""
+        """Tells whether this input lines up with the first on this axis, as in broadcasting."""
         return True

@@ -1,18 +1,18 @@
-"""Each operation's two operators. Their derivatives come from a `Function`, which `torch.func` honours."""
+"""Registers each operation's two operators. Their derivatives come from a `Function`, which `torch.func` honours."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from maskless._core.mask import Ints
 from maskless.torch._internals import OLD_VMAP_KEY, TRANSFORM_KEY, below_autograd, in_forward_mode, is_real
 from maskless.torch._runtime.composed import composed_backward, composed_forward, vjp
 from maskless.torch._runtime.launch import Run, launch, only_allocate
-from maskless.torch._runtime.mapped import entry_shape, mapped_key, mapped_where, with_leading_axis
+from maskless.torch._runtime.mapped import Dims, mapped_key, mapped_where, with_leading_axis
 from maskless.torch._runtime.masks import flatten_draw, unflatten_draw
 from maskless.torch._runtime.operation import Operation, Tensors
 from maskless.torch._runtime.routes import Route
@@ -23,7 +23,7 @@ _DRAW = ("p", "kept_scale", "shared_axes", "whole", "start")
 
 
 class _Direction:
-    """The forward or the backward operator of an operation, with its arguments other than tensors."""
+    """Holds the forward or the backward operator of an operation, with its arguments other than tensors."""
 
     def __init__(self, kind: type[Operation], backward: bool, arguments: Tensors) -> None:
         self.tensor_count = len(kind.saved + kind.outputs if backward else kind.inputs) + 1
@@ -32,13 +32,8 @@ class _Direction:
         self.operation = kind(*self.settings[len(_DRAW) : -1 if backward else None])
         self.wanted = [WANTED[number] for number in arguments[-1]] if backward else []
 
-    def redispatch(self, *tensors: Any) -> tuple[Tensor, ...]:
-        registered = operator_named(_name(type(self.operation), self.backward))
-        with below_autograd():
-            return tuple(registered(*tensors, *self.settings))
-
     def compute(self, run: Run | None, tensors: Tensors) -> list[Tensor]:
-        """With `run=None`, from standard operations."""
+        """Computes the operator's results, from standard operations if `run` is None."""
         operation, draw, operands = self.operation, self.draw._replace(key=tensors[-1]), tensors[:-1]
         if not self.backward:
             return list(operation.forward(run, draw, operands) if run else composed_forward(operation, draw, operands))
@@ -53,8 +48,10 @@ class Registered(Function):
     """Gives an operator its derivative and its vmap rule. The last tensor is the key."""
 
     @staticmethod
-    def forward(direction: _Direction, *tensors: Any) -> tuple[Tensor, ...]:
-        return direction.redispatch(*tensors)
+    def forward(direction: _Direction, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        registered = operator_named(_name(type(direction.operation), direction.backward))
+        with below_autograd():
+            return tuple(registered(*tensors, *direction.settings))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Tensors, output: Tensors) -> None:
@@ -68,7 +65,7 @@ class Registered(Function):
         ctx.set_materialize_grads(len(output) == 1)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         direction, tensors, needs = ctx.direction, (*ctx.saved_tensors, *ctx.own_key), ctx.needs_input_grad[1:]
         if direction.backward:
             return None, *vjp(functools.partial(direction.compute, None), tensors, needs, grads)
@@ -76,17 +73,17 @@ class Registered(Function):
         return None, *route.gradients((*tensors[:-1], *grads), tensors[-1]), None
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, direction: _Direction, *tensors: Any) -> tuple[Any, Any]:
+    def vmap(info: Any, in_dims: Dims, direction: _Direction, *tensors: Tensor | None) -> tuple[Tensors, Ints]:
         results = _apply_mapped(direction, tensors, in_dims[1:], info.batch_size)
         return tuple(results), (0,) * len(results)
 
 
-def _apply_mapped(direction: _Direction, tensors: Tensors, dims: Sequence[int | None], size: int) -> Tensors:
+def _apply_mapped(direction: _Direction, tensors: Tensors, dims: Dims, size: int) -> Tensors:
     operation, (*operands, key) = direction.operation, tensors
     names = (*operation.saved, *operation.outputs) if direction.backward else operation.inputs
     wanted = [name for name, dtype in zip(operation.inputs, direction.wanted, strict=False) if dtype]
     mapped = [name for name, dim in zip(names, dims, strict=False) if dim is not None]
-    if key is None or {*mapped, *wanted} & {*operation.parameters}:  # kernels take one weight, and sum its gradient
+    if key is None or {*mapped, *wanted} & {*operation.parameters}:  # Kernels take one weight and sum its gradient.
         return torch.vmap(lambda *entries: direction.compute(None, entries), tuple(dims))(*tensors)
     data = [None if name in operation.parameters else each for name, each in zip(names, operands, strict=True)]
     pairs = zip(operands, with_leading_axis(data, dims[:-1], size), strict=True)
@@ -97,8 +94,8 @@ def _apply_mapped(direction: _Direction, tensors: Tensors, dims: Sequence[int | 
     results = Registered.apply(_Direction(type(operation), direction.backward, (*arguments, *settings)), *arguments)
     if not direction.backward:
         return results
-    given = zip(names, operands, dims, strict=False)
-    shapes = {name: entry_shape(each, dim) for name, each, dim in given if each is not None}
+    given = [(name, each, dim) for name, each, dim in zip(names, operands, dims, strict=False) if each is not None]
+    shapes = {name: each.shape if dim is None else each.movedim(dim, 0).shape[1:] for name, each, dim in given}
     return [each.reshape(size, *shapes.get(name, each.shape[1:])) for name, each in zip(wanted, results, strict=True)]
 
 
@@ -107,11 +104,11 @@ def _name(kind: type[Operation], backward: bool) -> str:
 
 
 def _define(kind: type[Operation], backward: bool) -> None:
-    def kernel(run: Run | None, *arguments: Any) -> list[Tensor]:
+    def kernel(run: Run | None, *arguments: object) -> list[Tensor]:
         direction = _Direction(kind, backward, arguments)
         return direction.compute(run, arguments[: direction.tensor_count])
 
-    def differentiable(*arguments: Any) -> list[Tensor]:
+    def differentiable(*arguments: object) -> list[Tensor]:
         direction = _Direction(kind, backward, arguments)
         tensors = arguments[: direction.tensor_count]
         if in_forward_mode():

@@ -5,7 +5,6 @@ Building a call and looking up its plan takes longer than a small kernel runs.
 
 import operator
 from collections.abc import Callable
-from typing import Any
 
 from maskless._core.layout import tuple_getter
 from maskless._core.mask import Draw
@@ -16,13 +15,13 @@ from maskless._ops.signature import New
 from maskless.torch._runtime.launch import HOST, Run, allocator_of, launch
 from maskless.torch._runtime.operation import Tensors
 
-Perform = Callable[[Run, Draw, Tensors], Tensors]  # an operation's forward or backward
-Repeat = Callable[[Tensors, Any], Tensors]  # the same, as a function of the tensors and the key
+Perform = Callable[[Run, Draw, Tensors], Tensors]  # This is an operation's forward or backward.
+Repeat = Callable[[Tensors, object], Tensors]  # This is the same, as a function of the tensors and the key.
 
 
 def perform_and_record(perform: Perform, draw: Draw, tensors: Tensors) -> tuple[Tensors, Repeat]:
-    """The results, and the quickest way to get them for other tensors of these layouts, with another key."""
-    distinct = [None if tensor is None else tensor.detach() for tensor in tensors]  # one tensor may be passed twice
+    """Returns the results, and the quickest way to get them for other tensors of these layouts, with another key."""
+    distinct = [None if tensor is None else tensor.detach() for tensor in tensors]  # One tensor may be passed twice.
     launches = []
 
     def run(call: plan.Call, used: Draw) -> None:
@@ -39,7 +38,7 @@ def perform_and_record(perform: Perform, draw: Draw, tensors: Tensors) -> tuple[
 def _recording(
     launched: tuple[plan.Plan, Launch], operands: Tensors, is_new: list[bool], tensors: Tensors, results: Tensors
 ) -> Repeat | None:
-    """None unless the launch read these tensors, and its new outputs are the results."""
+    """Returns a way to repeat the launch, or None unless it read these tensors and its new outputs are the results."""
     known, run_kernel = launched
     count = is_new.count(False)
     sources = {id(tensor): place for place, tensor in enumerate(tensors)}
@@ -55,7 +54,7 @@ def _recording(
     allocators = [allocator_of(each, operands[0]) for each in operands[count:]]
     pick = tuple_getter(operator.itemgetter, [places[id(each)] for each in results])
 
-    def repeat(tensors: Tensors, key: Any) -> Tensors:
+    def repeat(tensors: Tensors, key: object) -> Tensors:
         arrays, addresses = [], []
         for source, extent, label in inputs:
             arrays.append(tensors[source])

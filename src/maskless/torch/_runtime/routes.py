@@ -1,4 +1,4 @@
-"""The eager way down: straight to the kernels, by what was learnt from the first call with these layouts."""
+"""Takes eager calls straight to the kernels, using what was learnt from the first call with these layouts."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -17,7 +17,7 @@ from maskless.torch._runtime.traced import traced_gradients
 
 
 class Route:
-    """An operation and a draw, for inputs of one layout. Only the key and the addresses change between calls."""
+    """Holds an operation and a draw for inputs of one layout. Only the key and the addresses change between calls."""
 
     __slots__ = ("backwards", "draw", "forward", "is_kept", "is_recorded", "needed", "operation", "passed", "saver")
 
@@ -26,17 +26,17 @@ class Route:
         self.operation, self.draw, self.needed = operation, draw, needed
         self.is_recorded, self.is_kept = any(needed), is_kept
         self.saver = operation.saver(needed) if operation.saved else None
-        passed = operation.passed_place
+        passed = operation.inputs.index(operation.passes_gradient_to) if operation.passes_gradient_to else None
         self.passed = passed if passed is not None and needed[passed] else None
         self.forward: Repeat = self._first_forward
-        self.backwards: dict[Any, Repeat] = {}  # by the layouts of the saved tensors and the outputs' gradients
+        self.backwards: dict[object, Repeat] = {}  # The keys are the layouts of the saved tensors and output gradients.
 
-    def _first_forward(self, inputs: Tensors, key: Any) -> Tensors:
+    def _first_forward(self, inputs: Tensors, key: object) -> Tensors:
         outputs, self.forward = perform_and_record(self.operation.forward, self.draw._replace(key=key), inputs)
         return outputs
 
-    def gradients(self, tensors: Tensors, key: Any) -> Tensors:
-        """One for each input. `tensors` are the saved ones, and then the outputs' gradients."""
+    def gradients(self, tensors: Tensors, key: object) -> Tensors:
+        """Returns a gradient for each input. `tensors` are the saved ones, and then the outputs' gradients."""
         layouts = plain_layouts(tensors)
         repeat = self.backwards.get(layouts)
         if repeat is None or torch.is_grad_enabled() or is_profiling():
@@ -47,7 +47,7 @@ class Route:
             return found
         return *found[: self.passed], tensors[len(self.operation.saved)], *found[self.passed + 1 :]
 
-    def _unusual_gradients(self, tensors: Tensors, key: Any, layouts: Any) -> Tensors:
+    def _unusual_gradients(self, tensors: Tensors, key: object, layouts: object) -> Tensors:
         operation, draw, count = self.operation, self.draw._replace(key=key), len(self.operation.saved)
         wanted = [None if place == self.passed else dtype for place, dtype in enumerate(self.needed)]
         if not any(wanted) or all(grad is None for grad in tensors[count:]):
@@ -70,10 +70,10 @@ class Route:
 
 
 class Fused(Function):
-    """Only the key stays behind, beside the operation's own saved tensors."""
+    """Records an eager call. It keeps only the key for backward, beside the operation's own saved tensors."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Route, Any], *inputs: Any) -> Tensors:
+    def forward(ctx: Any, call: tuple[Route, object], *inputs: Tensor | None) -> Tensors:
         route, key = ctx.call = call
         outputs = route.forward(inputs, key)
         if route.saver:
@@ -83,7 +83,7 @@ class Fused(Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         route, key = ctx.call
         return None, *route.gradients(ctx.saved_tensors + grads if route.saver else grads, key)
 

@@ -1,4 +1,4 @@
-"""The schemas of our operators. Exported programs hold these, so a released line never changes.
+"""Holds the schemas of our operators. Exported programs hold these, so a released line never changes.
 
 An operation that gains an input gets a subclass with a new name, and two new lines.
 """
@@ -7,7 +7,7 @@ An operation that gains an input gets a subclass with a new name, and two new li
 import torch
 
 LIBRARY = torch.library.Library("maskless", "DEF")
-OVERLOAD = "typed"  # the default overloads are those of format 1
+OVERLOAD = "typed"  # The default overloads are those of format 1.
 _SCHEMAS = """
 alpha_dropout.typed(Tensor? x, Tensor? rng, float p, float kept_scale, int[] shared_axes, SymInt[] whole, SymInt[] start, float kept_shift, float dropped_value) -> Tensor[]
 alpha_dropout_backward.typed(Tensor? d_out, Tensor? rng, float p, float kept_scale, int[] shared_axes, SymInt[] whole, SymInt[] start, float kept_shift, float dropped_value, int[] wanted) -> Tensor[]
@@ -49,7 +49,7 @@ keep_mask(Tensor key, SymInt[] shape, ScalarType dtype, bool packed, float p, fl
 softmax_dropout(Tensor? x, Tensor? attn_mask, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers) -> Tensor[]
 softmax_dropout_backward(Tensor? x, Tensor? attn_mask, Tensor? d_out, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers, int[] wanted) -> Tensor[]
 """
-ARGUMENTS: dict[str, list[str]] = {}  # their names, by the operator's
+ARGUMENTS: dict[str, list[str]] = {}  # It holds the names of each operator's arguments.
 for _schema in _SCHEMAS.strip().splitlines():
     LIBRARY.define(_schema)
     _name, _, _parameters = _schema.partition(")")[0].partition("(")

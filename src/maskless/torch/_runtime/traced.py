@@ -1,4 +1,4 @@
-"""The way down for whatever traces, wraps or transforms tensors: it sees a registered operator.
+"""Calls a registered operator, for whatever traces, wraps or transforms tensors.
 
 The operators are pure: the key is drawn outside and passed as a tensor, since a compiler would merge two calls that
 each drew their own.
@@ -6,7 +6,6 @@ each drew their own.
 
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -20,7 +19,7 @@ from maskless.torch._runtime.operation import Operation, Tensors, Wanted
 from maskless.torch._runtime.schemas import OVERLOAD
 from maskless.torch._warnings import MasklessWarning
 
-# How an operator's `wanted` argument spells dtypes. Exported programs store these numbers.
+# An operator's `wanted` argument spells dtypes by their places here. Exported programs store these numbers.
 WANTED = (None, torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
@@ -60,5 +59,5 @@ def traced_gradients(operation: Operation, draw: Draw, wanted: Wanted, tensors: 
     return [next(found) if dtype else None for dtype in wanted]
 
 
-def _flatten(operation: Operation, draw: Draw, device: torch.device) -> tuple[Any, ...]:
+def _flatten(operation: Operation, draw: Draw, device: torch.device) -> tuple[object, ...]:
     return key_tensor(draw.key, device), *flatten_draw(draw), *operation.options()
