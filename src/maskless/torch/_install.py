@@ -1,8 +1,9 @@
-"""`install` and `uninstall`: our kernels behind torch's own operators, for the whole process."""
+"""Implements `install` and `uninstall`, which put our kernels behind torch's own operators for the whole process."""
 
 import functools
 import threading
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,17 +23,18 @@ _NOT_REACHED = (
     "maskless.torch.install() leaves dropout in compiled or transformed code, and on tensor subclasses, to torch. "
     "A checkpoint that runs such code eagerly in only one of its two runs gets wrong gradients: use patch(model)"
 )
+_MakeStandIn = Callable[[_stand_ins.Function], _stand_ins.Function]
 _lock = threading.Lock()
-_libraries: list[torch.library.Library] = []  # torch undoes a library's registrations when it is collected
+_libraries: list[torch.library.Library] = []  # Torch undoes a library's registrations when it is collected.
 
 
 def _feature_dropout(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
     return dropout(x, p, training, inplace, shared_axes=feature_axes(x, 2, drops=True))
 
 
-def _operators() -> dict[str, tuple[tuple[str, ...], _stand_ins.Function]]:
-    """By name: the dispatch keys that are taken over, and what makes the stand-in from torch's kernel."""
-    operators: dict[str, Any] = {_ATTENTION: (_CPU_KEYS, _stand_ins.attention)}
+def _operators() -> dict[str, tuple[tuple[str, ...], _MakeStandIn]]:
+    """Maps each operator to the dispatch keys that we take over, and to what makes a stand-in from torch's kernel."""
+    operators: dict[str, tuple[tuple[str, ...], _MakeStandIn]] = {_ATTENTION: (_CPU_KEYS, _stand_ins.attention)}
     for name, ours in (_stand_ins.NATIVE | {"feature_dropout": _feature_dropout}).items():
         for suffix in ("", "_"):
             make_stand_in = functools.partial(_stand_ins.native, ours=ours, inplace=bool(suffix))
@@ -40,17 +42,17 @@ def _operators() -> dict[str, tuple[tuple[str, ...], _stand_ins.Function]]:
     return operators
 
 
-def _drops(name: str, args: Any) -> bool:
+def _drops(name: str, args: Sequence[Any]) -> bool:
     if name == _ATTENTION:
-        return len(args) > 4 and args[4] > 0  # the dispatcher leaves out trailing arguments that have their defaults
+        return len(args) > 4 and args[4] > 0  # The dispatcher leaves out trailing arguments that have their defaults.
     _, p, training = args
     return p > 0 and training
 
 
-def _register(library: torch.library.Library, name: str, key: str, make_stand_in: _stand_ins.Function) -> None:
+def _register(library: torch.library.Library, name: str, key: str, make_stand_in: _MakeStandIn) -> None:
     previous = torch.library.get_kernel(f"aten::{name}", key)
 
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def kernel(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> Tensor:
         own = functools.partial(previous.call_boxed, keys)
         if is_real([each for each in args if isinstance(each, Tensor)]):
             return make_stand_in(own)(*args, **kwargs)

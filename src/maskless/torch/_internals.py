@@ -1,4 +1,4 @@
-"""Every private name of torch's that we use. Where one is missing, a slower public route is taken, or import fails."""
+"""Holds every private name of torch's that we use. Without one, a slower public route is taken, or import fails."""
 
 import ctypes
 import functools
@@ -15,7 +15,11 @@ from torch import Tensor, nn
 from torch.autograd import Function, forward_ad
 from torch.nn.modules import module as _modules
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+Operator = torch._ops.OpOverload  # A dispatch mode is given one of these, with the arguments of its call.
+Args = Sequence[object]
+Kwargs = dict[str, object] | None
+_Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
 def _find(name: str) -> Any:
@@ -65,7 +69,7 @@ _HAS_KEYS = all((_keys_of, _thread_keys, _parse_key, _KeySet, _bits_of))
 
 
 def _bits(*names: str) -> int:
-    """A key that this torch does not know adds no bit, so fewer calls count as plain."""
+    """Returns these dispatch keys' bits. A key that this torch does not know adds none, so fewer calls are plain."""
     keys = [_parse_key(name) for name in names] if _HAS_KEYS else []
     return functools.reduce(operator.or_, (_KeySet(key).raw_repr() for key in keys if key is not None), 0)
 
@@ -74,11 +78,11 @@ _OTHER_BITS = ~_bits("CPU", "CUDA", "AutogradCPU", "AutocastCPU", "AutocastCUDA"
 _MODE_BITS = _bits("Python", "PythonTLSSnapshot")
 _is_compiling = torch.compiler.is_compiling
 PLAIN_TYPES = (Tensor, nn.Parameter)
-# Where an operator's kernel must be registered for `torch.func` to see its Function, and for the older vmap.
+# An operator's kernel must be registered under these for `torch.func` to see its Function, and for the older vmap.
 TRANSFORM_KEY, OLD_VMAP_KEY = "FuncTorchDynamicLayerFrontMode", "Batched"
-# A helper of `multi_head_attention_forward` whose message Dynamo cannot trace. A wrong shape still fails just after it.
+# Dynamo cannot trace the message of this helper of `multi_head_attention_forward`. A wrong shape still fails after it.
 UNTRACEABLE_CHECK = "_check_key_padding_mask"
-# The names under which compilation, checkpoint wrappers and the first FSDP hold the module that they stand for.
+# Compilation, checkpoint wrappers and the first FSDP hold the module that they stand for under these names.
 WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
@@ -86,16 +90,16 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
-def is_plain(tensors: Sequence[Any], key: object = None) -> bool:
-    """Tell whether these are ordinary tensors with memory behind them, and nothing is tracing or transforming."""
+def is_plain(tensors: Sequence[Tensor | None], key: object = None) -> bool:
+    """Tells whether these are ordinary tensors with memory behind them, and nothing is tracing or transforming."""
     return plain_layouts((*tensors, key) if isinstance(key, Tensor) else tensors) is not None
 
 
-def plain_layouts(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
-    """All that an operation's choices can depend on of these tensors, or None unless `is_plain`."""
+def plain_layouts(tensors: Sequence[Tensor | None]) -> tuple[object, ...] | None:
+    """Returns all of these tensors' properties that an operation's choices can depend on, or None unless plain."""
     if _is_compiling() or forward_ad._current_level >= 0 or not _HAS_KEYS or _bits_of(_thread_keys()) & _OTHER_BITS:
         return None
-    layouts: list[Any] = []
+    layouts: list[object] = []
     for tensor in tensors:
         if tensor is None:
             layouts.append(None)
@@ -106,8 +110,8 @@ def plain_layouts(tensors: Sequence[Any]) -> tuple[Any, ...] | None:
     return tuple(layouts)
 
 
-def is_real(tensors: Sequence[Any]) -> bool:
-    """As `is_plain`, but forward mode may be on, and a dispatch mode such as a FLOP counter may be watching.
+def is_real(tensors: Sequence[object]) -> bool:
+    """Answers as `is_plain` does, but allows forward mode, and a dispatch mode such as a FLOP counter.
 
     It does not ask `is_compiling`, which is also true while another thread compiles.
     """
@@ -118,8 +122,8 @@ def is_real(tensors: Sequence[Any]) -> bool:
     )
 
 
-def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
-    """For a change that is undone later. Inside a checkpoint, Dynamo would refuse it."""
+def with_side_effects(function: Callable[..., _Result], *args: object) -> _Result:
+    """Calls a function whose change is undone later. Inside a checkpoint, Dynamo would otherwise refuse it."""
     if torch.compiler.is_dynamo_compiling():
         return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *args)
     return function(*args)
@@ -130,13 +134,13 @@ def is_vmapping() -> bool:
 
 
 def running_node_number() -> int | None:
-    """That of the autograd node whose backward is running on this thread."""
+    """Returns the number of the autograd node whose backward is running on this thread, if there is one."""
     node = _current_node()
     return None if node is None else node._sequence_nr()
 
 
 def set_reported_seed(seed: int) -> None:
-    """Change what `torch.initial_seed` gives, which is the first word of the generator's state, and not its stream."""
+    """Changes what `torch.initial_seed` gives, which is the first word of the generator's state, and not its stream."""
     state = torch.default_generator.get_state()
     word = ctypes.c_uint64.from_address(state.data_ptr())
     if word.value != torch.initial_seed():
@@ -146,17 +150,17 @@ def set_reported_seed(seed: int) -> None:
 
 
 def cpu_generator_state() -> bytes:
-    """Where the generator's stream stands. That leaves out the first word, which is only the seed that it reports."""
+    """Returns where the generator's stream stands. That leaves out the first word, which is only the reported seed."""
     state = torch.default_generator.get_state()
     return ctypes.string_at(state.data_ptr() + 8, state.nbytes - 8)
 
 
 def words_between(before: bytes, after: bytes) -> int:
-    """How many words were drawn between two of those states, modulo the 624 that the generator makes at a time."""
+    """Counts the words drawn between two generator states, modulo the 624 that the generator makes at a time."""
     return (int.from_bytes(before[:4], sys.byteorder) - int.from_bytes(after[:4], sys.byteorder)) % 624
 
 
-def is_inductors_seed(name: str, arguments: dict[str, Any]) -> bool:
+def is_inductors_seed(name: str, arguments: dict[str, object]) -> bool:
     """Inductor's kernels make their own random numbers, from seeds that are drawn like this."""
     return name == "randint" and arguments.get("low") == -(2**63)
 
@@ -172,27 +176,27 @@ def check_installable() -> None:
 
 
 def forget_kernel_choices(name: str) -> None:
-    """The compiler remembers which kernel an operator has. With a removed one, results would have no gradient."""
+    """Clears the compiler's memory of an operator's kernel. With a removed one, results would have no gradient."""
     getattr(torch.ops.aten, name).default._dispatch_cache.clear()
 
 
 def direct_apply(function: type[Function]) -> Callable[..., Any]:
-    """`Function.apply` spends microseconds on torch.func's behalf, which a plain call has already ruled out."""
+    """Returns `apply` without the microseconds that it spends for torch.func, which a plain call has ruled out."""
     return getattr(super(Function, function), "apply", function.apply)
 
 
 def version_of(tensor: Tensor) -> int | None:
-    """The count of in-place edits. Inference tensors have none."""
+    """Returns the count of in-place edits, or None for an inference tensor, which has no count."""
     return None if tensor.is_inference() else tensor._version
 
 
 def base_of(tensor: Tensor) -> Tensor:
-    """The tensor that this one is a view of, or else itself."""
+    """Returns the tensor that this one is a view of, or else the tensor itself."""
     return tensor if tensor._base is None else tensor._base
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling the module does more than call its `forward`."""
+    """Tells whether calling the module does more than call its `forward`."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return bool(
         own
@@ -204,18 +208,18 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
-    """The module's own hooks on its forward pass."""
+def hooks_of(module: nn.Module) -> list[Callable[..., object]]:
+    """Returns the module's own hooks on its forward pass."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-def pack_hook() -> Any:
-    """The innermost one for saved tensors, or None. Each run of a checkpoint has its own."""
+def pack_hook() -> Callable[..., object] | None:
+    """Returns the innermost hook that packs saved tensors, or None. Each run of a checkpoint has its own."""
     return (_saved_tensor_hooks(True) or (None,))[0]
 
 
-def checkpoint_of(hook: Any) -> tuple[Any, bool]:
-    """Torch's record of the checkpoint that set this pack hook, or else None; and whether this is its second run."""
+def checkpoint_of(hook: Callable[..., object]) -> tuple[object, bool]:
+    """Returns torch's record of the checkpoint that set this pack hook, or None, and whether it is recomputing."""
     hook = inspect.unwrap(hook)
     if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
         return None, False
@@ -226,12 +230,12 @@ def checkpoint_of(hook: Any) -> tuple[Any, bool]:
 
 
 def may_be_checkpointed() -> bool:
-    """Whether code runs under a pack hook, or inside the `forward` of a `Function`, as in a reentrant checkpoint."""
+    """Tells whether code runs under a pack hook, or in a `Function`'s `forward`, as in a reentrant checkpoint."""
     return pack_hook() is not None or not (_is_forward_mode_allowed() or torch.is_inference_mode_enabled())
 
 
 def is_saved_by_its_producer(tensor: Tensor) -> bool:
-    """Whether autograd holds this memory already, and so forbids editing it, as it does after a ReLU."""
+    """Tells whether autograd holds this memory already, and so forbids editing it, as it does after a ReLU."""
     return _saves_its_result(type(base_of(tensor).grad_fn))  # type: ignore[arg-type]
 
 
@@ -241,12 +245,12 @@ def _saves_its_result(node: type) -> bool:
 
 
 def runs_while_tracing(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result` without importing Dynamo. If the mark is ignored, the graph breaks."""
+    """Acts as `torch.compiler.assume_constant_result`, but imports no Dynamo. An ignored mark breaks the graph."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
-def is_compiled_function(function: Callable[..., Any]) -> bool:
+def is_compiled_function(function: Callable[..., object]) -> bool:
     return function.__globals__.get("__name__", "").startswith("torch._dynamo")
 
 
@@ -254,32 +258,32 @@ def is_compiled_wrapper(module: nn.Module) -> bool:
     return isinstance(getattr(module, "_orig_mod", None), nn.Module) and type(module).__name__ == "OptimizedModule"
 
 
-def materialise_causal_bias(bias: Any, device: torch.device) -> Tensor:
+def materialise_causal_bias(bias: object, device: torch.device) -> Tensor:
     if not hasattr(bias, "_materialize"):
         raise TypeError(f"attn_mask must be a plain tensor with torch {torch.__version__}, got a CausalBias")
     return bias._materialize(device)
 
 
-def broadcast_from_first(tensor: Tensor, mesh: Any, dimension: int) -> Tensor:
-    from torch.distributed import _functional_collectives as collectives  # slow to import
+def broadcast_from_first(tensor: Tensor, mesh: "torch.distributed.device_mesh.DeviceMesh", dimension: int) -> Tensor:
+    from torch.distributed import _functional_collectives as collectives  # This is slow to import.
 
     return collectives.wait_tensor(collectives.broadcast(tensor, 0, (mesh, dimension)))
 
 
-def flop_registries() -> Iterable[dict[Any, Any]]:
-    """Those of the active FLOP counters. The public way to register a formula imports Triton, which takes 0.3 s."""
+def flop_registries() -> Iterable[dict[object, Callable[..., object]]]:
+    """Returns the active FLOP counters' formulas. The public way to add one imports Triton, which takes 0.3 s."""
     counters = [getattr(mode, "counter", None) for mode in _dispatch_modes()]
     return [counter.flop_registry for counter in counters if hasattr(counter, "flop_registry")]  # type: ignore[union-attr]
 
 
-def arguments_by_name(overload: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call that a dispatch mode sees, defaults included."""
+def arguments_by_name(overload: Operator, args: Args, kwargs: dict[str, object]) -> dict[str, Any]:
+    """Returns the arguments of a call that a dispatch mode sees, defaults included."""
     schema = overload._schema.arguments
     defaults = {each.name: each.default_value for each in schema}
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
-def has_dropout_argument(operator: Any) -> bool:
+def has_dropout_argument(operator: object) -> bool:
     return "dropout" in str(getattr(operator, "_schema", ""))
 
 

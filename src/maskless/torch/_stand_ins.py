@@ -1,4 +1,4 @@
-"""Stand-ins for torch's dropout functions. Each takes the function that it replaces, which gets any unusual call."""
+"""Makes stand-ins for torch's dropout functions. Each hands any unusual call to the function that it replaces."""
 
 import functools
 import numbers
@@ -17,25 +17,26 @@ from maskless.torch._runtime.autocast import autocast
 from maskless.torch._runtime.devices import obstacle, warn_left_to_torch
 from maskless.torch._runtime.dispatch import dispatch
 from maskless.torch._runtime.draws import usual_draw
+from maskless.torch._runtime.operation import Tensors
 from maskless.torch._snapshots import own_copies, snapshot
 from maskless.torch._transformer import check_attention
 
-Function = Callable[..., Any]
+Function = Callable[..., Tensor]
 
 
-def has_own_functions(x: Any) -> bool:
-    """Whether this is a tracer's proxy, or a tensor subclass, that wants to see torch's function."""
+def has_own_functions(x: object) -> bool:
+    """Tells whether this is a tracer's proxy, or a tensor subclass, that wants to see torch's function."""
     if x is None or type(x) in PLAIN_TYPES:
         return False
     return getattr(type(x), "__torch_function__", None) not in (None, nn.Parameter.__torch_function__)
 
 
-def is_dropping(p: Any, training: Any) -> bool:
+def is_dropping(p: object, training: object) -> bool:
     return training is True and (type(p) is float or isinstance(p, numbers.Real)) and 0 < float(p) <= 1
 
 
-def drops(x: Any, p: Any, training: Any = True) -> bool:
-    """Whether the call drops anything, and is one that our kernels take."""
+def drops(x: object, p: object, training: object = True) -> bool:
+    """Tells whether the call drops anything, and is one that our kernels take."""
     if not is_dropping(p, training) or (type(x) is not Tensor and not isinstance(x, Tensor)):
         if training and isinstance(p, Tensor):
             ambient.chooser.refuse("its rate is a tensor", "Give the rate as a float")
@@ -48,9 +49,9 @@ def drops(x: Any, p: Any, training: Any = True) -> bool:
 
 
 def functional(own: Function, ours: Function, default: bool) -> Function:
-    """For `F.dropout` and its family. `default` is that of `training`."""
+    """Makes a stand-in for `F.dropout` or one of its family. `default` is the default of its `training`."""
 
-    def stand_in(input: Any, p: Any = 0.5, training: Any = default, inplace: Any = False) -> Tensor:
+    def stand_in(input: Tensor, p: float = 0.5, training: bool = default, inplace: bool = False) -> Tensor:
         if drops(input, p, training):
             return ours(input, float(p), True, inplace)
         return own(input, p, training, inplace)
@@ -59,9 +60,9 @@ def functional(own: Function, ours: Function, default: bool) -> Function:
 
 
 def native(own: Function, ours: Function, inplace: bool) -> Function:
-    """For `torch.dropout` and its family."""
+    """Makes a stand-in for `torch.dropout` or one of its family."""
 
-    def stand_in(input: Any, p: Any, train: Any) -> Tensor:
+    def stand_in(input: Tensor, p: float, train: bool) -> Tensor:
         return ours(input, float(p), True, inplace) if drops(input, p, train) else own(input, p, train)
 
     return stand_in
@@ -69,13 +70,13 @@ def native(own: Function, ours: Function, inplace: bool) -> Function:
 
 def attention(own: Function) -> Function:
     def stand_in(
-        query: Any,
-        key: Any,
-        value: Any,
-        attn_mask: Any = None,
-        dropout_p: Any = 0.0,
-        is_causal: Any = False,
-        **options: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: object = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **options: object,
     ) -> Tensor:
         out = _attend((query, key, value, attn_mask), dropout_p, is_causal, options)
         if out is not None:
@@ -90,7 +91,7 @@ def attention(own: Function) -> Function:
     return stand_in
 
 
-def _attend(inputs: Any, p: Any, is_causal: Any, options: dict[str, Any]) -> Tensor | None:
+def _attend(inputs: Tensors, p: float, is_causal: bool, options: dict[str, Any]) -> Tensor | None:
     query, *_, attn_mask = inputs
     # On a GPU, torch's flash kernel already draws its mask in registers, but it takes no key.
     if not (
@@ -105,7 +106,7 @@ def _attend(inputs: Any, p: Any, is_causal: Any, options: dict[str, Any]) -> Ten
         scale, enable_gqa = options.get("scale"), options.get("enable_gqa", False)
         operation, inputs = check_attention(inputs, is_causal, scale, enable_gqa)
     except (TypeError, ValueError):
-        return None  # torch accepts it after all, or raises its own error
+        return None  # Torch accepts it after all, or raises its own error.
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
         # Torch's attention with dropout saves none of these, so models are free to edit them afterwards.
         mask = None if attn_mask is None else snapshot(attn_mask, autocast(query, attn_mask.new_empty(0))[0].dtype)
@@ -117,7 +118,7 @@ def _attend(inputs: Any, p: Any, is_causal: Any, options: dict[str, Any]) -> Ten
 
 
 def attend_with_biases(inputs: Sequence[Tensor], biases: list[Tensor], p: float, scale: float) -> Tensor | None:
-    """For attention that a model writes out by hand. None if the tensors do not go together."""
+    """Runs attention that a model writes out by hand. Returns None if the tensors do not go together."""
     try:
         for bias in biases or [None]:  # type: ignore[list-item]
             operation, checked = check_attention((*inputs, bias), False, scale, False)

@@ -9,37 +9,36 @@ from types import CodeType
 from typing import Literal, NamedTuple
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-# What follows a value that is compared, changed or used as a key, and so must be the very object.
+# These follow a value that is compared, changed or used as a key, and so must be the very object.
 _NEEDS_IDENTITY = ("IS_OP", "COMPARE_OP", "CONTAINS_OP", "COPY", "BINARY_SUBSCR")
 _LASTING_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _STATEMENT_ENDS = ("STORE_", "POP_", "RETURN_")
-_MOST_NAMES = 128  # a global's index takes seven bits of one byte
+_MOST_NAMES = 128  # A global's index takes seven bits of one byte.
 
 
 class Reference(NamedTuple):
-    """A dotted name such as `F.dropout`, whose first part is a global or a variable of an enclosing function."""
+    """Holds a dotted name such as `F.dropout`, which starts with a global or a variable of an enclosing function."""
 
     is_global: bool
     path: tuple[str, ...]
 
 
-Use = Literal[
-    "called", "passed", "compared", "stored"
-]  # "stored" is in an object or a global, and so outlasts the call
+# A value that is "stored" goes into an object or a global, and so outlasts the call.
+Use = Literal["called", "passed", "compared", "stored"]
 
 
 class Load(NamedTuple):
-    """One place where code uses a reference."""
+    """Describes one place where code uses a reference."""
 
     offset: int
     reference: Reference
     use: Use
-    asks_for_one_element: bool  # as in `torch.rand([])`
+    asks_for_one_element: bool  # This is true of `torch.rand([])`.
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
-    """The code, and that of its lambdas, comprehensions and inner functions."""
+    """Yields the code, and that of its lambdas, comprehensions and inner functions."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -48,12 +47,12 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=4096)
 def names(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that the code mentions."""
+    """Returns the globals and attributes that the code mentions."""
     return frozenset(name for each in nested(code) for name in each.co_names)
 
 
 def keywords(code: CodeType) -> set[str]:
-    """The strings among the code's constants, which include the keywords that it passes."""
+    """Returns the strings among the code's constants, which include the keywords that it passes."""
     groups = [each if isinstance(each, tuple) else (each,) for part in nested(code) for each in part.co_consts]
     return {each for group in groups for each in group if isinstance(each, str)}
 
@@ -63,10 +62,8 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 
 
 def tests_identity(code: CodeType) -> bool:
-    """Whether it asks if something `is` a variable of an enclosing function."""
-    return any(
-        (first.opname, second.opname) == ("LOAD_DEREF", "IS_OP") for first, second in pairwise(_instructions(code))
-    )
+    """Tells whether the code asks if something `is` a variable of an enclosing function."""
+    return ("LOAD_DEREF", "IS_OP") in pairwise(each.opname for each in _instructions(code))
 
 
 def _use_of(before: str, loads: list[dis.Instruction], after: list[str]) -> Use:
@@ -75,7 +72,7 @@ def _use_of(before: str, loads: list[dis.Instruction], after: list[str]) -> Use:
     if pushes_null or (after[0] if sys.version_info >= (3, 13) else before) == "PUSH_NULL":
         return "called"
     use = next((name for name in after if not name.startswith("LOAD_FAST")), "")
-    is_indexed = after[0] != use == "BINARY_SUBSCR"  # as a registry is
+    is_indexed = after[0] != use == "BINARY_SUBSCR"  # A registry is used in this way.
     if use in _NEEDS_IDENTITY and not is_indexed:
         return "compared"
     end = next((name for name in after if name.startswith(_STATEMENT_ENDS)), "")
@@ -83,9 +80,9 @@ def _use_of(before: str, loads: list[dis.Instruction], after: list[str]) -> Use:
 
 
 def _starts_with_one_element(after: list[dis.Instruction]) -> bool:
-    """Whether a call's first argument is the shape of a single number."""
+    """Tells whether a call's first argument is the shape of a single number."""
     first, second = [*(each for each in after if each.opname != "PUSH_NULL"), after[0], after[0]][:2]
-    if first.opname == "BUILD_LIST":  # a longer list, and starred arguments, also start empty
+    if first.opname == "BUILD_LIST":  # A longer list, and starred arguments, also start empty.
         place = first.positions
         return place is not None and (place.col_offset or 0) + len("[]") == place.end_col_offset
     is_last = second.opname in ("PRECALL", "CALL")
@@ -110,12 +107,12 @@ def _own_loads(code: CodeType) -> list[Load]:
 
 @functools.lru_cache(maxsize=4096)
 def loads(code: CodeType) -> list[Load]:
-    """Every use of an outer name, also in lambdas, comprehensions and inner functions."""
+    """Returns every use of an outer name, also in lambdas, comprehensions and inner functions."""
     return [load for each in nested(code) for load in _own_loads(each)]
 
 
 def stores(code: CodeType) -> set[str]:
-    """The attributes and globals that the code assigns to."""
+    """Returns the attributes and globals that the code assigns to."""
     steps = (step for each in nested(code) for step in _instructions(each))
     return {step.argval for step in steps if step.opname in ("STORE_ATTR", "STORE_GLOBAL")}
 
@@ -125,15 +122,13 @@ def imports(code: CodeType) -> bool:
 
 
 def calls_super_of_own_type(code: CodeType) -> bool:
-    """`super(type(self), self)` never returns in a subclass."""
+    """Tells whether the code calls `super(type(self), self)`, which never returns in a subclass."""
     if "super" not in code.co_names:
         return False
     instructions = _instructions(code)
     starts = [place for place, each in enumerate(instructions) if each.argval == "super"]
-    arguments = [each for place in starts for each in instructions[place + 1 : place + 3]]
-    return any(
-        (each.opname, each.argval) in (("LOAD_GLOBAL", "type"), ("LOAD_ATTR", "__class__")) for each in arguments
-    )
+    arguments = [(each.opname, each.argval) for place in starts for each in instructions[place + 1 : place + 3]]
+    return ("LOAD_GLOBAL", "type") in arguments or ("LOAD_ATTR", "__class__") in arguments
 
 
 def has_room(code: CodeType, more_names: int) -> bool:
@@ -141,7 +136,7 @@ def has_room(code: CodeType, more_names: int) -> bool:
 
 
 def redirect(code: CodeType, new_names: Mapping[Reference, str], applies_to: Callable[[Load], bool]) -> CodeType:
-    """A copy in which the chosen loads of these references start from other globals. No instruction moves."""
+    """Returns a copy in which the chosen loads of these references start from other globals. No instruction moves."""
     instructions, table = bytearray(code.co_code), list(code.co_names)
     for load in _own_loads(code):
         if load.reference in new_names and applies_to(load):

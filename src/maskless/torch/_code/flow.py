@@ -1,8 +1,8 @@
-"""Where a function's values go, read from its syntax tree. Every answer errs on the safe side."""
+"""Reads from a function's syntax tree where its values go. Every answer errs on the safe side."""
 
 import ast
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp)
 _CASTS = ("view", "reshape", "to", "type_as")
@@ -11,7 +11,7 @@ _CLOSURES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.GeneratorExp
 
 
 class Place(NamedTuple):
-    """A statement, and what may run after its block."""
+    """Holds a statement's position in its block, and what may run after that block."""
 
     block: list[ast.stmt]
     number: int
@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
 
 def places(block: list[ast.stmt], after: tuple[ast.AST, ...] = ()) -> Iterator[Place]:
-    """From the last to the first. A `try` is left out, since its handlers could see a variable halfway."""
+    """Yields the statements from last to first. It skips a `try`, whose handlers could see a variable halfway."""
     for number, statement in reversed(list(enumerate(block))):
         rest = (*block[number + 1 :], *after)
         if isinstance(statement, ast.If | ast.With | ast.For | ast.While):
@@ -35,14 +35,14 @@ def places(block: list[ast.stmt], after: tuple[ast.AST, ...] = ()) -> Iterator[P
 
 
 def dotted(node: ast.AST) -> tuple[str, ...]:
-    """The parts of a name such as `self.norm`; empty for any other expression."""
+    """Returns the parts of a name such as `self.norm`, and an empty tuple for any other expression."""
     if isinstance(node, ast.Attribute):
         return (*start, node.attr) if (start := dotted(node.value)) else ()
     return (node.id,) if isinstance(node, ast.Name) else ()
 
 
 def only_reads(node: ast.AST) -> bool:
-    """Whether the expression can be evaluated earlier than it is written."""
+    """Tells whether the expression can be evaluated earlier than it is written."""
     if isinstance(node, ast.Call):
         return dotted(node.func) == ("math", "sqrt") and all(map(only_reads, node.args))
     if isinstance(node, _ARITHMETIC):
@@ -51,13 +51,14 @@ def only_reads(node: ast.AST) -> bool:
 
 
 def evaluated_first(node: ast.AST | None) -> list[ast.AST | None]:
-    """The expression, and those inside it before which nothing else of it runs."""
-    is_plain_call = isinstance(node, ast.Call) and dotted(node.func) and node.args
-    return [node, *evaluated_first(node.args[0])] if is_plain_call else [node]  # type: ignore[union-attr]
+    """Returns the expression, and those inside it that are evaluated before any other part of it runs."""
+    if isinstance(node, ast.Call) and dotted(node.func) and node.args:
+        return [node, *evaluated_first(node.args[0])]
+    return [node]
 
 
 def before_casts(node: ast.expr) -> ast.expr:
-    """Without the methods at its end, which may give the same memory."""
+    """Strips trailing calls such as `.view()` and `.to()`, which may give the same memory."""
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _CASTS:
         return before_casts(node.func.value)
     return node
@@ -67,10 +68,9 @@ def _end_of(node: ast.expr) -> tuple[int, int]:
     return node.end_lineno or 0, node.end_col_offset or 0
 
 
-def _reads_on_the_way(name: str, source: ast.expr, user: ast.expr, function: ast.AST) -> set[ast.AST]:
-    """Those that are written in between, or that a loop or a closure can run there."""
-    reads: list[Any] = reads_of(name, function)
-    found = {each for each in reads if _end_of(source) < _end_of(each) <= _end_of(user)}
+def _reads_on_the_way(name: str, source: ast.expr, user: ast.expr, function: ast.AST) -> set[ast.Name]:
+    """Returns the reads that are written between `source` and `user`, or that a loop or a closure can run there."""
+    found = {each for each in reads_of(name, function) if _end_of(source) < _end_of(each) <= _end_of(user)}
     for node in list(ast.walk(function))[1:]:
         is_repeated = isinstance(node, ast.For | ast.While) and user in ast.walk(node) and source not in ast.walk(node)
         if is_repeated or isinstance(node, _CLOSURES):
@@ -79,39 +79,44 @@ def _reads_on_the_way(name: str, source: ast.expr, user: ast.expr, function: ast
 
 
 def arrives_untouched(source: ast.expr, use: ast.expr, user: ast.expr, function: ast.AST) -> bool:
-    """Whether no code can edit the value before `user` runs. Autograd does not notice an edit through `.data`."""
+    """Tells whether no code can edit the value before `user` runs. Autograd misses an edit through `.data`."""
     if not isinstance(use, ast.Name):
         return use is source
-    nodes: list[Any] = list(ast.walk(function))
+    nodes = list(ast.walk(function))
     attributes = [each for each in nodes if isinstance(each, ast.Attribute)]
     harmless = {use, *(each.value for each in attributes if each.attr in _METADATA)}
-    harmless |= {before_casts(each.value) for each in nodes if assigned_by(each) == use.id}
+    harmless |= {before_casts(value) for name, value in assignments_in(nodes) if name == use.id}
     harmless |= {part for each in nodes if isinstance(each, ast.BinOp) for part in (each.left, each.right)}
     is_unread = _reads_on_the_way(use.id, source, user, function) <= harmless
     return _end_of(source) < _end_of(use) and is_unread and all(each.attr != "data" for each in attributes)
 
 
 def assigned_by(statement: ast.AST) -> str:
-    """The one variable that the statement sets; empty if it does anything else."""
+    """Returns the one variable that the statement assigns, or "" if it does anything else."""
     targets = statement.targets if isinstance(statement, ast.Assign) else []
     return targets[0].id if len(targets) == 1 and isinstance(targets[0], ast.Name) else ""
 
 
+def assignments_in(nodes: Sequence[ast.AST]) -> list[tuple[str, ast.expr]]:
+    return [(assigned_by(each), each.value) for each in nodes if isinstance(each, ast.Assign) and assigned_by(each)]
+
+
 def set_by(statement: ast.AST) -> str:
-    """The same, also for `name += ...`."""
-    is_update = isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name)
-    return statement.target.id if is_update else assigned_by(statement)  # type: ignore[attr-defined]
+    """Returns the one variable that the statement assigns or updates, as `name += ...` does, or else ""."""
+    if isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name):
+        return statement.target.id
+    return assigned_by(statement)
 
 
-def reads_of(name: str, node: ast.AST) -> list[ast.AST]:
-    """`name += ...` counts."""
+def reads_of(name: str, node: ast.AST) -> list[ast.Name]:
+    """Returns the places inside the node that read the variable. `name += ...` counts as a read."""
     updated = [each.target for each in ast.walk(node) if isinstance(each, ast.AugAssign)]
     mentions = [each for each in ast.walk(node) if isinstance(each, ast.Name) and each.id == name]
     return [each for each in mentions if not isinstance(each.ctx, ast.Store) or each in updated]
 
 
 def later_readers(name: str, place: Place) -> list[ast.AST]:
-    """The statements after this one that may read the value which the variable had before it."""
+    """Returns the statements after this one that may read the value which the variable had before it."""
     if set_by(place.statement) == name or isinstance(place.statement, ast.Return):
         return []
     readers, may_jump = [], False
@@ -125,7 +130,7 @@ def later_readers(name: str, place: Place) -> list[ast.AST]:
 
 
 def guarding_flag(name: str, readers: Sequence[ast.AST], flags: set[str]) -> str:
-    """One of the flags without which no reader looks at the variable, as `output_attentions` is; empty if none."""
+    """Returns a flag, such as `output_attentions`, without which no reader looks at the variable, or else ""."""
     branches = [each for reader in readers for each in ast.walk(reader) if isinstance(each, ast.If | ast.IfExp)]
     for flag in sorted(flags):
         bodies = [each.body for each in branches if dotted(each.test) == (flag,)]

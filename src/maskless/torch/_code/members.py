@@ -1,10 +1,10 @@
-"""The functions behind the members of a class, and which of them can run."""
+"""Finds the functions behind the members of a class, and which of them can run."""
 
 import functools
 import inspect
 from collections.abc import Callable, Iterator
 from types import FunctionType
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from torch import nn
 
@@ -13,19 +13,17 @@ from maskless.torch._code import bytecode
 _Rest = ParamSpec("_Rest")
 _Result = TypeVar("_Result")
 _DESCRIPTORS = (classmethod, staticmethod, property, functools.cached_property)
-
-
 _FUNCTION_FIELDS = ("__func__", "fget", "fset", "func")
 
 
 def by_class(function: Callable[Concatenate[type, _Rest], _Result]) -> Callable[Concatenate[type, _Rest], _Result]:
-    """Remember a function's results. A metaclass can make two classes equal, so they are told apart by identity."""
+    """Remembers a function's results. A metaclass can make two classes equal, so they are told apart by identity."""
     cached = functools.lru_cache(maxsize=1024)(lambda number, *args, **kwargs: function(*args, **kwargs))
     return functools.wraps(function)(lambda cls, *args, **kwargs: cached(id(cls), cls, *args, **kwargs))
 
 
 def methods_of(cls: type) -> Iterator[tuple[type, str, FunctionType]]:
-    """Those that can run: an overridden one counts only if a method before it mentions `super` and its name."""
+    """Yields the methods that can run. An overridden one can if a method before it mentions `super` and its name."""
     defined: set[str] = set()
     handed_up: set[str] = set()
     for owner in cls.__mro__:
@@ -42,21 +40,21 @@ def methods_of(cls: type) -> Iterator[tuple[type, str, FunctionType]]:
                 handed_up |= names
 
 
-def functions_in(member: Any) -> list[FunctionType]:
-    """Those behind any kind of member of a class."""
+def functions_in(member: object) -> list[FunctionType]:
+    """Returns the plain functions behind any kind of class member, such as a property or a static method."""
     parts = [member, *(getattr(member, name, None) for name in _FUNCTION_FIELDS if isinstance(member, _DESCRIPTORS))]
     return [each for each in parts if isinstance(each, FunctionType)]
 
 
-def names_in(function: Any) -> frozenset[str]:
-    """The names in a function, beneath its decorators."""
+def names_in(function: object) -> frozenset[str]:
+    """Returns the names that a function mentions beneath its decorators. Any other value has none."""
     inner = inspect.unwrap(function) if isinstance(function, FunctionType) else None
     return bytecode.names(inner.__code__) if isinstance(inner, FunctionType) else frozenset()
 
 
 @by_class
 def reached_from_forward(cls: type) -> frozenset[str]:
-    """The names that a call of the module may come to mention."""
+    """Returns the names that a call of the module may come to mention."""
     mentions = [(name, names_in(function)) for _, name, function in (*methods_of(cls), *properties_of(cls))]
     reached: set[str] = set()
     more = {"forward", "__call__"}
@@ -67,7 +65,7 @@ def reached_from_forward(cls: type) -> frozenset[str]:
 
 
 def properties_of(cls: type) -> Iterator[tuple[type, str, FunctionType]]:
-    """Yield the owner, the name and the getter of each property that is not overridden."""
+    """Yields the owner, the name and the getter of each property that is not overridden."""
     for owner in cls.__mro__[:-1]:
         for name, value in vars(owner).items():
             is_written = type(value) is property and isinstance(value.fget, FunctionType)

@@ -5,8 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
-from typing import Any
+from types import CellType, FunctionType, ModuleType
 
 from maskless.torch._code import bytecode
 from maskless.torch._code.bytecode import Reference
@@ -19,30 +18,33 @@ def package_of(function: FunctionType) -> str:
     return str(function.__globals__.get("__name__")).partition(".")[0]
 
 
-def _root(function: FunctionType, reference: Reference) -> Any:
+def content_of(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable is not assigned yet.
+        return None
+
+
+def _root(function: FunctionType, reference: Reference) -> object:
     name = reference.path[0]
     if reference.is_global:
         return function.__globals__.get(name, vars(builtins).get(name))
-    if name not in function.__code__.co_freevars:
-        return None
-    try:
-        return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents  # type: ignore[index]
-    except ValueError:  # not assigned yet
-        return None
+    enclosed, cells = function.__code__.co_freevars, function.__closure__ or ()
+    return content_of(cells[enclosed.index(name)]) if name in enclosed else None
 
 
-def defaults_of(function: FunctionType) -> list[Any]:
+def defaults_of(function: FunctionType) -> list[object]:
     return [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
 
 
 def is_library(value: FunctionType | type) -> bool:
-    """Whether it belongs to Python, torch, NumPy or us, and so is no part of a model's own code."""
+    """Tells whether the value belongs to Python, torch, NumPy or us, and so is no part of a model's own code."""
     package = package_of(value) if isinstance(value, FunctionType) else str(value.__module__).partition(".")[0]
     return package in _LIBRARIES
 
 
-def resolve(function: FunctionType, reference: Reference) -> Any:
-    """Follow modules and classes only, and run no code of theirs. The result is None where that leads nowhere."""
+def resolve(function: FunctionType, reference: Reference) -> object:
+    """Returns what the reference stands for, or None. It follows only modules and classes, and runs no code."""
     found = _root(function, reference)
     for step in reference.path[1:]:
         if isinstance(found, ModuleType):
@@ -55,13 +57,13 @@ def resolve(function: FunctionType, reference: Reference) -> Any:
     return found
 
 
-def owner_of(function: FunctionType, reference: Reference) -> Any:
-    """The object whose attribute the reference is, or None for a plain name."""
+def owner_of(function: FunctionType, reference: Reference) -> object:
+    """Returns the object whose attribute the reference is, or None for a plain name."""
     return resolve(function, reference._replace(path=reference.path[:-1])) if reference.path[1:] else None
 
 
 def with_helpers(*functions: FunctionType) -> Iterator[FunctionType]:
-    """Yield these functions, and all that they name, directly or not, outside the libraries."""
+    """Yields these functions, and all that they name, directly or not, outside the libraries."""
     seen, waiting = set(), list(functions)
     while waiting:
         function = waiting.pop()
@@ -82,6 +84,6 @@ def _comparisons_near(function: FunctionType) -> list[tuple[FunctionType, Refere
     ]
 
 
-def is_compared(value: Any, function: FunctionType) -> bool:
-    """Whether the function, a helper, or another method of its class compares something with this very object."""
+def is_compared(value: object, function: FunctionType) -> bool:
+    """Tells whether the function, a helper, or another method of its class compares something with this object."""
     return any(resolve(*each) is value for each in _comparisons_near(function))

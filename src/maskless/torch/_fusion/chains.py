@@ -8,13 +8,13 @@ import ast
 import inspect
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from maskless.torch._code import flow
 from maskless.torch._code.bytecode import Reference
-from maskless.torch._code.flow import Place, assigned_by, dotted, only_reads, reads_of
+from maskless.torch._code.flow import Place, dotted, only_reads, reads_of
 from maskless.torch._code.references import resolve
 from maskless.torch._code.source import definition_of, walk_scope
 from maskless.torch._fusion import steps
@@ -23,7 +23,7 @@ from maskless.torch._sites.catalogue import torch_name
 
 _RUNTIME = "_maskless_fusion"
 ACTIVATION_NOTE, _PRODUCT_NOTE = "activation and dropout", "dropout and the product after it"
-# The kinds of a chain's links from the last to the first, the function that finishes it, and how the report names it.
+# Each row has the kinds of a chain's links from last to first, the function that finishes it, and its name in reports.
 _PATTERNS = (
     (f"norm add (dropout|{ENDS_IN_DROPOUT})", "finish_norm", "dropout, add and norm"),
     (f"add (dropout|{ENDS_IN_DROPOUT})", "finish_add", "dropout and add"),
@@ -38,16 +38,17 @@ _OPERATORS = {
     ast.MatMult: ("product", "matmul"),
 }
 _FUNCTIONS = {"dropout": DROPOUT, "softmax": "softmax", "matmul": "product", "bmm": "product"}
+_LOOKING_AT_VARIABLES = {"locals", "vars", "eval", "exec", "_getframe", "currentframe"}
 _LAZY_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 class _Link(NamedTuple):
-    node: Any  # an expression, or the statement `a += b`
+    node: Any  # It is a call, a binary operation or the statement `a += b`, as `kind` says.
     kind: str
-    flag: str = ""  # a parameter that, if true, makes other code read the result
+    flag: str = ""  # This names a parameter that, if true, makes other code read the result.
 
 
-def _runtime(name: str, *args: ast.expr, keywords: Any = ()) -> ast.Call:
+def _runtime(name: str, *args: ast.expr, keywords: Iterable[ast.keyword] = ()) -> ast.Call:
     return ast.Call(_runtime_name(name), list(args), list(keywords))
 
 
@@ -55,7 +56,7 @@ def _runtime_name(name: str) -> ast.expr:
     return ast.Attribute(ast.Name(_RUNTIME, ast.Load()), name, ast.Load())
 
 
-def _is_softmax_method(node: Any) -> bool:
+def _is_softmax_method(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "softmax"
 
 
@@ -67,7 +68,7 @@ class _Chains(ast.NodeTransformer):
         self._flags = {each.arg for each in nodes if isinstance(each, ast.arg)} - stored
         self._own = set(code.co_varnames) - set(code.co_cellvars)
         self._outer = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-        self._assignments = [(assigned_by(each), each.value) for each in nodes if assigned_by(each)]
+        self._assignments = flow.assignments_in(nodes)
         self._links: dict[ast.AST, _Link] = {}
         self._finishers: dict[ast.AST, str] = {}
         self.found: set[str] = set()
@@ -75,7 +76,7 @@ class _Chains(ast.NodeTransformer):
     def _is_torchs(self, path: tuple[str, ...]) -> bool:
         return bool(path) and path[0] not in self._outer
 
-    def kind(self, node: Any) -> str:
+    def kind(self, node: ast.AST | None) -> str:
         if isinstance(node, ast.BinOp):
             return _OPERATORS.get(type(node.op), ("",))[0]
         if isinstance(node, ast.AugAssign):
@@ -96,7 +97,7 @@ class _Chains(ast.NodeTransformer):
         return self._kind_of_callee(node.func) if len(node.args) == 1 and not node.keywords else ""
 
     def _kind_of_callee(self, callee: ast.expr) -> str:
-        """One of the module's parts, or a variable that holds an entry of one."""
+        """Returns the kind of one of the module's parts, or of a variable that holds an entry of one."""
         values = [callee]
         if isinstance(callee, ast.Name):
             found = [value for name, value in self._assignments if name == callee.id]
@@ -104,8 +105,8 @@ class _Chains(ast.NodeTransformer):
         paths = [path for path in map(dotted, values) if len(path) == 2 and path[0] == "self"]
         return self._parts.get(paths[0][1], "") if paths else ""
 
-    def _operands(self, node: Any) -> list[Any]:
-        """The one that a chain usually runs through comes first."""
+    def _operands(self, node: Any) -> list[ast.expr]:
+        """Returns a link's operands. The one that a chain usually runs through comes first."""
         if isinstance(node, ast.BinOp):
             return [node.left, node.right]
         if isinstance(node, ast.AugAssign):
@@ -113,8 +114,8 @@ class _Chains(ast.NodeTransformer):
         is_method = _is_softmax_method(node) and not self._is_torchs(dotted(node.func))
         return [*([node.func.value] if is_method else []), *node.args, *(each.value for each in node.keywords)]
 
-    def _paths(self, node: Any, place: Place | None, flag: str = "") -> Iterator[list[_Link]]:
-        """The chains that end in this node. With its statement's `place`, they may start in earlier ones."""
+    def _paths(self, node: ast.AST, place: Place | None, flag: str = "") -> Iterator[list[_Link]]:
+        """Yields the chains that end in this node. With its statement's `place`, they may start in earlier ones."""
         kind = self.kind(node)
         if not kind or node in self._links:
             return
@@ -149,12 +150,12 @@ class _Chains(ast.NodeTransformer):
                     yield path
 
     def _keeps_order(self, path: list[_Link]) -> bool:
-        """What is written after the dropout will be read before it. An attribute may draw, or be set by a hook."""
+        """Tells whether operands after the dropout can be read before it. An attribute may draw, or a hook set it."""
         after = itertools.takewhile(lambda link: link.kind not in (DROPOUT, ENDS_IN_DROPOUT), path)
         nodes = [link.node for link in path]
         return all(isinstance(each, ast.Name) or each in nodes for link in after for each in self._operands(link.node))
 
-    def _claim(self, node: Any, place: Place | None) -> None:
+    def _claim(self, node: ast.AST, place: Place | None) -> None:
         paths = sorted(self._paths(node, place), key=len, reverse=True)
         for path in paths:
             for pattern, finisher, description in _PATTERNS:
@@ -164,14 +165,14 @@ class _Chains(ast.NodeTransformer):
                     self.found.add(description)
                     return
 
-    def _may_come_from(self, node: Any, *kinds: str) -> list[Any]:
-        """A guess, that ignores the order of statements."""
+    def _may_come_from(self, node: ast.expr, *kinds: str) -> list[ast.expr]:
+        """Guesses which calls of these kinds gave the value. It ignores the order of statements."""
         node = flow.before_casts(node)
         values = [flow.before_casts(value) for name, value in self._assignments if dotted(node) == (name,)] or [node]
         return [each for each in values if self.kind(each) in kinds]
 
-    def _claim_products(self, nodes: list[Any]) -> None:
-        """Those whose first factor is the dropped result of a softmax or an activation."""
+    def _claim_products(self, nodes: list[ast.expr]) -> None:
+        """Claims the products whose first factor is the dropped result of a softmax or an activation."""
         for product in [node for node in nodes if self.kind(node) in (LINEAR, "product")]:
             factor = flow.before_casts(self._operands(product)[0])
             for dropout in self._may_come_from(factor, DROPOUT):
@@ -194,14 +195,13 @@ class _Chains(ast.NodeTransformer):
         for place in flow.places(self._definition.body):
             statement = place.statement
             inside = list(ast.walk(statement))
-            if isinstance(statement, ast.Assign | ast.AugAssign | ast.Return) and not any(
-                isinstance(each, (*_LAZY_SCOPES, ast.NamedExpr)) for each in inside
-            ):
+            is_simple = not any(isinstance(each, (*_LAZY_SCOPES, ast.NamedExpr)) for each in inside)
+            if is_simple and isinstance(statement, ast.Assign | ast.AugAssign | ast.Return):
                 first = [] if isinstance(statement, ast.AugAssign) else flow.evaluated_first(statement.value)
                 for node in inside[1:]:
                     self._claim(node, place if node in first else None)
                 nodes += inside[1:]
-        self._claim_products(nodes)
+        self._claim_products([each for each in nodes if isinstance(each, ast.expr)])
 
     def ends_in_dropout(self) -> bool:
         last = self._definition.body[-1]
@@ -228,12 +228,12 @@ class _Chains(ast.NodeTransformer):
             callee, args = _runtime_name("softmax"), [callee.value, *args]
         return _runtime("later", callee, *args, keywords=node.keywords)
 
-    def visit(self, node: Any) -> Any:
+    def visit(self, node: ast.AST) -> ast.AST:
         self.generic_visit(node)
         if node not in self._links:
             return node
         link = self._links[node]
-        new: Any = ast.copy_location(self._step(link), node)
+        new = ast.copy_location(self._step(link), node)
         if link.flag:
             new = _runtime("finish_factor", new, ast.Name(link.flag, ast.Load()))
         if node in self._finishers:
@@ -241,15 +241,10 @@ class _Chains(ast.NodeTransformer):
         return ast.copy_location(ast.Assign([node.target], new) if isinstance(node, ast.AugAssign) else new, node)
 
 
-def _is_readable(function: FunctionType) -> bool:
-    code = function.__code__
-    looks_at_variables = {"locals", "vars", "eval", "exec", "_getframe", "currentframe"} & {*code.co_names}
-    return not looks_at_variables and not code.co_flags & inspect.CO_GENERATOR
-
-
 def fuse(definition: ast.FunctionDef, function: FunctionType, parts: Parts, is_opened: bool = False) -> set[str]:
-    """Edit the tree, and say what was found. If `is_opened`, a dropout that is returned stays a step."""
-    if not _is_readable(function):
+    """Edits the tree, and returns what was found. If `is_opened`, a dropout that is returned stays a step."""
+    code = function.__code__
+    if _LOOKING_AT_VARIABLES & {*code.co_names} or code.co_flags & inspect.CO_GENERATOR:
         return set()
     chains = _Chains(definition, function, parts)
     chains.find(is_opened)

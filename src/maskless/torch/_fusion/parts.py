@@ -22,11 +22,11 @@ from maskless.torch._sites.naming import PATCH_ATTRIBUTE
 
 # Pickles hold these strings.
 DROPOUT, NORM, LINEAR, ACTIVATION, ENDS_IN_DROPOUT = "dropout", "norm", "linear", "activation", "ends in dropout"
-ADAPTER = "adapter"  # the first linear layer of one
-Parts = tuple[tuple[str, str], ...]  # some of a module's attributes, each with its kind
-SEQUENCE_TO_FUSE: Parts = (("", DROPOUT),)  # an `nn.Sequential` needs no names, so all can share one class
+ADAPTER = "adapter"  # This is the kind of a LoRA adapter's first linear layer.
+Parts = tuple[tuple[str, str], ...]  # These are some of a module's attributes, each with its kind.
+SEQUENCE_TO_FUSE: Parts = (("", DROPOUT),)  # An `nn.Sequential` needs no names, so all can share one class.
 
-# The function in `F` that each of torch's modules calls.
+# Each of torch's modules calls the function of this name in `F`.
 _CALLS = {
     nn.Dropout: "dropout",
     nn.LayerNorm: "layer_norm",
@@ -40,25 +40,21 @@ _KINDS = {"dropout": DROPOUT, "layer_norm": NORM, "rms_norm": NORM, "linear": LI
 _ACTIVATIONS: dict[str, Activation] = {"relu": "relu", "gelu": "gelu", "silu": "silu"}
 _GELUS: dict[str, Activation] = {"none": "gelu", "tanh": "gelu_tanh"}
 _OWN_ACTIVATION = "act"
-_FORMS = {"return self.act(input)": _OWN_ACTIVATION, "return nn.functional.silu(input)": "silu"}  # Hugging Face's
-# What was found at each place, by torch's checkpoint, and by any other pack hook. Only autograd keeps those alive.
+# Hugging Face's activation modules have these bodies.
+_FORMS = {"return self.act(input)": _OWN_ACTIVATION, "return nn.functional.silu(input)": "silu"}
+# These hold each place's finding, by torch's checkpoint and by any other pack hook. Only autograd keeps those alive.
 _FINDINGS, _FINDINGS_UNDER_HOOKS = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 _Finding = TypeVar("_Finding")
 
 
 @runs_while_tracing
-def name_of(function: Any) -> str:
-    return torch_name(function)
-
-
-@runs_while_tracing
-def _called_by(forward: Any) -> str:
+def _called_by(forward: object) -> str:
     return _read_call(forward) if isinstance(forward, FunctionType) else ""
 
 
 @functools.lru_cache(maxsize=256)
 def _read_call(forward: FunctionType) -> str:
-    """What this `forward` of a module hands its input to; empty if it is not a known one."""
+    """Returns the name of what a module's `forward` hands its input to, or "" if the `forward` is not a known one."""
     if forward is Dropout.forward:
         return "dropout"
     if name := next((name for cls, name in _CALLS.items() if is_stock_forward(forward, cls.__name__)), ""):
@@ -68,8 +64,8 @@ def _read_call(forward: FunctionType) -> str:
     return "" if definition is None else _FORMS.get("\n".join(map(ast.unparse, definition.body)), "")
 
 
-def as_in_first_run(place: Any, finding: _Finding) -> _Finding:
-    """A checkpoint's two runs must save the same tensors, even if hooks or wrappers come or go in between."""
+def as_in_first_run(place: object, finding: _Finding) -> _Finding:
+    """Returns what a checkpoint's first run found here. Both runs must save alike, even if hooks or wrappers change."""
     if torch.compiler.is_dynamo_compiling() or (hook := pack_hook()) is None:
         return finding
     checkpoint, is_recomputing = checkpoint_of(hook)
@@ -84,7 +80,7 @@ def as_in_first_run(place: Any, finding: _Finding) -> _Finding:
     return finding
 
 
-def _as_in_unknown_checkpoints(place: Any, finding: _Finding) -> _Finding:
+def _as_in_unknown_checkpoints(place: object, finding: _Finding) -> _Finding:
     """Nothing ties another library's recomputation to its first run, so all that are still alive must agree."""
     earlier = {each[place] for each in _FINDINGS_UNDER_HOOKS.values() if place in each}
     if len(earlier) > 1:
@@ -95,13 +91,13 @@ def _as_in_unknown_checkpoints(place: Any, finding: _Finding) -> _Finding:
     return earlier.pop() if earlier else finding
 
 
-def _call_of_class(cls: Any) -> str:
+def _call_of_class(cls: type[nn.Module]) -> str:
     patch = getattr(cls, PATCH_ATTRIBUTE, None)
     return _called_by((cls if patch is None or "forward" in cls.__dict__ else patch.original).forward)
 
 
-def call_of(module: Any) -> str:
-    """The name of torch's function, if calling this module does nothing but call that."""
+def call_of(module: object) -> str:
+    """Returns the name of torch's function if calling this module does nothing but call that, and otherwise ""."""
     return as_in_first_run(module, _call_of(module)) if isinstance(module, nn.Module) else ""
 
 
@@ -112,13 +108,13 @@ def _call_of(module: nn.Module) -> str:
         return ""
     if name == "dropout" and not hasattr(cls, PATCH_ATTRIBUTE) and cls is not Dropout:
         return ""
-    if isinstance(getattr(cls, "weight", None), property):  # a parametrisation, which may draw a mask of its own
+    if isinstance(getattr(cls, "weight", None), property):  # A parametrisation may draw a mask of its own.
         return ""
-    return name if name == _OWN_ACTIVATION or name_of(getattr(F, name)) == name else ""
+    return name if name == _OWN_ACTIVATION or torch_name(getattr(F, name)) == name else ""
 
 
-def activation_of(function: Any, options: dict[str, Any]) -> Activation | None:
-    """Our name for what this module or function computes, when it is called with these keywords."""
+def activation_of(function: object, options: dict[str, Any]) -> Activation | None:
+    """Returns our name for what this module or function computes, when it is called with these keywords."""
     if isinstance(function, functools.partial):
         return None if function.args else activation_of(function.func, {**function.keywords, **options})
     if isinstance(function, nn.Module):
@@ -129,14 +125,14 @@ def activation_of(function: Any, options: dict[str, Any]) -> Activation | None:
         if name == "silu" and getattr(function, "inplace", False):
             return None
     else:
-        name = name_of(function) if callable(function) else ""
+        name = torch_name(function) if callable(function) else ""
     if name == "gelu" and len(options) == 1 and "approximate" in options:
         return _GELUS.get(options["approximate"])
     return None if options else _ACTIVATIONS.get(name)
 
 
-def kind_of_part(value: Any) -> str:
-    """A first guess, which tells where fusing is worth a try. Each call is looked at again as it runs."""
+def kind_of_part(value: object) -> str:
+    """Guesses the value's kind, which tells where fusing is worth a try. Each call is looked at again as it runs."""
     if isinstance(value, nn.ModuleDict):
         return next(filter(None, map(kind_of_part, value.values())), "")
     if isinstance(value, nn.Module):
@@ -145,8 +141,8 @@ def kind_of_part(value: Any) -> str:
     return ACTIVATION if activation_of(value, {}) else ""
 
 
-def parts_of(module: nn.Module, cls: Any, adapters: Collection[nn.Module]) -> Parts:
-    """`cls` is its own class, and `adapters` are the first linear layers of its LoRA adapters."""
+def parts_of(module: nn.Module, cls: type[nn.Module], adapters: Collection[nn.Module]) -> Parts:
+    """Returns what could be fused in a module of class `cls`. `adapters` are its LoRA adapters' first linear layers."""
     if is_stock_forward(cls.forward, "Sequential") and isinstance(module, nn.Sequential):
         kinds = [kind_of_part(child) for child in module]
         return SEQUENCE_TO_FUSE if (ACTIVATION, DROPOUT) in itertools.pairwise(kinds) else ()

@@ -1,4 +1,4 @@
-"""Matrix products that do not save a dropped factor, but make it again in backward, from what dropout read.
+"""Runs matrix products that do not save a dropped factor, but make it again in backward from what dropout read.
 
 The graph is torch's, with the dropped tensor in it, so hooks see what they always do. Only what is saved differs.
 """
@@ -20,14 +20,14 @@ from maskless.torch._runtime.keys import Chosen, draw_key
 from maskless.torch._runtime.operation import Operation, Tensors
 from maskless.torch._snapshots import snapshot
 
-# Saved first. If a checkpoint's other run saves as torch does, the shapes then differ, and the checkpoint says so.
+# A tensor of this shape is saved first. If a checkpoint's other run saves as torch does, it reports the mismatch.
 _MARK = (0,) * 7
 
 
 class _Recipe(NamedTuple):
     operation: Operation
     draw: Draw
-    rng: Any
+    rng: Chosen
 
     def make(self, x: Tensor) -> Tensor:
         return dispatch(self.operation, (x, None)[: len(self.operation.inputs)], self.draw, self.rng)[0]
@@ -36,9 +36,9 @@ class _Recipe(NamedTuple):
 class _Undropped(NamedTuple):
     x: Tensor
     recipe: _Recipe
-    is_held: bool  # whether autograd saves `x` anyway
-    versions: tuple[int | None, int | None]  # of `x` and of the dropped tensor
-    scope: Any  # its pack hook. A checkpoint that starts later would not find this source again
+    is_held: bool  # This is true if autograd saves `x` anyway.
+    versions: tuple[int | None, int | None]  # These are the edit counts of `x` and of the dropped tensor.
+    scope: object  # This is its pack hook. A checkpoint that starts later would not find this source again.
 
 
 _SOURCES = WeakIdKeyDictionary()
@@ -56,8 +56,8 @@ def drop_and_remember(operation: Operation, x: Tensor, draw: Draw, is_held: bool
     return out
 
 
-def _take_source(dropped: Any, weight: Any, bias: Any = None) -> _Undropped | None:
-    """Unless torch would not save `dropped` at all. It may be another shape of what was remembered."""
+def _take_source(dropped: Tensor, weight: Tensor, bias: Tensor | None = None) -> _Undropped | None:
+    """Pops what `dropped`, or a reshaping of it, was made from. Returns None if torch would not save it at all."""
     if torch.compiler.is_dynamo_compiling() or not _SOURCES or not can_remember((dropped, weight, bias)):
         return None
     whole = base_of(dropped)
@@ -70,8 +70,8 @@ def _take_source(dropped: Any, weight: Any, bias: Any = None) -> _Undropped | No
     return source if is_whole and source.scope is pack_hook() else None
 
 
-def linear(dropped: Any, weight: Any, bias: Any) -> Tensor | None:
-    """None leaves the call to torch."""
+def linear(dropped: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    """Computes `F.linear` without saving `dropped`, or returns None to leave the call to torch."""
     source = _take_source(dropped, weight, bias)
     if source is None:
         return None
@@ -83,15 +83,15 @@ def linear(dropped: Any, weight: Any, bias: Any) -> Tensor | None:
     return _LinearOfDropped.apply(dropped, weight, bias, source)
 
 
-def matmul(dropped: Any, other: Any) -> Tensor | None:
-    """The same for batches of matrices."""
+def matmul(dropped: Tensor, other: Tensor) -> Tensor | None:
+    """Multiplies batches of matrices without saving `dropped`, or returns None to leave the call to torch."""
     source = _take_source(dropped, other)
     if source is None or not source.is_held or other.dim() < 3:
         return None
     sample, other = autocast(dropped, dropped.new_empty(0), other)
     if sample.dtype is not other.dtype or (*dropped.shape[:-2], dropped.shape[-1]) != other.shape[:-1]:
         return None
-    return _MatmulOfDropped.apply(dropped, other.contiguous(), source)  # torch saves such a copy too
+    return _MatmulOfDropped.apply(dropped, other.contiguous(), source)  # Torch saves such a copy too.
 
 
 def _save(ctx: Any, dropped: Tensor, other: Tensor, source: _Undropped) -> None:
@@ -106,7 +106,7 @@ class _LinearOfDropped(torch.autograd.Function):
         dtype = product_dtype(weight)
         with torch.autocast(dropped.device.type, enabled=False):
             out = F.linear(dropped.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
-        return out.to(weight.dtype).detach()  # autograd refuses edits to a view that a Function returns
+        return out.to(weight.dtype).detach()  # Autograd refuses edits to a view that a Function returns.
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -114,7 +114,7 @@ class _LinearOfDropped(torch.autograd.Function):
         dtype = product_dtype(weight)
         dy = dy.to(dtype)
         with torch.autocast(x.device.type, enabled=False):
-            rows = dy.reshape(-1, weight.shape[0])  # `is_grads_batched` has no rule for `flatten`
+            rows = dy.reshape(-1, weight.shape[0])  # `is_grads_batched` has no rule for `flatten`.
             dweight = rows.T @ as_rows(ctx.recipe.make(x).to(dtype).reshape(ctx.shape))
             ddropped = dy @ weight.to(dtype) if ctx.needs_input_grad[0] else None
         return ddropped, dweight, rows.sum(0) if ctx.needs_input_grad[2] else None, None

@@ -1,12 +1,12 @@
-"""What fused code calls. It puts off a chain of calls as `Step`s, and hands the last one to a function here.
+"""Holds what fused code calls. That puts off a chain of calls as `Step`s, and hands the last one to a function here.
 
-That runs one kernel if every step turns out to be as expected, and otherwise makes the calls as they were written.
+The function runs one kernel if every step turns out to be as expected, and otherwise makes the calls as written.
 """
 
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from maskless.torch import _stand_ins
 from maskless.torch._fusion import products
-from maskless.torch._fusion.parts import activation_of, as_in_first_run, call_of, name_of
+from maskless.torch._fusion.parts import activation_of, as_in_first_run, call_of
 from maskless.torch._internals import PLAIN_TYPES, is_saved_by_its_producer
 from maskless.torch._operations.elementwise import PLAIN_DROPOUT, BiasActDropout, BiasDropoutAdd
 from maskless.torch._operations.linear import DROPOUT_LINEAR
@@ -28,14 +28,16 @@ from maskless.torch._runtime.operation import Operation
 from maskless.torch._sites.catalogue import torch_name
 from maskless.torch._snapshots import snapshot
 
-OPENED = "_maskless_opened_"  # before a method's name: that method, and its twin which puts off its last dropout
-TORCHS = (F.dropout if torch_name(F.dropout) == "dropout" else None,)  # in a tuple, where `rebind` does not look
+_Result = TypeVar("_Result")
+OPENED = "_maskless_opened_"  # This prefix names a pair: a method, and its twin which puts off its last dropout.
+TORCHS = (F.dropout if torch_name(F.dropout) == "dropout" else None,)  # `rebind` does not look inside a tuple.
 # Below this many elements, making a dropped tensor again costs more Python time than its memory is worth.
 _LEAST_REMEMBERED = 1 << 15
 # Below this many, looking at a sequence's modules takes longer than the kernel that it spares.
 _LEAST_SEQUENCED = 1 << 8
 
 add, iadd, mul, truediv, matmul = operator.add, operator.iadd, operator.mul, operator.truediv, operator.matmul
+dropout = _stand_ins.functional(F.dropout, _stand_ins.FUNCTIONAL["dropout"], True)  # A step has this for `F.dropout`.
 
 
 class Step(NamedTuple):
@@ -44,52 +46,46 @@ class Step(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def later(function: Any, /, *args: Any, **kwargs: Any) -> Step:
+def later(function: Callable[..., object], /, *args: object, **kwargs: object) -> Step:
     return Step(function, args, kwargs)
 
 
-def dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Any:
-    """Takes the place of `F.dropout` in a step."""
-    return _FUNCTIONAL_DROPOUT(input, p, training, inplace)
-
-
-_FUNCTIONAL_DROPOUT = _stand_ins.functional(F.dropout, _stand_ins.FUNCTIONAL["dropout"], True)
-
-
-def functional(is_torchs: bool, as_written: Callable[..., Any]) -> Callable[..., Any]:
-    """For a call of `F.dropout`, which someone may have wrapped."""
+def functional(is_torchs: bool, as_written: Callable[..., object]) -> Callable[..., object]:
+    """Returns our dropout for a call of `F.dropout`, or the call as written if someone has wrapped that function."""
     return dropout if as_in_first_run(as_written.__code__, is_torchs) else as_written
 
 
-def softmax(x: Any, *args: Any, **kwargs: Any) -> Any:
+def softmax(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Takes the place of the tensor's method."""
     return x.softmax(*args, **kwargs)
 
 
-def opened(module: nn.Module, name: str) -> Callable[..., Any]:
-    """A method that returns a dropout's result, in a form that returns the step, unless it has been replaced."""
+def opened(module: nn.Module, name: str) -> Callable[..., object]:
+    """Returns a method that ends in dropout in the form that returns the step, unless it has been replaced."""
     pair = getattr(type(module), OPENED + name, None)
     if pair is None or name in module.__dict__ or getattr(type(module), name) is not pair[0]:
         return getattr(module, name)
     return functools.partial(pair[1], module)
 
 
-def _run(value: Any) -> Any:
+def _run(value: object) -> Any:
     if type(value) is not Step:
         return value
     return value.function(*[_run(each) for each in value.args], **value.kwargs)
 
 
-def _options_of_dropout(input: Any, p: Any = 0.5, training: Any = True, inplace: Any = False) -> tuple[Any, ...]:
+def _options_of(
+    input: object, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> tuple[float, bool, bool]:
     return p, training, inplace
 
 
-def _rate(step: Any) -> float:
-    """0 unless this is a step of dropout that drops, and that does nothing else."""
+def _rate(step: object) -> float:
+    """Returns the rate of a step of dropout that drops and does nothing else, and 0 for anything else."""
     if type(step) is not Step:
         return 0.0
     if step.function is dropout:
-        p, training, inplace = _options_of_dropout(*step.args, **step.kwargs)
+        p, training, inplace = _options_of(*step.args, **step.kwargs)
     elif getattr(step.function, "training", False) and call_of(step.function) == "dropout":
         p, training, inplace = step.function.p, True, step.function.inplace
     else:
@@ -97,18 +93,18 @@ def _rate(step: Any) -> float:
     return float(p) if not inplace and _stand_ins.is_dropping(p, training) and not torch.jit.is_tracing() else 0.0
 
 
-def _in_place_of(dropped: Step, function: Callable[..., Any], *args: Any) -> Any:
-    """Call what draws the mask of this step of dropout, whose module is not called."""
+def _in_place_of(dropped: Step, function: Callable[..., _Result], *args: object) -> _Result:
+    """Calls what draws the mask of this step of dropout, whose module is not called."""
     is_keyed = dropped.function is not dropout and ambient.chooser.is_keying()
     return ambient.run_in(dropped.function, function, *args) if is_keyed else function(*args)
 
 
-def _launch(dropped: Step, p: float, operation: Operation, *inputs: Any) -> Tensor:
+def _launch(dropped: Step, p: float, operation: Operation, *inputs: Tensor | None) -> Tensor:
     return _in_place_of(dropped, dispatch, operation, inputs, usual_draw(p), None)[0]
 
 
 def _suit_kernels(first: Any, *others: Any) -> bool:
-    """The others may be None."""
+    """Tells whether these are plain tensors on one device that our kernels take. All but the first may be None."""
     if type(first) not in PLAIN_TYPES or obstacle(first):
         return False
     for each in others:
@@ -117,12 +113,12 @@ def _suit_kernels(first: Any, *others: Any) -> bool:
     return True
 
 
-def _is_sum(step: Any) -> bool:
+def _is_sum(step: object) -> bool:
     return type(step) is Step and (step.function is add or step.function is iadd)
 
 
-def _dropped_sum(step: Any) -> tuple[Any, Any, float]:
-    """The step of dropout, the residual and the rate. That is 0 if the kernels cannot take the sum."""
+def _dropped_sum(step: Step) -> tuple[Any, Any, float]:
+    """Returns a sum's step of dropout, its residual and the rate, which is 0 if the kernels cannot take the sum."""
     if not _is_sum(step):
         return None, None, 0.0
     dropped, residual = step.args if type(step.args[0]) is Step else step.args[::-1]
@@ -132,9 +128,9 @@ def _dropped_sum(step: Any) -> tuple[Any, Any, float]:
     return dropped, residual, p if suits and (step.function is add or x.dtype is residual.dtype) else 0.0  # type: ignore[union-attr]
 
 
-def finish_add(step: Step) -> Any:
+def finish_add(step: Step) -> object:
     dropped, residual, p = _dropped_sum(step)
-    if p:  # torch's sum has the layout of its first term, and models count on that
+    if p:  # Torch's sum has the layout of its first term, and models count on that.
         x = dropped.args[0]
         first = x if type(step.args[0]) is Step else residual
         if first.is_contiguous() or x.stride() == residual.stride():
@@ -142,7 +138,7 @@ def finish_add(step: Step) -> Any:
     return _run(step)
 
 
-def finish_norm(step: Step) -> Any:
+def finish_norm(step: Step) -> object:
     norm, (total,) = step.function, step.args
     dropped, residual, p = _dropped_sum(total)
     name = call_of(norm) if p else ""
@@ -150,12 +146,8 @@ def finish_norm(step: Step) -> Any:
         x, weight, bias = dropped.args[0], norm.weight, norm.bias if name == "layer_norm" else None
         # Our result is contiguous. So is that of torch's layer norm, but its RMS norm keeps the layout.
         keeps_layout = name == "layer_norm" or (x.is_contiguous() and residual.is_contiguous())
-        if (
-            keeps_layout
-            and _suit_kernels(x, weight, bias)
-            and x.dim()
-            and tuple(norm.normalized_shape) == tuple(x.shape[-1:])
-        ):
+        is_by_row = x.dim() and tuple(norm.normalized_shape) == tuple(x.shape[-1:])
+        if keeps_layout and is_by_row and _suit_kernels(x, weight, bias):
             operation = DropoutAddNorm(norm.eps, name == "layer_norm", autocast_widens(name, x))
             return _launch(dropped, p, operation, x, None, residual, weight, bias)
     return norm(finish_add(total) if _is_sum(total) else _run(total))
@@ -165,13 +157,13 @@ def _is_worth_remembering(x: Tensor) -> bool:
     return products.can_remember((x,)) and x.requires_grad and x.numel() >= _LEAST_REMEMBERED
 
 
-def finish_factor(step: Any, is_wanted: Any = True) -> Any:
-    """A dropout whose result goes straight to a product. Unless that result `is_wanted`, the step goes on."""
+def finish_factor(step: Step, is_wanted: object = True) -> object:
+    """Runs a dropout whose result goes straight to a product. Unless that result `is_wanted`, it stays a step."""
     return finish_activation(step, is_factor=True) if is_wanted else step
 
 
-def finish_activation(step: Any, is_factor: bool = False) -> Any:
-    """A dropout, and the activation before it if there is one."""
+def finish_activation(step: Step, is_factor: bool = False) -> object:
+    """Runs a dropout, and the activation before it if there is one."""
     p = _rate(step)
     if not p:
         return _run(step)
@@ -193,16 +185,16 @@ def finish_activation(step: Any, is_factor: bool = False) -> Any:
     return step.function(x, *step.args[1:], **step.kwargs)
 
 
-def _is_product(step: Any) -> bool:
+def _is_product(step: object) -> bool:
     if type(step) is not Step or len(step.args) != 2 or step.kwargs:
         return False
-    if step.function is matmul or name_of(step.function) == "matmul":
+    if step.function is matmul or torch_name(step.function) == "matmul":
         return True
-    return name_of(step.function) == "bmm" and getattr(step.args[1], "ndim", 0) == 3
+    return torch_name(step.function) == "bmm" and getattr(step.args[1], "ndim", 0) == 3
 
 
 def finish_product(step: Step) -> Any:
-    """A linear layer or a matrix product, whose first factor may have been dropped."""
+    """Runs a linear layer or a matrix product, whose first factor may have been dropped."""
     first, out = _run(step.args[0]), None
     if type(first) is Tensor and _is_worth_remembering(first):
         if len(step.args) == 1 and call_of(step.function) == "linear":
@@ -212,7 +204,7 @@ def finish_product(step: Step) -> Any:
     return step.function(first, *step.args[1:], **step.kwargs) if out is None else out
 
 
-def finish_adapter(step: Step) -> Any:
+def finish_adapter(step: Step) -> object:
     layer, (dropped,) = step.function, step.args
     p = _rate(dropped)
     if p and call_of(layer) == "linear":
@@ -224,15 +216,15 @@ def finish_adapter(step: Step) -> Any:
     return _run(step)
 
 
-def _is_softmax_of_rows(step: Any) -> bool:
-    if type(step) is not Step or not (step.function is softmax or name_of(step.function) == "softmax"):
+def _is_softmax_of_rows(step: object) -> bool:
+    if type(step) is not Step or not (step.function is softmax or torch_name(step.function) == "softmax"):
         return False
     options = [*step.args[1:], *step.kwargs.values()]
     return len(options) == 1 and type(options[0]) is int and options[0] == -1 and "_stacklevel" not in step.kwargs
 
 
 def _attend(step: Step, p: float) -> Tensor | None:
-    """For `dropout(softmax(query @ transposed_key * scale + biases)) @ value`."""
+    """Runs `dropout(softmax(query @ transposed_key * scale + biases)) @ value` as one kernel, or returns None."""
     scores, value, biases, scale = step.args[0].args[0].args[0], step.args[1], [], 1.0
     while _is_sum(scores) and type(scores.args[0]) is Step:
         scores, bias = scores.args
@@ -252,7 +244,7 @@ def _attend(step: Step, p: float) -> Tensor | None:
     )
 
 
-def finish_attention(step: Step) -> Any:
+def finish_attention(step: Step) -> object:
     dropped = step.args[0]
     p = _rate(dropped)
     out = _attend(step, p) if p and _is_product(step) and _is_softmax_of_rows(dropped.args[0]) else None
@@ -261,8 +253,8 @@ def finish_attention(step: Step) -> Any:
     return finish_product(Step(step.function, (finish_factor(dropped), *step.args[1:]), step.kwargs))
 
 
-def run_sequence(self: nn.Sequential, input: Any) -> Any:
-    """The `forward` of `nn.Sequential`."""
+def run_sequence(self: nn.Sequential, input: object) -> object:
+    """Takes the place of `nn.Sequential.forward`, and fuses each dropout with the modules beside it."""
     modules = list(self)
     drops = [isinstance(module, nn.Dropout) for module in modules] + [False, False]
     for place, module in enumerate(modules):

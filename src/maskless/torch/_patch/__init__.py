@@ -1,1 +1,1 @@
-"""`patch`: see "Patching" in docs/architecture.md."""
+"""Implements `patch`, as "Patching" in docs/architecture.md describes."""

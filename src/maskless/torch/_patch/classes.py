@@ -1,4 +1,4 @@
-"""A patched module's class: a subclass of its own, under the same name, that holds the replaced methods.
+"""Makes a patched module's class: a subclass of its own, under the same name, that holds the replaced methods.
 
 Nothing is stored on the module, so copies, collection and compilation work as they do for any other.
 """
@@ -8,7 +8,7 @@ import collections
 import sys
 import weakref
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 from torch import fx, jit, nn
 
@@ -28,10 +28,10 @@ class Patch(NamedTuple):
 
 
 class Patched:
-    """The first base of every patched class."""
+    """Serves as the first base of every patched class."""
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        if PATCH_ATTRIBUTE not in vars(cls):  # the original's hook may register each subclass somewhere
+    def __init_subclass__(cls, **options: object) -> None:
+        if PATCH_ATTRIBUTE not in vars(cls):  # The original's hook may register each subclass somewhere.
             super().__init_subclass__(**options)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -40,7 +40,7 @@ class Patched:
             value = _with_base(value, own) if _beneath_wrappers(value) is original_of(own) else value
         super().__setattr__(name, value)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         """Pickle finds a class by its name, which is the original's."""
         cls, reduced = type(self), super().__reduce_ex__(protocol)
         if PATCH_ATTRIBUTE not in vars(cls) or isinstance(reduced, str):
@@ -60,7 +60,7 @@ _restore_patched.__module__ = "maskless.torch"
 
 
 def refusal(cls: type) -> str:
-    """Why this class cannot safely be subclassed; empty if it can."""
+    """Returns why this class cannot safely be subclassed, or "" if it can."""
     if issubclass(cls, jit.ScriptModule):
         return "TorchScript runs no Python"
     if issubclass(cls, fx.GraphModule):
@@ -76,25 +76,25 @@ def refusal(cls: type) -> str:
     return ""
 
 
-def _is_patched(module: Any) -> bool:
+def _is_patched(module: object) -> bool:
     return isinstance(module, Patched)
 
 
-def _is_patched_and_training(module: Any) -> bool:
+def _is_patched_and_training(module: object) -> bool:
     return isinstance(module, Patched) and module.training  # type: ignore[attr-defined]
 
 
-def _replacement(method: Method, variant: Variant) -> Any:
+def _replacement(method: Method, variant: Variant) -> object:
     owner, name = method.owner, method.name
     if isinstance(vars(owner)[name], staticmethod):
         return staticmethod(live_function(lambda: getattr(owner, name), method.replace))
-    if isinstance(member := vars(owner)[name], property):
+    if isinstance(member := vars(owner)[name], property) and member.fget:
         return member.getter(method.replace(member.fget))
     applies_to = _is_patched_and_training if variant.format_1 else _is_patched
     return live_method(lambda: getattr(owner, name), method.replace, applies_to)
 
 
-_CLASSES: weakref.WeakValueDictionary[Any, type] = weakref.WeakValueDictionary()
+_CLASSES: weakref.WeakValueDictionary[tuple[object, ...], type] = weakref.WeakValueDictionary()
 # A class that was collected and made again would make compiled code compile again, so the latest ones are kept.
 _LATEST: collections.deque[type] = collections.deque(maxlen=1024)
 
@@ -106,20 +106,18 @@ def _patched_class(cls: type, variant: Variant, methods: list[Method]) -> type:
     # Each class's replacements come just before it in the method order, so that `super()` finds them too.
     bases: list[type] = [Patched]
     for owner in cls.__mro__:
-        replacements = {each.name: _replacement(each, variant) for each in methods if each.owner is owner}
-        for each in methods:
-            if each.owner is owner and each.opened is not None:
+        owned = [each for each in methods if each.owner is owner]
+        replacements = {each.name: _replacement(each, variant) for each in owned}
+        for each in owned:
+            if each.opened is not None:
                 twin = _replacement(each._replace(replace=each.opened), variant)
                 replacements[OPENED + each.name] = replacements[each.name], twin
         if replacements:
             bases.append(type(f"Patched{owner.__name__}", (), {"__slots__": (), **replacements}))
         bases.append(owner)
     kept = {name: vars(cls)[name] for name in ("__doc__", "__annotations__", "__firstlineno__") if name in vars(cls)}
-    names = {
-        "__module__": cls.__module__,
-        "__qualname__": cls.__qualname__,
-        PATCH_ATTRIBUTE: Patch(cls, variant, methods),
-    }
+    patch = Patch(cls, variant, methods)
+    names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, PATCH_ATTRIBUTE: patch}
     _CLASSES[key] = patched = metaclass_for(cls)(cls.__name__, tuple(bases), kept | names)
     _LATEST.append(patched)
     return patched
@@ -135,7 +133,7 @@ def _beneath_wrappers(cls: type) -> type:
 
 
 def _with_base(cls: type, base: type) -> type:
-    """Make the wrappers of `cls` again, around `base`."""
+    """Makes the wrappers of `cls` again, around `base`."""
     if not _is_wrapper(cls):
         return base
     old, new = cls.__bases__[-1], _with_base(cls.__bases__[-1], base)
@@ -147,12 +145,12 @@ def _with_base(cls: type, base: type) -> type:
     return wrapper
 
 
-def _wraps(member: Any, inner: Any) -> bool:
+def _wraps(member: object, inner: object) -> bool:
     return isinstance(member, FunctionType) and inner is not None and getattr(member, "__wrapped__", None) is inner
 
 
 def own_class(module: nn.Module) -> type:
-    """The class that the module was made with."""
+    """Returns the class that the module was made with."""
     return original_of(_beneath_wrappers(type(module)))
 
 
@@ -161,7 +159,7 @@ def patch_of(module: nn.Module) -> Patch | None:
 
 
 def set_patch(module: nn.Module, variant: Variant | None, find: Find = replaced_methods) -> None:
-    """Give the module the class for this variant, or with None its own. One with nothing to replace keeps its own."""
+    """Gives the module the class for this variant, or with None its own. One with nothing to replace keeps its own."""
     cls = own_class(module)
     if variant is not None and (methods := find(cls, variant)) and not refusal(cls):
         cls = _patched_class(cls, variant, methods)

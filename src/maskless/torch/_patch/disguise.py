@@ -1,8 +1,9 @@
-"""The metaclasses that let a patched class pass for the original."""
+"""Defines the metaclasses that let a patched class pass for the original."""
 
 import abc
 import copyreg
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from maskless.torch._code.members import functions_in, names_in
@@ -10,14 +11,13 @@ from maskless.torch._sites.naming import PATCH_ATTRIBUTE, original_of
 
 # Torch itself gives modules classes with these prefixes, and counts on finding the module's own as the last base.
 _WRAPPER_PREFIXES = ("FSDP", "Parametrized", "Replicate", "DDP")
-KEEPS_PATCH = "_maskless_wrapper"  # in the dictionary of a wrapper class that we have made again
+KEEPS_PATCH = "_maskless_wrapper"  # A wrapper class that we have made again has this in its dictionary.
 
 
 def _home_of(cls: type, name: str) -> type:
     """Class state belongs to the original. A new method may wrap a replaced one, so it must stay in front of that."""
-    is_replaced = PATCH_ATTRIBUTE in vars(cls) and any(
-        name == method.name for method in vars(cls)[PATCH_ATTRIBUTE].methods
-    )
+    patch = vars(cls).get(PATCH_ATTRIBUTE)
+    is_replaced = patch is not None and any(name == method.name for method in patch.methods)
     return cls if is_replaced or name.startswith(("__", "_abc_")) else original_of(cls)
 
 
@@ -26,7 +26,7 @@ def is_wrapper_name(name: str, bases: tuple[type, ...]) -> bool:
 
 
 class _Disguised(type):
-    def __new__(metaclass, name: str, bases: tuple[type, ...], members: dict[str, Any], **options: Any) -> Any:
+    def __new__(metaclass, name: str, bases: tuple[type, ...], members: dict[str, object], **options: object) -> Any:
         """Torch keeps its wrapper classes in tables, where a patched class and the original are one key.
 
         So a wrapper is always made for the original. A patched module that is given it puts its patch back beneath.
@@ -43,21 +43,19 @@ class _Disguised(type):
     def __base__(cls) -> type:
         return vars(type)["__base__"].__get__(original_of(cls))
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: object, **kwargs: object) -> object:
         if PATCH_ATTRIBUTE not in vars(cls):
             return super().__call__(*args, **kwargs)
         module = original_of(cls)(*args, **kwargs)
         module.__class__ = cls
         return module
 
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return (
-            isinstance(instance, original_of(cls))
-            if PATCH_ATTRIBUTE in vars(cls)
-            else super().__instancecheck__(instance)
-        )
+    def __instancecheck__(cls, instance: object) -> bool:
+        if PATCH_ATTRIBUTE not in vars(cls):
+            return super().__instancecheck__(instance)
+        return isinstance(instance, original_of(cls))
 
-    def __setattr__(cls, name: str, value: Any) -> None:
+    def __setattr__(cls, name: str, value: object) -> None:
         type.__setattr__(_home_of(cls, name), name, value)
 
     def __delattr__(cls, name: str) -> None:
@@ -82,7 +80,7 @@ class _AbstractEqual(_Equal, abc.ABCMeta):
     pass
 
 
-def _pickle_as_original(cls: type) -> Any:
+def _pickle_as_original(cls: type) -> str | tuple[Callable[..., Any], tuple[object, ...]]:
     return (operator.getitem, ((original_of(cls),), 0)) if PATCH_ATTRIBUTE in vars(cls) else cls.__qualname__
 
 

@@ -1,4 +1,4 @@
-"""Stand-ins for drop paths that are written by hand. A call runs ours only where a trial showed no difference."""
+"""Makes stand-ins for drop paths that are written by hand. A call runs ours only where a trial showed no difference."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -15,7 +15,7 @@ from maskless.torch._stand_ins import drops, has_own_functions
 
 
 def _attempt_for(subject: Subject) -> Callable[[object, Iterable[tuple[str | int, object]]], Tensor | None]:
-    """The attempt takes the input and the other values, and gives None where the call is left to the original."""
+    """Makes a function of the input and the other values that drops, or returns None to leave that to the original."""
 
     @runs_while_tracing
     def form_of(values: Values, rank: int, dtype: torch.dtype) -> tuple[float, bool, bool, torch.dtype] | None:
@@ -27,7 +27,7 @@ def _attempt_for(subject: Subject) -> Callable[[object, Iterable[tuple[str | int
         if values is None or not isinstance(x, Tensor) or has_own_functions(x) or not x.dim():
             return None
         form = form_of(values, x.dim(), x.dtype)
-        if form is None or not drops(x, p := 1.0 * form[0]):  # Dynamo cannot tell the type of the number as it comes
+        if form is None or not drops(x, p := 1.0 * form[0]):  # Dynamo cannot tell the type of the bare number.
             return None
         _, scales, by_sample, dtype = form
         shared_axes = tuple(range(1 if by_sample else 0, x.dim()))

@@ -1,8 +1,8 @@
 """Opens patched models that were pickled in format 1, where each module held a wrapper as its `forward`."""
 
 import functools
+from collections.abc import Callable
 from types import MethodType
-from typing import Any
 
 from torch import nn
 
@@ -16,24 +16,24 @@ class _PatchedForward:
     module: nn.Module
     role: str
     enabled: bool
-    replaced: Any
+    replaced: Callable[..., object] | None
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         if vars(self.module):
             _migrate(self)
         else:
             _migrate_once_filled(self)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """For another library's wrapper that still holds this one."""
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        """Runs the module's `forward`, for another library's wrapper that still holds this one."""
         return _forward_of(self)(*args, **kwargs)
 
 
 _PatchedForward.__module__ = "maskless.torch"
 
 
-def _forward_of(wrapper: _PatchedForward) -> Any:
+def _forward_of(wrapper: _PatchedForward) -> Callable[..., object]:
     module = wrapper.module
     return MethodType(type(module).forward, module) if wrapper.replaced is None else wrapper.replaced
 
@@ -41,7 +41,7 @@ def _forward_of(wrapper: _PatchedForward) -> Any:
 def _migrate_once_filled(wrapper: _PatchedForward) -> None:
     """The wrapper is part of its module's state, so pickle builds it first, and then calls `__setstate__` on that."""
 
-    def set_state(state: Any) -> None:
+    def set_state(state: dict[str, object]) -> None:
         del vars(wrapper.module)["__setstate__"]
         wrapper.module.__setstate__(state)
         _migrate(wrapper)

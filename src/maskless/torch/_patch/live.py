@@ -3,21 +3,24 @@
 import functools
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
 
 import torch
+from torch import nn
 
 from maskless.torch._code.bytecode import tests_identity
 from maskless.torch._code.source import encloses, enclosing
 from maskless.torch._internals import runs_while_tracing
 from maskless.torch._runtime import ambient
 
+Function = Callable[..., object]
+Replace = Callable[[Function], Function]  # It makes the stand-in for a function.
+
 
 class Replacements:
     """Remembers what stands in for the functions that `candidates()` gives now."""
 
-    def __init__(self, candidates: Callable[[], list[Any]], replace: Callable[[Any], Any]) -> None:
-        self.pairs: tuple[tuple[Any, Any], ...] = ()
+    def __init__(self, candidates: Callable[[], list[Function]], replace: Replace) -> None:
+        self.pairs: tuple[tuple[Function, Function], ...] = ()
 
         @runs_while_tracing
         def refresh() -> None:
@@ -28,8 +31,8 @@ class Replacements:
 
         self.refresh = refresh
 
-    def of(self, function: Any) -> Any:
-        """What stands in for `function`: itself, if it is no candidate. The comparisons become Dynamo's guards."""
+    def of(self, function: Function) -> Function:
+        """Returns the stand-in, or the function if it is no candidate. The comparisons become Dynamo's guards."""
         if not torch.compiler.is_dynamo_compiling():
             for known, replacement in self.pairs:
                 if function is known:
@@ -42,42 +45,40 @@ class Replacements:
         return self.pairs[0][1] if isinstance(function, functools.partial) and len(self.pairs) == 1 else function
 
 
-def _looking_like(model: Any, function: Any) -> Any:
-    """Dynamo limits the compilations of each code object, and tracers read a function's globals."""
+def _looking_like(model: Function, function: Function) -> Function:
+    """Gives a function the model's name and globals. Dynamo limits compilations by code, and tracers read globals."""
     if not isinstance(model, FunctionType):
         return functools.wraps(model)(function)
     code = function.__code__.replace(co_name=model.__code__.co_name)
     return functools.wraps(model)(FunctionType(code, model.__globals__, None, None, function.__closure__))
 
 
-def live_function(resolve: Callable[[], Any], replace: Callable[[Any], Any]) -> Callable[..., Any]:
-    """Calls the stand-in for whatever `resolve()` gives at the time."""
+def live_function(resolve: Callable[[], Function], replace: Replace) -> Function:
+    """Returns a function that calls the stand-in for whatever `resolve()` gives at the time."""
     replacements = Replacements(lambda: [resolve()], replace)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         return replacements.of(resolve())(*args, **kwargs)
 
     return _looking_like(resolve(), call)
 
 
-def live_method(
-    resolve: Callable[[], Any], replace: Callable[[Any], Any], applies_to: Callable[[Any], bool]
-) -> Callable[..., Any]:
-    """The same for a method. Whoever still holds it after `unpatch` gets the original."""
+def live_method(resolve: Callable[[], Function], replace: Replace, applies_to: Callable[[object], bool]) -> Function:
+    """Does for a method what `live_function` does. Whoever still holds it after `unpatch` gets the original."""
 
-    def replace_method(function: Any) -> Any:
+    def replace_method(function: Function) -> Function:
         """Hugging Face's layers checkpoint only if `type(self).forward` is the function that is running."""
         looks_for_itself = encloses(function, function) and tests_identity(function.__code__)
         return enclosing(replace(function), function, method) if looks_for_itself else replace(function)
 
     replacements = Replacements(lambda: [resolve()], replace_method)
 
-    is_keying, run_in = ambient.chooser.is_keying, ambient.run_in  # `call` gets other globals
+    is_keying, run_in = ambient.chooser.is_keying, ambient.run_in  # These are enclosed, as `call` gets other globals.
 
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self: nn.Module, /, *args: object, **kwargs: object) -> object:
         function = replacements.of(resolve()) if applies_to(self) else resolve()
         return run_in(self, function, self, *args, **kwargs) if is_keying() else function(self, *args, **kwargs)
 
     method = _looking_like(resolve(), call)
-    method.__wrapped__ = replacements.of(resolve())  # accelerate's `unwrap_model` installs the innermost function
+    vars(method)["__wrapped__"] = replacements.of(resolve())  # Accelerate's `unwrap_model` installs the innermost one.
     return method

@@ -1,11 +1,12 @@
-"""Which methods of a module's class are replaced, and by what."""
+"""Decides which methods of a module's class are replaced, and by what."""
 
+import ast
 import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -14,6 +15,7 @@ from maskless.torch._code.source import edited
 from maskless.torch._fusion import chains, steps
 from maskless.torch._fusion.parts import DROPOUT, ENDS_IN_DROPOUT, SEQUENCE_TO_FUSE, Parts
 from maskless.torch._patch import drop_paths, lora
+from maskless.torch._patch.live import Function, Replace
 from maskless.torch._patch.rebinding import HelperEdit, rebind
 from maskless.torch._sites.catalogue import DROP_PATH, is_stock_forward
 from maskless.torch._sites.drop_paths import is_drop_path_forward
@@ -27,12 +29,12 @@ _FUSED = HelperEdit("fused", functools.partial(edited, edit=functools.partial(ch
 
 
 class Variant(NamedTuple):
-    """What a module's patched class depends on, beside its own class. Pickles hold the fields in this order."""
+    """Holds what a module's patched class depends on, beside its own class. Pickles hold the fields in this order."""
 
     role: str = ""
-    format_1: bool = False  # replace only what a forward pass in training reaches, so that seeds give the same masks
-    parts: Parts | None = None  # None if nothing is fused
-    overlay: "Overlay | None" = None  # a change for the time of a block, such as `monte_carlo`'s. Pickles leave it out
+    format_1: bool = False  # Format 1 replaced only what a pass in training reaches, and seeds must keep their masks.
+    parts: Parts | None = None  # It is None if nothing is fused.
+    overlay: "Overlay | None" = None  # This change lasts for a block, such as `monte_carlo`'s. Pickles leave it out.
 
 
 @dataclass(frozen=True)
@@ -42,16 +44,16 @@ class _Fusing:
     parts: Parts
     is_opened: bool = False
 
-    def __call__(self, function: Any) -> Any:
+    def __call__(self, function: Function) -> Function:
         if is_stock_forward(function, "Sequential"):
             return functools.wraps(function)(lambda self, input: steps.run_sequence(self, input))
         return rebind(self.edit(function)[0], _FUSED)
 
-    def edit(self, function: Any) -> tuple[Any, frozenset[str]]:
-        """Also say what was fused."""
+    def edit(self, function: Function) -> tuple[Function, frozenset[str]]:
+        """Returns the function with its chains fused, and the descriptions of those chains."""
         found: set[str] = set()
 
-        def edit(definition: Any, inner: FunctionType) -> set[str]:
+        def edit(definition: ast.FunctionDef, inner: FunctionType) -> set[str]:
             found.update(chains.fuse(definition, inner, self.parts, self.is_opened))
             return found
 
@@ -69,7 +71,7 @@ class _DroppingPaths:
 
     cls: type
 
-    def __call__(self, function: Any) -> Any:
+    def __call__(self, function: Function) -> Function:
         subject = Subject(function, self.cls)
         return drop_paths.forward_stand_in(subject, rebind(function)) if is_worth_trying(subject) else rebind(function)
 
@@ -78,24 +80,24 @@ class Method(NamedTuple):
     owner: type
     name: str
     kinds: frozenset[str]
-    replace: Callable[[Any], Any]
+    replace: Replace
     fused: frozenset[str] = frozenset()
-    opened: Callable[[Any], Any] | None = None  # makes the twin that `steps.opened` looks for
+    opened: Replace | None = None  # It makes the twin that `steps.opened` looks for.
 
 
-Overlay = Callable[[type, list[Method]], list[Method]]  # from a class and the methods that `patch` would replace
-Find = Callable[[type, Variant], list[Method]]  # `replaced_methods`, perhaps behind a cache
+Overlay = Callable[[type, list[Method]], list[Method]]  # It gets a class and the methods that `patch` would replace.
+Find = Callable[[type, Variant], list[Method]]  # This is `replaced_methods`, perhaps behind a cache.
 
 
 @functools.lru_cache(maxsize=4096)
 def _own_forwards(cls: type) -> list[Subject]:
-    """Those of the class's `forward`s that may be drop paths."""
+    """Returns those of the class's `forward`s that may be drop paths."""
     subjects = (Subject(function, cls) for _, name, function in methods_of(cls) if name == "forward")
     return list(filter(is_worth_trying, subjects))
 
 
 def is_drop_path(module: nn.Module, cls: type) -> bool:
-    """`cls` is the class that the module was made with."""
+    """Tells whether the module, which was made with the class `cls`, is a drop path."""
     return any(is_drop_path_forward(subject, module) for subject in _own_forwards(cls))
 
 

@@ -1,4 +1,4 @@
-"""`patch` and `unpatch`."""
+"""Implements `patch` and `unpatch`."""
 
 import contextlib
 import functools
@@ -12,19 +12,12 @@ from torch import jit, nn
 from maskless.torch._fusion.parts import parts_of
 from maskless.torch._patch import lora
 from maskless.torch._patch.classes import own_class, patch_of, set_patch
-from maskless.torch._patch.methods import (
-    LORA_DROPOUT,
-    LORA_LINEAR,
-    Find,
-    Variant,
-    is_drop_path,
-    replaced_methods,
-)
+from maskless.torch._patch.methods import LORA_DROPOUT, LORA_LINEAR, Find, Variant, is_drop_path, replaced_methods
 from maskless.torch._patch.report import PatchReport, describe
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._sites.catalogue import DROP_PATH
 
-_BENEATH_OVERLAYS: dict[int, Variant | None] = {}  # by the ids of the modules that have one
+_BENEATH_OVERLAYS: dict[int, Variant | None] = {}  # This holds, by id, what each overlaid module goes back to.
 
 
 def adapter_roles(layer: nn.Module) -> list[tuple[nn.Module, str]]:
@@ -36,7 +29,7 @@ def adapter_roles(layer: nn.Module) -> list[tuple[nn.Module, str]]:
 
 
 def _replacements(module: nn.Module) -> list[tuple[Any, Any]]:
-    """Each original method beside the one in the module's class."""
+    """Returns each original method beside the one in the module's class."""
     patch, order = patch_of(module), type(module).__mro__
     if patch is None:
         return []
@@ -46,7 +39,7 @@ def _replacements(module: nn.Module) -> list[tuple[Any, Any]]:
 
 
 def patch_module(module: nn.Module, variant: Variant | None, find: Find = replaced_methods) -> None:
-    """Libraries such as accelerate keep a module's bound methods as its attributes, so those change with its class."""
+    """Sets the module's patch, also in the bound methods that libraries such as accelerate keep as its attributes."""
     if id(module) in _BENEATH_OVERLAYS:
         _BENEATH_OVERLAYS[id(module)] = variant
         return
@@ -88,7 +81,7 @@ def unpatch(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def overlaid(module: nn.Module, variant: Variant, find: Find) -> Iterator[None]:
-    """Give the module this variant for the time of a block. A `patch` or `unpatch` meanwhile waits for its end."""
+    """Gives the module this variant for the time of a block. A `patch` or `unpatch` meanwhile waits for its end."""
     patch = patch_of(module)
     patch_module(module, variant, find)
     _BENEATH_OVERLAYS[id(module)] = patch and patch.variant

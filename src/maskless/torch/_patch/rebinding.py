@@ -1,4 +1,4 @@
-"""Copies of functions in which the names of torch's dropout lead to our stand-ins.
+"""Makes copies of functions in which the names of torch's dropout lead to our stand-ins.
 
 A copy shares the original's globals and cells, so it sees every later change to them. Its dropout lookups start from
 new globals, whose names begin with `_maskless_`.
@@ -21,7 +21,7 @@ from maskless.torch._code.source import copy_of
 from maskless.torch._functional import dropout_of_checked
 from maskless.torch._internals import UNTRACEABLE_CHECK
 from maskless.torch._patch import drop_paths, huggingface
-from maskless.torch._patch.live import live_function
+from maskless.torch._patch.live import Function, Replace, live_function
 from maskless.torch._runtime import ambient
 from maskless.torch._sites.catalogue import DROP_PATH, MULTI_HEAD, is_stock_forward, torch_name
 from maskless.torch._sites.reach import is_registry, kind_of, may_stand_in, reach, replaceable_defaults, used_by
@@ -31,14 +31,14 @@ _USUAL_TYPES = (torch.Tensor, torch.nn.Parameter, type(None), bool, int, float)
 
 
 class HelperEdit(NamedTuple):
-    """A change to each helper that reaches dropout, made before it is rebound."""
+    """Describes a change to each helper that reaches dropout, which is made before the helper is rebound."""
 
-    name: str  # it ends the names of the new globals, which keeps them apart from those of other edits
-    apply: Callable[[FunctionType], FunctionType]
+    name: str  # It ends the names of the new globals, which keeps them apart from those of other edits.
+    apply: Replace
 
 
-def rebind(function: Any, edit: HelperEdit | None = None) -> Any:
-    """What to call in place of `function`: itself, if it reaches no dropout. `edit` applies to its helpers."""
+def rebind(function: Function, edit: HelperEdit | None = None) -> Function:
+    """Returns what to call in place of `function`: itself, if it reaches no dropout. `edit` applies to its helpers."""
     if kind_of(function):
         return _stand_in(function)
     if not isinstance(function, FunctionType | functools.partial) or not reach(function):
@@ -48,17 +48,17 @@ def rebind(function: Any, edit: HelperEdit | None = None) -> Any:
     return _dropout_forward(function) if is_stock_forward(function, "Dropout") else _copy(function, {}, edit)
 
 
-def _edit_and_rebind(helper: Any, edit: HelperEdit) -> Any:
+def _edit_and_rebind(helper: Function, edit: HelperEdit) -> Function:
     is_models = isinstance(helper, FunctionType) and not kind_of(helper) and reach(helper)
     return rebind(edit.apply(helper) if is_models else helper, edit)
 
 
-def _dropout_forward(stock: FunctionType) -> Callable[..., Any]:
+def _dropout_forward(stock: FunctionType) -> Function:
     """The commonest site skips the calls between a copy and its stand-in, which add 5% to a narrow model's step."""
     copy, own = _copy(stock, {}), F.dropout if torch_name(F.dropout) == "dropout" else None
 
     @functools.wraps(copy)
-    def forward(self: Any, input: Any) -> Any:
+    def forward(self: torch.nn.Dropout, input: torch.Tensor) -> object:
         if F.dropout is own and _stand_ins.drops(input, self.p, self.training):
             return dropout_of_checked(input, float(self.p), True, self.inplace)
         return copy(self, input)
@@ -67,7 +67,7 @@ def _dropout_forward(stock: FunctionType) -> Callable[..., Any]:
 
 
 @functools.cache
-def _stand_in(own: Any) -> Callable[..., Any]:
+def _stand_in(own: Any) -> Function:
     name = torch_name(own)
     if kind_of(own) == DROP_PATH:
         return drop_paths.function_stand_in(own)
@@ -80,12 +80,12 @@ def _stand_in(own: Any) -> Callable[..., Any]:
     return _stand_ins.functional(own, _stand_ins.FUNCTIONAL[name], own.__defaults__[1])
 
 
-def _multi_head_attention(own: FunctionType) -> Callable[..., Any]:
-    """Dynamo takes torch's function whole, but must trace the copy."""
+def _multi_head_attention(own: FunctionType) -> Function:
+    """Makes a stand-in that runs our copy only to drop. Dynamo takes torch's function whole, but must trace ours."""
     new_names = {Reference(True, ("dropout",)): _PREFIX + "dropout_of_weights"}
-    drop = live_function(lambda: F.dropout, rebind)
+    drop: Callable[..., Any] = live_function(lambda: F.dropout, rebind)
 
-    def dropout_of_weights(weights: Any, p: Any) -> Any:
+    def dropout_of_weights(weights: torch.Tensor, p: float) -> object:
         """The batch and the heads share an axis here, and ids need one of their own."""
         if not ambient.chooser.is_keying():
             return drop(weights, p=p)
@@ -98,7 +98,7 @@ def _multi_head_attention(own: FunctionType) -> Callable[..., Any]:
         own.__globals__[name] = lambda *args: None if torch.compiler.is_dynamo_compiling() else check(*args)
     copy, parameters = _copy(own, new_names), tuple(inspect.signature(own).parameters)
 
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def stand_in(*args: object, **kwargs: object) -> object:
         given = {**dict(zip(parameters, args, strict=False)), **kwargs}
         drops = _stand_ins.drops(given.get("query"), given.get("dropout_p"), given.get("training", True))
         unusual = [each for each in given.values() if type(each) not in _USUAL_TYPES]
@@ -126,14 +126,13 @@ def _copy(function: FunctionType, new_names: dict[Reference, str], edit: HelperE
     code = bytecode.redirect(function.__code__, new_names, functools.partial(may_stand_in, function))
     copy, new = copy_of(function, code, closure), {id(each): rebind(each) for each in replaceable_defaults(function)}
     copy.__defaults__ = function.__defaults__ and tuple(new.get(id(each), each) for each in function.__defaults__)
-    copy.__kwdefaults__ = {
-        name: new.get(id(each), each) for name, each in (function.__kwdefaults__ or {}).items()
-    } or None
+    by_keyword = function.__kwdefaults__ or {}
+    copy.__kwdefaults__ = {name: new.get(id(each), each) for name, each in by_keyword.items()} or None
     return copy
 
 
-def _define_global(scope: dict[str, Any], reference: Reference, found: Any, edit: HelperEdit | None) -> str:
-    """Put an object in `scope` from which the reference's other parts lead to a stand-in, and give its name."""
+def _define_global(scope: dict[str, Any], reference: Reference, found: object, edit: HelperEdit | None) -> str:
+    """Puts an object in `scope` from which the reference's other parts lead to a stand-in, and returns its name."""
     path, is_looked_up = reference.path, is_registry(found)
     name, replace = _PREFIX + "__".join(path), rebind
     if edit and not kind_of(found):
@@ -141,8 +140,8 @@ def _define_global(scope: dict[str, Any], reference: Reference, found: Any, edit
     if name not in scope:
         if is_looked_up and path[-1] == "get_interface":
             path = path[:-1]
-        resolve = eval(f"lambda: {'.'.join(path)}", scope)  # real code, so that Dynamo guards on the real name
-        value: Any = huggingface.RegistryStandIn(resolve, replace) if is_looked_up else live_function(resolve, replace)
+        resolve = eval(f"lambda: {'.'.join(path)}", scope)  # Real code lets Dynamo guard on the real name.
+        value: object = (huggingface.RegistryStandIn if is_looked_up else live_function)(resolve, replace)
         for step in reversed(path[1:]):
             value = SimpleNamespace(**{step: value})
         scope[name] = value
@@ -154,7 +153,7 @@ def _rebind_cell(
 ) -> CellType:
     if not paths:
         return cell
-    content: Any = None
+    content = None
     resolve = FunctionType((lambda: content).__code__, globals(), None, None, (cell,))
     if () not in paths:
         return CellType(_ModuleStandIn(resolve, paths))
@@ -166,9 +165,9 @@ def _rebind_cell(
 
 
 class _ModuleStandIn:
-    """For a module that was imported inside an enclosing function."""
+    """Stands for a Python module that was imported inside an enclosing function."""
 
-    def __init__(self, resolve: Callable[[], Any], paths: list[tuple[str, ...]]) -> None:
+    def __init__(self, resolve: Callable[[], object], paths: list[tuple[str, ...]]) -> None:
         self._resolve = resolve
         for step in {path[0] for path in paths}:
             inner, rest = self._attribute(step), [path[1:] for path in paths if path[0] == step]
@@ -178,5 +177,5 @@ class _ModuleStandIn:
         resolve = self._resolve
         return lambda: getattr(resolve(), name)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._resolve(), name)

@@ -1,4 +1,4 @@
-"""What `patch` replaced, read back from the patched modules."""
+"""Reads back from the patched modules what `patch` replaced."""
 
 import functools
 import inspect
@@ -22,7 +22,7 @@ from maskless.torch._sites.trials import Subject
 
 @dataclass
 class PatchReport:
-    """By module name: the kind of dropout `taken` over there, why it was `left`, and what is `fused` with it."""
+    """Maps module names to the kind of dropout `taken` over there, why it was `left`, and what is `fused` with it."""
 
     taken: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
@@ -45,11 +45,11 @@ PatchReport.__module__ = "maskless.torch"
 
 
 def runs_replacement(module: nn.Module, method: Method) -> bool:
-    """An attribute of the module, or of a wrapper's class, hides the method unless it hands on to that."""
+    """Tells whether our method runs. A module's or a wrapper's attribute hides it, unless that hands on to it."""
     name, order = method.name, type(module).__mro__
     patched = next(each for each in order if PATCH_ATTRIBUTE in vars(each))
     held = list(held_by(vars(module).get(name, getattr(type(module), name))))
-    if isinstance(held[0], functools.partial) and "_old_forward" in vars(module):  # accelerate's hooks
+    if isinstance(held[0], functools.partial) and "_old_forward" in vars(module):  # Accelerate's hooks do this.
         held = list(held_by(vars(module)["_old_forward"]))
     return getattr(patched, name) in held
 
@@ -57,7 +57,7 @@ def runs_replacement(module: nn.Module, method: Method) -> bool:
 def _findings_in_patch(
     module: nn.Module, patch: Patch, sample: Tensor | None, is_keyed: bool
 ) -> Iterator[tuple[bool, str]]:
-    """Yield each finding, after whether it was taken over."""
+    """Yields each finding as a pair: whether the dropout was taken over, and a description."""
     name = patch.original.__name__
     kinds: set[str] = set()
     for method in patch.methods:
@@ -90,7 +90,7 @@ def _obstacle_beside(weight: Tensor) -> str:
 
 
 def left_to_torch(module: nn.Module, find: Find) -> list[str]:
-    """Say why torch may draw in this module, apart from what stands in the way of a replaced method."""
+    """Says why torch may draw in this module, apart from what stands in the way of a replaced method."""
     cls, patch = own_class(module), patch_of(module)
     if is_compiled_wrapper(module):
         return []
@@ -102,7 +102,7 @@ def left_to_torch(module: nn.Module, find: Find) -> list[str]:
 
 
 def describe(model: nn.Module, find: Find, is_keyed: bool = False) -> PatchReport:
-    """Inside `keyed`, attention is ours on a GPU too."""
+    """Returns the report on a model. With `is_keyed`, attention counts as ours on a GPU too, as inside `keyed`."""
     report, samples = PatchReport(), dict[str, Tensor | None]()
     for name, module in model.named_modules():
         cls, patch = own_class(module), patch_of(module)

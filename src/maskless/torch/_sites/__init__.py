@@ -1,1 +1,1 @@
-"""What counts as dropout: in code, by reading it, and in a pass, by watching it."""
+"""Decides what counts as dropout, by reading a model's code and by watching it run."""

@@ -1,34 +1,35 @@
-"""`audit`: run a step, and see who draws each mask."""
+"""Implements `audit`, which runs a step and sees who draws each mask."""
 
 import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from maskless.torch._internals import Args, Kwargs, Operator
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._sites.watching import FRESH_KEY, KINDS, Drawn, Watcher
 
 
 class AuditSite(NamedTuple):
-    """One kind of draw in one module, and how often it happened."""
+    """Records one kind of draw in one module, and how often it happened."""
 
-    module: str  # the innermost that was running; "" for the model itself
+    module: str  # This names the innermost module that was running, and is "" for the model itself.
     kind: str
-    rate: float | None  # None for random numbers that have no rate, such as `torch.rand`'s
-    drawn_by: str  # "maskless" or "torch"
+    rate: float | None  # It is None for random numbers that have no rate, such as `torch.rand`'s.
+    drawn_by: str  # It is "maskless" or "torch".
     calls: int
 
 
 @dataclass
 class Audit:
-    """`sites` is in the order of each one's first draw."""
+    """Holds what `audit` found. `sites` is in the order of each one's first draw."""
 
     sites: list[AuditSite]
 
@@ -48,7 +49,13 @@ class _RunningFunction(TorchFunctionMode):
 
     kind = ""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs = None,
+    ) -> object:
         name = "" if str(func).startswith("maskless.") else getattr(func, "__name__", "")
         outer, self.kind = self.kind, KINDS.get(name.rstrip("_"), "")
         try:
@@ -64,22 +71,22 @@ class _Draws(Watcher):
         self.calls, self.thread, self.running = calls, threading.get_ident(), [""]
         self.counts: Counter[tuple[str, str, float | None, str]] = Counter()
 
-    def enter(self, module: nn.Module, *rest: Any) -> None:
+    def enter(self, module: nn.Module, *rest: object) -> None:
         if threading.get_ident() == self.thread and id(module) in self.names:
             self.running.append(self.names[id(module)])
 
-    def leave(self, module: nn.Module, *rest: Any) -> None:
+    def leave(self, module: nn.Module, *rest: object) -> None:
         if threading.get_ident() == self.thread and id(module) in self.names:
             self.running.pop()
 
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any], drawn: Drawn | None) -> Any:
+    def run(self, func: Operator, args: Args, kwargs: dict[str, object], drawn: Drawn | None) -> object:
         if drawn is not None and drawn.kind != FRESH_KEY:
             drawn_by = "maskless" if drawn.is_ours else "torch"
             self.counts[self.running[-1], self.calls.kind or drawn.kind, drawn.rate, drawn_by] += 1
         return func(*args, **kwargs)
 
 
-def audit(model: nn.Module, step: Callable[[], Any]) -> Audit:
+def audit(model: nn.Module, step: Callable[[], object]) -> Audit:
     """Call `step()` once, eagerly, and tell who drew random numbers where. Recomputations are not counted.
 
     >>> model = nn.Sequential(nn.Dropout(0.1))

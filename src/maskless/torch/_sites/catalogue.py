@@ -1,9 +1,7 @@
-"""Which of torch's functions are dropout, and which draw random numbers."""
+"""Tells which of torch's functions are dropout, and which draw random numbers."""
 
 import functools
-from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,15 +11,17 @@ from torch.distributions import Distribution
 from maskless.torch import _stand_ins
 from maskless.torch._code import bytecode
 from maskless.torch._code.references import package_of, resolve
+from maskless.torch._internals import runs_while_tracing
 
 DROPOUT, ATTENTION, REGISTERED_ATTENTION, DROP_PATH = "dropout", "attention", "registered attention", "drop path"
 MULTI_HEAD = "multi_head_attention_forward"
 DROPOUT_MODULES = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
-ONE_NUMBER = "one number"  # as layer drop draws
+ONE_NUMBER = "one number"  # Layer drop draws a single number, which is no mask.
 
 
-def torch_name(function: Any) -> str:
-    """The name of one of torch's own functions. A wrapper may copy the name, but not the origin."""
+@runs_while_tracing
+def torch_name(function: object) -> str:
+    """Returns the name of one of torch's own functions, or "". A wrapper may copy the name, but not the origin."""
     if isinstance(function, BuiltinFunctionType):
         return function.__name__ if (function.__module__ or "").partition(".")[0] == "torch" else ""
     if isinstance(function, FunctionType) and function.__globals__ is vars(F):
@@ -29,8 +29,8 @@ def torch_name(function: Any) -> str:
     return ""
 
 
-def is_stock_forward(function: Any, owner: str) -> bool:
-    """Whether this is torch's own `forward` of the module class with this name."""
+def is_stock_forward(function: object, owner: str) -> bool:
+    """Tells whether this is torch's own `forward` of the module class with this name."""
     code = getattr(function, "__code__", None)
     return code is not None and code.co_qualname == f"{owner}.forward" and function.__module__.startswith("torch.nn.")
 
@@ -43,14 +43,14 @@ def kind_by_name(name: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def is_random(name: str) -> bool:
-    """Whether torch marks its operator of this name as one that uses a generator."""
+    """Tells whether torch marks its operator of this name as one that uses a generator."""
     operator = getattr(torch.ops.aten, name, None)
     overloads = [getattr(operator, each) for each in getattr(operator, "overloads", list)()]
     return any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
 
 
 def gives_a_mask(name: str) -> bool:
-    """Whether the random numbers of this operator or distribution are decisions already."""
+    """Tells whether this operator or distribution draws decisions to keep or drop, and not just numbers."""
     return "bernoulli" in name.lower() or "dropout" in name
 
 
@@ -58,22 +58,19 @@ def _random_methods(function: FunctionType) -> set[str]:
     return {name for name in bytecode.names(function.__code__) if hasattr(Tensor, name) and is_random(name)}
 
 
-def _draws_in(function: FunctionType) -> Iterator[str]:
-    yield from _random_methods(function)
+def draws_in(function: FunctionType) -> set[str]:
+    """Returns the names of torch's random functions in the function's own code, but not the dropout that we replace."""
+    draws = _random_methods(function)
     for load in bytecode.loads(function.__code__):
         found, path = resolve(function, load.reference), load.reference.path
         if "aten" in path[:-1]:
-            yield from filter(is_random, path[path.index("aten") + 1 :][:1])
+            draws.update(filter(is_random, path[path.index("aten") + 1 :][:1]))
         elif isinstance(found, type) and issubclass(found, Distribution):
             if {"sample", "rsample"} & bytecode.names(function.__code__):
-                yield found.__name__
+                draws.add(found.__name__)
         elif isinstance(found, FunctionType) and package_of(found) == "torch" and not kind_by_name(found.__name__):
             if is_random(found.__name__) or _random_methods(found):
-                yield found.__name__
+                draws.add(found.__name__)
         elif (name := torch_name(found)) and is_random(name) and not kind_by_name(name):
-            yield ONE_NUMBER if load.asks_for_one_element else name
-
-
-def draws_in(function: FunctionType) -> set[str]:
-    """The names of torch's random functions in this function's own code, other than the dropout that we replace."""
-    return set(_draws_in(function))
+            draws.add(ONE_NUMBER if load.asks_for_one_element else name)
+    return draws

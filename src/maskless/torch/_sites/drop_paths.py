@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from maskless.torch._code.references import is_library
-from maskless.torch._internals import DispatchMode, arguments_by_name
+from maskless.torch._internals import Args, DispatchMode, Kwargs, Operator, arguments_by_name
 from maskless.torch._sites.trials import (
     MOST_STEPS,
     Subject,
@@ -27,19 +27,19 @@ from maskless.torch._sites.trials import (
     values_in_training,
 )
 
-_ENDS = (1e-6, 1 - 1e-6)  # of the uniform numbers
-_MARGIN = 1e-4  # on each side of a threshold, where a rate that is nearly right would show
+_ENDS = (1e-6, 1 - 1e-6)  # These are the least and the greatest uniform numbers that a trial hands out.
+_MARGIN = 1e-4  # A trial looks this far to each side of a threshold, where a rate that is nearly right would show.
 _LONG_AXIS = 67
 _TYPICAL_VALUES: dict[tuple[Subject, Values], Values] = {}
 
 
 class DropPathForm(NamedTuple):
-    """How a drop path treats its input."""
+    """Describes how a drop path treats its input."""
 
     p: float
     scales: bool
-    by_sample: bool  # otherwise one decision holds for the whole batch
-    dtype: torch.dtype  # of its result
+    by_sample: bool  # If this is false, one decision holds for the whole batch.
+    dtype: torch.dtype  # This is the dtype of its result.
 
 
 class _Script(DispatchMode):
@@ -58,26 +58,22 @@ class _Script(DispatchMode):
     def _draw(self, name: str, arguments: dict[str, Any]) -> Tensor:
         like = arguments["self"] if "self" in arguments else torch.empty(arguments["size"], dtype=arguments["dtype"])
         out = like if name.endswith("_") else torch.empty_like(like, dtype=arguments.get("dtype"))
-        if (
-            self.drawn
-            or out.shape[:1].numel() != out.numel()
-            or (arguments.get("from", 0), arguments.get("to", 1)) != (0, 1)
-        ):
+        bounds = arguments.get("from", 0), arguments.get("to", 1)
+        if self.drawn or out.shape[:1].numel() != out.numel() or bounds != (0, 1):
             raise ValueError("it draws more than one uniform number for each sample")
         self.drawn = out.numel()
         uniform = torch.tensor(self.uniform[: out.numel()], dtype=torch.float64).view(out.shape)
         self.random.add(out.untyped_storage())
         return out.copy_(uniform < arguments.get("p", like) if name.startswith("bernoulli") else uniform)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Operator, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
         next(self.steps)
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         if name.rstrip("_") in ("rand", "rand_like", "uniform", "bernoulli"):
             return self._draw(name, arguments_by_name(func, args, kwargs))
         is_factory = name.startswith("new_") or name.endswith("_like")
-        read = {
-            each.untyped_storage() for each in (*args, *kwargs.values()) if isinstance(each, Tensor) and not is_factory
-        }
+        operands = () if is_factory else (*args, *kwargs.values())
+        read = {each.untyped_storage() for each in operands if isinstance(each, Tensor)}
         has_data, has_random = bool(read & self.data), bool(read & self.random)
         if has_data:
             is_allowed = func.is_view or name.rstrip("_") in ("mul", "div", "_to_copy")
@@ -99,7 +95,7 @@ def _run(call: Callable[[Tensor], Tensor], x: Tensor, uniform: Sequence[float]) 
 def _factors(
     call: Callable[[Tensor], Tensor], inner: Sequence[int], uniform: Sequence[float]
 ) -> tuple[np.ndarray, bool]:
-    """Give what a sample is multiplied by for each of these numbers, and whether each sample drew its own."""
+    """Returns what a sample is multiplied by for each of these numbers, and whether each sample drew its own."""
     x = made_up(len(uniform), *inner).requires_grad_(torch.is_grad_enabled())
     out, drawn = _run(call, x, uniform)
     if drawn == 1 and len(uniform) > 1:
@@ -114,14 +110,12 @@ def _factors(
 
 @functools.lru_cache(maxsize=1024)
 def _result_dtype(subject: Subject, values: Values, rank: int, dtype: torch.dtype) -> torch.dtype | None:
-    """Give None unless it acts alike on any shape, with gradients and without. This is the same at every rate."""
+    """Returns the result's dtype if it acts alike on any shape, with gradients and without. No rate changes this."""
 
     def trial() -> torch.dtype | None:
         call, small = callable_with(subject, values), (2,) * (rank - 1)
-        found = [
-            _factors(call, (*small[:axis], _LONG_AXIS, *small[axis + 1 :])[: rank - 1], _ENDS)[0]
-            for axis in range(rank)
-        ]
+        shapes = [(*small[:axis], _LONG_AXIS, *small[axis + 1 :])[: rank - 1] for axis in range(rank)]
+        found = [_factors(call, shape, _ENDS)[0] for shape in shapes]
         with torch.no_grad():
             found.append(np.concatenate([_factors(call, (1,) * (rank - 1), [each])[0] for each in _ENDS]))
         is_alike = all(np.allclose(each, found[0]) for each in found)
@@ -132,13 +126,11 @@ def _result_dtype(subject: Subject, values: Values, rank: int, dtype: torch.dtyp
 
 @functools.lru_cache(maxsize=4096)
 def drop_path_form(subject: Subject, values: Values, rank: int, dtype: torch.dtype) -> DropPathForm | None:
-    """Give None unless, with these very values, it is a drop path at one of them or at 1 minus one of them."""
+    """Returns the form if, with these values, the code is a drop path whose rate is one of them or 1 minus one."""
     given = [float(value) for _, value in values if isinstance(value, float | int) and not isinstance(value, bool)]
     rates = [rate for value in given for rate in (value, 1 - value) if 0 < rate <= 1]
-    points = np.array(
-        [*_ENDS, *(each + side for rate in rates for each in (rate, 1 - rate) for side in (-_MARGIN, _MARGIN))]
-    )
-    points = points.clip(*_ENDS)
+    beside_thresholds = [each + side for rate in rates for each in (rate, 1 - rate) for side in (-_MARGIN, _MARGIN)]
+    points = np.array([*_ENDS, *beside_thresholds]).clip(*_ENDS)
     found = tried(lambda: _factors(callable_with(subject, values), (2,) * (rank - 1), list(points))) if rates else None
     if found is None:
         return None
@@ -165,14 +157,14 @@ def _is_one_at_some_rate(subject: Subject, values: Values) -> bool:
 
 
 def is_drop_path_forward(subject: Subject, module: nn.Module) -> bool:
-    """Tell whether this `forward` is a drop path in training, with the module's attributes as they are."""
+    """Tells whether this `forward` is a drop path in training, with the module's attributes as they are."""
     values = values_in_training(subject, module)
     return values is not None and subject.function.__code__.co_argcount == 2 and _is_one_at_some_rate(subject, values)
 
 
 @functools.lru_cache(maxsize=4096)
 def is_drop_path_function(function: FunctionType) -> bool:
-    """Tell whether it is a drop path when one argument after the tensor is a rate, and its flags are true."""
+    """Tells whether it is a drop path when one argument after the tensor is a rate, and its flags are true."""
     subject, code = Subject(function), function.__code__
     if code.co_argcount + code.co_kwonlyargcount < 2 or is_library(function) or not is_worth_trying(subject):
         return False

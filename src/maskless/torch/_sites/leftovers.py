@@ -5,7 +5,6 @@ import inspect
 import re
 from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType
-from typing import Any
 
 import torch
 from torch import jit, nn
@@ -18,11 +17,11 @@ from maskless.torch._sites.catalogue import ONE_NUMBER, draws_in, gives_a_mask, 
 from maskless.torch._sites.naming import original_of
 from maskless.torch._sites.reach import functions_reached, is_opaque, kind_of, may_stand_in, reach, target_of
 
-_HIDING = (classmethod, property, functools.cached_property)  # members whose code is not replaced
+_HIDING = (classmethod, property, functools.cached_property)  # `patch` does not replace these members' code.
 
 
-def held_by(function: Any) -> Iterator[Any]:
-    """Yield a wrapper, and everything that it says it wraps."""
+def held_by(function: object) -> Iterator[object]:
+    """Yields a wrapper, and everything that it says it wraps."""
     yield function
     if isinstance(function, functools.partial):
         yield from held_by(function.func)
@@ -32,20 +31,19 @@ def held_by(function: Any) -> Iterator[Any]:
         yield from held_by(inner)
 
 
+def _hiding_members(cls: type) -> list[tuple[str, object]]:
+    return [(name, each) for owner in cls.__mro__ for name, each in vars(owner).items() if isinstance(each, _HIDING)]
+
+
 def _entries_of(cls: type) -> list[FunctionType]:
-    """The functions that a call of an instance may run."""
+    """Returns the functions that a call of an instance may run."""
     reached = reached_from_forward(cls)
-    others = [
-        each
-        for owner in cls.__mro__
-        for name, each in vars(owner).items()
-        if name in reached and isinstance(each, _HIDING)
-    ]
+    others = [each for name, each in _hiding_members(cls) if name in reached]
     methods = [method for _, name, method in methods_of(cls) if name in reached]
     return [*methods, *(each for member in others for each in functions_in(member))]
 
 
-def _named_by(function: FunctionType) -> Iterator[Any]:
+def _named_by(function: FunctionType) -> Iterator[object]:
     yield from defaults_of(function)
     for load in bytecode.loads(function.__code__):
         owner, found = owner_of(function, load.reference), resolve(function, load.reference)
@@ -56,8 +54,8 @@ def _named_by(function: FunctionType) -> Iterator[Any]:
             yield from [found, *functions_in(found), *(_entries_of(type(found)) if is_own_object else ())]
 
 
-def code_behind(*starts: Any) -> list[FunctionType]:
-    """All the functions that these may come to run, whether a stand-in could reach them or not."""
+def code_behind(*starts: object) -> list[FunctionType]:
+    """Returns all the functions that these may come to run, whether a stand-in could reach them or not."""
     found: dict[FunctionType, None] = {}
     waiting = list(starts)
     while waiting:
@@ -70,14 +68,14 @@ def code_behind(*starts: Any) -> list[FunctionType]:
     return list(found)
 
 
-def own_draws(*starts: Any) -> set[str]:
-    """The names of the random functions, other than dropout, that these may come to call."""
+def own_draws(*starts: object) -> set[str]:
+    """Returns the names of the random functions, other than dropout, that these may come to call."""
     return {name for each in code_behind(*starts) for name in draws_in(each)}
 
 
 @by_class
 def class_drops(cls: type) -> bool:
-    """Whether a call of such a module may draw a mask in its own code."""
+    """Tells whether a call of such a module may draw a mask in its own code."""
     entries = _entries_of(cls)
     is_ours = cls.__module__.startswith("maskless.")
     return is_ours or any(map(reach, entries)) or any(map(gives_a_mask, own_draws(*entries)))
@@ -87,7 +85,7 @@ def _left_in_method(name: str, method: FunctionType, is_in_forward: bool) -> Ite
     replaced, hidden_uses = functions_reached(method), ("passed", "stored") if is_in_forward else ("passed",)
     for function in code_behind(method):
         names = bytecode.names(function.__code__)
-        if "torch.nn.functional" in names and any(map(kind_by_name, names)):  # an import's module is among the names
+        if "torch.nn.functional" in names and any(map(kind_by_name, names)):  # Imports are among the names.
             yield f"its {name} imports torch's dropout as it runs"
         for load in bytecode.loads(function.__code__):
             found = target_of(function, load.reference)
@@ -108,7 +106,7 @@ def _left_in_method(name: str, method: FunctionType, is_in_forward: bool) -> Ite
 
 @by_class
 def left_in_class(cls: type, ignores_forward: bool = False) -> tuple[str, ...]:
-    """Say why torch may still draw in this class's code. `ignores_forward` is for a drop path that we replace."""
+    """Says why torch may still draw in this class's code. `ignores_forward` is for a drop path that we replace."""
     if cls.__module__.startswith("maskless.") or issubclass(cls, nn.RNNBase):
         return ()
     reached, reasons = reached_from_forward(cls), list[str]()
@@ -117,10 +115,9 @@ def left_in_class(cls: type, ignores_forward: bool = False) -> tuple[str, ...]:
         if not (ignores_forward and name in reached):
             reasons += _left_in_method(name, method, name in reached)
             draws |= set(filter(gives_a_mask, draws_in(method)))
-    for owner in cls.__mro__:
-        for name, value in vars(owner).items():
-            if isinstance(value, _HIDING) and any(map(reach, functions_in(value))):
-                reasons.append(f"its {name} is a {type(value).__name__}")
+    for name, value in _hiding_members(cls):
+        if any(map(reach, functions_in(value))):
+            reasons.append(f"its {name} is a {type(value).__name__}")
     if draws - {ONE_NUMBER}:
         reasons.append(f"any mask that it draws with {' or '.join(sorted(draws - {ONE_NUMBER}))} stays its own")
     return tuple(dict.fromkeys(reasons))
@@ -136,25 +133,25 @@ def has_recurrent_dropout(module: nn.Module) -> bool:
 
 
 def scripted_dropout_in(scripted: object) -> bool:
-    """Tell whether this is a TorchScript function or module whose own code drops. A child's does not count."""
+    """Tells whether this is a TorchScript function or module whose own code drops. A child's does not count."""
     is_script = isinstance(scripted, jit.ScriptModule | jit.ScriptFunction)
     graph = str(getattr(scripted, "graph", "")) if is_script else ""
     return bool(re.search(r"(aten::|Function = prim::Constant.name=.)\w*(dropout|bernoulli)", graph))
 
 
-def _may_draw(*functions: Any) -> bool:
+def _may_draw(*functions: object) -> bool:
     held = [each for function in functions for each in held_by(function)]
     if any(is_random(torch_name(each)) for each in held):
         return True
     return any(map(reach, (*held, *code_behind(*held)))) or bool(own_draws(*held) - {ONE_NUMBER})
 
 
-def _entries_in(value: Any) -> Iterable[Any]:
+def _entries_in(value: object) -> Iterable[object]:
     return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
 
 
-def modules_beside_children(value: Any, owner: nn.Module) -> list[nn.Module]:
-    """The modules that an attribute holds, and that torch does not know as parts of its owner."""
+def modules_beside_children(value: object, owner: nn.Module) -> list[nn.Module]:
+    """Returns the modules that an attribute holds, and that torch does not know as parts of its owner."""
     held = [each for each in _entries_in(value) if isinstance(each, nn.Module)]
     known = set(owner.modules()) if held else ()
     return [each for each in held if each not in known]
@@ -166,17 +163,15 @@ def _methods_named_by(kind: type, user: type) -> list[FunctionType]:
     return [] if is_library(kind) else [each for _, name, each in methods_of(kind) if name in names]
 
 
-def callables_in(value: Any, user: type) -> list[Any]:
-    """Find the functions that an attribute holds, and the methods of its other objects that the class `user` names."""
+def callables_in(value: object, user: type) -> list[object]:
+    """Finds the functions that an attribute holds, and the methods of its other objects that the class `user` names."""
     entries = [each for each in _entries_in(value) if not isinstance(each, nn.Module | type)]
-    return [
-        *filter(callable, entries),
-        *(method for kind in set(map(type, entries)) for method in _methods_named_by(kind, user)),
-    ]
+    methods = [method for kind in set(map(type, entries)) for method in _methods_named_by(kind, user)]
+    return [*filter(callable, entries), *methods]
 
 
-def held_attributes(module: nn.Module, cls: type) -> Iterator[tuple[str, Any]]:
-    """Yield those that a call of the module may use, but not its own methods, which libraries keep there too."""
+def held_attributes(module: nn.Module, cls: type) -> Iterator[tuple[str, object]]:
+    """Yields the attributes that a call of the module may use, but not its own methods, which libraries put there."""
     reached = reached_from_forward(cls)
     for name, value in vars(module).items():
         is_own_method = any(isinstance(each, MethodType) and each.__self__ is module for each in held_by(value))
@@ -185,7 +180,7 @@ def held_attributes(module: nn.Module, cls: type) -> Iterator[tuple[str, Any]]:
 
 
 def left_in_module(module: nn.Module, cls: type) -> Iterator[str]:
-    """Say why torch may draw in what this very module holds. `cls` is the class that it was made with."""
+    """Says why torch may draw in what this very module holds. `cls` is the class that it was made with."""
     if has_recurrent_dropout(module):
         yield "its dropout is inside torch's C++ code"
     if any(map(_may_draw, hooks_of(module))):

@@ -1,11 +1,11 @@
-"""The names and classes that a model's modules go by, which neither wrappers nor a patch change."""
+"""Gives a model's modules names and classes that neither wrappers nor a patch change."""
 
 from torch import nn
 
 from maskless.torch._internals import WRAPPED_CHILDREN
 
-PATCH_ATTRIBUTE = "_maskless_patch"  # in the dictionary of each patched class
-Modules = dict[int, tuple[str, nn.Module]]  # by id, each with its name
+PATCH_ATTRIBUTE = "_maskless_patch"  # Each patched class has this in its dictionary.
+Modules = dict[int, tuple[str, nn.Module]]  # This maps each module's id to its name and the module.
 
 
 def _collect(module: nn.Module, name: str, found: Modules) -> None:
@@ -18,7 +18,7 @@ def _collect(module: nn.Module, name: str, found: Modules) -> None:
 
 
 def named_modules(model: nn.Module) -> Modules:
-    """Give the modules the names that they have in the model without its wrappers. A shared one has its first."""
+    """Gives the modules the names that they have in the model without its wrappers. A shared one has its first."""
     found: Modules = {}
     _collect(model, "", found)
     return found

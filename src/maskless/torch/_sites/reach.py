@@ -1,10 +1,10 @@
-"""Which dropout a piece of code reaches, through helpers and decorators, in places where a stand-in would do."""
+"""Finds the dropout that code reaches, through helpers and decorators, in places where a stand-in would do."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,26 +20,26 @@ _OUR_FOLDER = str(Path(__file__).parents[1])
 
 
 class _TorchsName(NamedTuple):
-    """A name such as `F.dropout`, which counts as torch's function even while someone has put a wrapper there."""
+    """Marks a name such as `F.dropout`, which counts as torch's function even while someone has wrapped it."""
 
     kind: str
 
 
-def is_registry(value: Any) -> bool:
-    """Hugging Face models look their attention function up in a registry, on each call."""
+def is_registry(value: object) -> bool:
+    """Tells whether this is the registry in which Hugging Face models look up their attention on each call."""
     kind = type(value)
     return kind.__name__ == "AttentionInterface" and kind.__module__.startswith("transformers.")
 
 
-def kind_of(function: Any) -> str:
-    """What a function that has a stand-in drops; empty for anything else."""
+def kind_of(function: object) -> str:
+    """Returns the kind of dropout of a function that has a stand-in, and "" for anything else."""
     if isinstance(function, _TorchsName):
         return function.kind
     is_drop_path = isinstance(function, FunctionType) and is_drop_path_function(function)
     return DROP_PATH if is_drop_path else kind_by_name(torch_name(function))
 
 
-def target_of(function: FunctionType, reference: Reference) -> Any:
+def target_of(function: FunctionType, reference: Reference) -> object:
     owner, name = owner_of(function, reference), reference.path[-1]
     if is_registry(owner):
         return owner if name == "get_interface" else None
@@ -56,8 +56,8 @@ def may_stand_in(function: FunctionType, load: Load) -> bool:
     )
 
 
-def used_by(function: FunctionType) -> dict[Reference, Any]:
-    """The functions that this one names, and the attention registry if it passes on a rate."""
+def used_by(function: FunctionType) -> dict[Reference, object]:
+    """Returns the functions that this one names, and the attention registry if it passes on a rate."""
     loads, used = bytecode.loads(function.__code__), {}
     for load in loads:
         reference, found = load.reference, target_of(function, load.reference)
@@ -74,18 +74,18 @@ def used_by(function: FunctionType) -> dict[Reference, Any]:
     return used
 
 
-def replaceable_defaults(function: FunctionType) -> list[Any]:
+def replaceable_defaults(function: FunctionType) -> list[Callable[..., object]]:
     return [each for each in defaults_of(function) if callable(each) and not is_compared(each, function)]
 
 
 def is_opaque(function: FunctionType) -> bool:
-    """Compiled code is Dynamo's to run, a tracer records the function that it wraps, and our own code is done."""
+    """Tells whether to leave a function alone: Dynamo runs compiled code, a tracer records it, and ours is done."""
     is_tracers = str(function.__globals__.get("__name__")).startswith("torch.fx.")
     return is_tracers or is_compiled_function(function) or function.__code__.co_filename.startswith(_OUR_FOLDER)
 
 
-def _reached(start: Any) -> Iterator[Any]:
-    """The callable, and all that it names through helpers."""
+def _reached(start: object) -> Iterator[object]:
+    """Yields the callable, and all that it names through helpers."""
     seen, waiting = set(), [start]
     while waiting:
         found = waiting.pop()
@@ -101,17 +101,17 @@ def _reached(start: Any) -> Iterator[Any]:
                 waiting += used + replaceable_defaults(found)
 
 
-def reach(start: Any) -> frozenset[str]:
-    """The kinds of dropout that `rebind` would replace in this callable."""
+def reach(start: object) -> frozenset[str]:
+    """Returns the kinds of dropout that `rebind` would replace in this callable."""
     kinds = (REGISTERED_ATTENTION if is_registry(each) else kind_of(each) for each in _reached(start))
     return frozenset(filter(None, kinds))
 
 
-def functions_reached(start: Any) -> list[FunctionType]:
+def functions_reached(start: object) -> list[FunctionType]:
     return [each for each in _reached(start) if isinstance(each, FunctionType)]
 
 
-def calls_our_dropout(start: Any) -> bool:
-    """There is nothing to replace in such a method, but `keyed` must know when it runs."""
+def calls_our_dropout(start: object) -> bool:
+    """Tells whether code calls our own dropout. There is nothing to replace, but `keyed` must know when it runs."""
     codes = [each.__code__ for each in functions_reached(start)]
     return any(code.co_filename.startswith(_OUR_FOLDER) and "shard" in code.co_varnames for code in codes)

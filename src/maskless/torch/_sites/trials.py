@@ -21,19 +21,20 @@ from maskless._core import loading
 from maskless.torch._code import bytecode
 from maskless.torch._code.members import methods_of, properties_of, reached_from_forward
 from maskless.torch._code.references import is_library, resolve, with_helpers
+from maskless.torch._internals import Args, Kwargs
 from maskless.torch._sites.catalogue import ONE_NUMBER, draws_in, is_random, kind_by_name, torch_name
 
 _Result = TypeVar("_Result")
-Values = tuple[tuple[str | int, object], ...]  # a module's attributes, or a function's arguments after the tensor
-MOST_STEPS = 200  # operators in one trial call, so that a loop which waits for a lucky draw ends
+Values = tuple[tuple[str | int, object], ...]  # These are a module's attributes, or the arguments after the tensor.
+MOST_STEPS = 200  # A trial call may run this many operators, so that a loop which waits for a lucky draw ends.
 _PURE_MODULES = ("torch", "math", "builtins", "typing", "types", "collections")
 _WITH_EFFECTS = {"print", "open", "input", "exec", "eval", "setattr", "save", "seed", "manual_seed", "set_rng_state"}
 
 
 class Subject(NamedTuple):
-    """A function of a tensor. With a class it is that one's `forward`, and its settings are attributes."""
+    """Holds a function of a tensor to try. With a class, it is that class's `forward`, and reads its attributes."""
 
-    function: Any  # a plain function, which a type checker would take for a method here
+    function: Any  # It is a `FunctionType`, which a type checker would take for a method here.
     cls: type | None = None
 
 
@@ -44,10 +45,10 @@ def _code_of(subject: Subject) -> list[FunctionType]:
     return list(with_helpers(subject.function, *(each for _, name, each in members if name in reached - {"forward"})))
 
 
-def _is_pure(value: Any) -> bool:
-    """A variable of the program is not, since it could change what the code does after we have tried it."""
+def _is_pure(value: object) -> bool:
+    """Tells whether tried code may name this. A program's variable could change what the code does after the trial."""
     if isinstance(value, FunctionType) and not is_library(value):
-        return True  # its own code is looked at too
+        return True  # Its own code is looked at too.
     if kind_by_name(torch_name(value)):
         return False
     kinds = FunctionType | BuiltinFunctionType | type
@@ -57,7 +58,7 @@ def _is_pure(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_worth_trying(subject: Subject) -> bool:
-    """Whether the code draws random numbers, and running it can change nothing outside."""
+    """Tells whether the code draws random numbers, and running it can change nothing outside."""
     functions = _code_of(subject) if isinstance(subject.function, FunctionType) else []
     return bool({name for each in functions for name in draws_in(each)} - {ONE_NUMBER}) and not any(
         bytecode.stores(each.__code__)
@@ -70,7 +71,7 @@ def is_worth_trying(subject: Subject) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def attributes_read_by(subject: Subject) -> tuple[str, ...]:
-    """Give the names that may be attributes of its module, and not methods."""
+    """Returns the names that may be attributes of its module, and not methods."""
     codes = [each.__code__ for each in _code_of(subject)]
     names = {name for code in codes for name in bytecode.names(code) | bytecode.keywords(code) if name.isidentifier()}
     return tuple(sorted(name for name in names if not hasattr(inspect.getattr_static(subject.cls, name, 0), "__get__")))
@@ -81,7 +82,7 @@ def values_in(module: nn.Module, names: Iterable[str]) -> list[tuple[str | int, 
 
 
 def plain_values(values: Iterable[tuple[str | int, object]]) -> Values | None:
-    """Give None if one of them could hold state, as a tensor or a generator does."""
+    """Returns the values in a hashable form, or None if one could hold state, as a tensor or a generator does."""
     found: list[tuple[str | int, object]] = []
     for name, value in values:
         if value is None or isinstance(value, int | str):
@@ -94,7 +95,7 @@ def plain_values(values: Iterable[tuple[str | int, object]]) -> Values | None:
 
 
 def values_in_training(subject: Subject, module: nn.Module) -> Values | None:
-    """Give None unless a bare twin with these values can stand for the module."""
+    """Returns the attributes as they are in training, or None if a bare twin with them cannot stand for the module."""
     parts = itertools.chain(module.children(), module.parameters(), module.buffers())
     if not is_worth_trying(subject) or next(parts, None) is not None:
         return None
@@ -113,7 +114,7 @@ def callable_with(subject: Subject, values: Values) -> Callable[[Tensor], Tensor
 
 
 def tried(trial: Callable[[], _Result]) -> _Result | None:
-    """Give None if the trial raises, as code that does not take our input may do in any way."""
+    """Returns the trial's result, or None if it raises, as code that does not take our input may do in any way."""
 
     def attempt() -> _Result | None:
         try:
@@ -125,7 +126,7 @@ def tried(trial: Callable[[], _Result]) -> _Result | None:
 
 
 def made_up(*shape: int) -> Tensor:
-    """Make a transposed tensor in which no value is 0 and no neighbours are alike, so that any other change shows."""
+    """Makes a transposed tensor in which no value is 0 and no neighbours are alike, so that any other change shows."""
     values = torch.arange(math.prod(shape), device="cpu", dtype=torch.float32) % 13 - 6.3
     return values.view(shape[::-1]).permute(*reversed(range(len(shape))))
 
@@ -134,7 +135,13 @@ class _OwnGenerator(TorchFunctionMode):
     def __init__(self) -> None:
         self.generator, self.steps = torch.Generator().manual_seed(0), iter(range(MOST_STEPS))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Args = (),
+        kwargs: Kwargs = None,
+    ) -> object:
         next(self.steps)
         own = {"generator": self.generator} if is_random(getattr(func, "__name__", "").partition(".")[0]) else {}
         return func(*args, **(kwargs or {}) | own)
@@ -153,6 +160,6 @@ def _only_masks(subject: Subject, values: Values) -> bool:
 
 
 def only_masks(subject: Subject, module: nn.Module) -> bool:
-    """Tell whether in training this `forward` zeroes some of its input, and scales all the rest alike."""
+    """Tells whether in training this `forward` zeroes some of its input, and scales all the rest alike."""
     values = values_in_training(subject, module)
     return values is not None and _only_masks(subject, values)

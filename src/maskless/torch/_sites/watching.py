@@ -1,16 +1,17 @@
 """Tells what an operator draws, as a dispatch mode sees it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from maskless._front.rng import TORCH_WORD_LIMIT
 from maskless.torch._install import is_installed
-from maskless.torch._internals import DispatchMode, arguments_by_name, is_real
+from maskless.torch._internals import Args, DispatchMode, Kwargs, Operator, arguments_by_name, is_real
 from maskless.torch._runtime.devices import obstacle
 from maskless.torch._runtime.keys import in_backward
 
-# By the name of the function that the model calls, since below it torch has only `bernoulli_`.
+# Kinds go by the name of the function that the model calls, since below it torch has only `bernoulli_`.
 KINDS = {
     "dropout": "dropout",
     "alpha_dropout": "alpha dropout",
@@ -20,11 +21,11 @@ KINDS = {
     **dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), "recurrent dropout"),
 }
 _TAGGED_WITHOUT_DRAWING = ("_fused_sdp_choice", "_nested_tensor_softmax", "_flash_attention_forward_no_dropout")
-FRESH_KEY = "a key"  # the kind of the draw that our own dropout makes when nothing gives it one
+FRESH_KEY = "a key"  # Our own dropout makes this kind of draw when nothing gives it a key.
 
 
 class Drawn(NamedTuple):
-    """What one call of an operator draws."""
+    """Describes what one call of an operator draws."""
 
     operator: str
     arguments: dict[str, Any]
@@ -59,7 +60,7 @@ def _torchs_draw(name: str, arguments: dict[str, Any]) -> tuple[str, float | Non
     return name.rstrip("_"), None
 
 
-def _is_ours_beneath(name: str, args: Any) -> bool:
+def _is_ours_beneath(name: str, args: Sequence[Any]) -> bool:
     """In inference mode we see torch's operator whole, before it reaches the kernel that `install` gave it."""
     kind = KINDS.get(name.rstrip("_"))
     if kind is None or not is_installed() or obstacle(args[0]) or not is_real(args[:1]):
@@ -67,7 +68,7 @@ def _is_ours_beneath(name: str, args: Any) -> bool:
     return bool(args[0].is_cpu) or kind not in ("attention", "recurrent dropout")
 
 
-def _drawn_by(func: Any, args: Any, kwargs: dict[str, Any]) -> Drawn | None:
+def _drawn_by(func: Operator, args: Args, kwargs: dict[str, object]) -> Drawn | None:
     name, is_ours = func.overloadpacket.__name__, func.namespace == "maskless"
     arguments = arguments_by_name(func, args, kwargs)
     found = (_our_draw if is_ours else _torchs_draw)(name, arguments)
@@ -79,10 +80,10 @@ class Watcher(DispatchMode):
 
     supports_higher_order_operators = True
 
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any], drawn: Drawn | None) -> Any:
+    def run(self, func: Operator, args: Args, kwargs: dict[str, object], drawn: Drawn | None) -> object:
         raise NotImplementedError
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Operator, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
         kwargs = kwargs or {}
         may_draw = func.namespace == "maskless" or torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         return self.run(func, args, kwargs, _drawn_by(func, args, kwargs) if may_draw and not in_backward() else None)
