@@ -1,1 +1,1 @@
-"""`keyed`: masks that depend on a key, a site and an id, and on nothing else."""
+"""Implements `keyed`, whose masks depend on a key, a site and a sample's id, and on nothing else."""

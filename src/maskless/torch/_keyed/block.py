@@ -1,10 +1,10 @@
-"""`keyed`: masks that depend on a key, a site and a sample's id, and on nothing else."""
+"""Checks the arguments of `keyed`, and opens its block."""
 
 import contextlib
 import fnmatch
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -24,7 +24,7 @@ from maskless.torch._sites.naming import Modules, named_modules
 ambient.chooser = sites
 
 
-def _unbatched_names(patterns: Any, modules: Modules, survey: Survey) -> set[str]:
+def _unbatched_names(patterns: object, modules: Modules, survey: Survey) -> set[str]:
     if isinstance(patterns, str) or not isinstance(patterns, Sequence | set | frozenset):
         raise TypeError(f"unbatched must be a sequence of names, got {patterns!r}")
     for pattern in patterns:
@@ -60,7 +60,7 @@ def _marking(modules: Modules, survey: Survey, block: passes.KeyedBlock) -> Iter
 @contextlib.contextmanager
 def keyed(
     model: nn.Module,
-    rng: int | Key | torch.Tensor | torch.Generator | Any,
+    rng: int | Key | torch.Tensor | torch.Generator | np.random.Generator,
     samples: Samples | None = None,
     *,
     batch_axis: int = 0,

@@ -1,4 +1,4 @@
-"""Where torch's default generators stand, on every device in use. A changed state shows that something drew."""
+"""Reads where torch's default generators stand, on every device in use. A changed state shows that something drew."""
 
 import ctypes
 import random
@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 
 
 def accelerators() -> list[torch.device]:
-    """The devices that this process may have drawn on. Asking does not start any."""
+    """Returns the devices that this process may have drawn on. Asking does not start any."""
     kind = torch.accelerator.current_accelerator()
     if kind is None or not hasattr(module := torch.get_device_module(kind), "get_rng_state"):
         return []
@@ -37,7 +37,7 @@ def states() -> States:
 
 
 def moved(before: States, after: States) -> list[torch.device]:
-    """A device that came into use in between has nothing to be compared with, and does not count."""
+    """Returns the devices whose state has changed. One that came into use in between does not count."""
     return [device for device, state in before.items() if after.get(device, state) != state]
 
 
@@ -47,6 +47,6 @@ def current_accelerator() -> torch.device:
 
 
 def python_positions() -> tuple[int, int]:
-    """Tell where the global generators of NumPy and `random` stand, among the 624 words that each makes at a time."""
+    """Tells where the global generators of NumPy and `random` stand, among the 624 words that each makes at a time."""
     state: dict[str, Any] = np.random.get_state(legacy=False)["state"]
     return state.get("pos", 0), random.getstate()[1][-1]

@@ -1,4 +1,4 @@
-"""The draws of keyed passes, and how a recomputation finds them again.
+"""Records the draws of keyed passes, and finds them again for a recomputation.
 
 A checkpoint restores the default generator before it recomputes. During a keyed pass, the seed that the CPU's generator
 reports is therefore a cursor: it names the pass and its next draw. The generator's stream is not touched.
@@ -30,8 +30,8 @@ from maskless.torch._internals import (
 from maskless.torch._keyed import generators
 
 MOST_PASSES = 1024
-UNBATCHED, NO_SAMPLES = -1, -2  # in place of a batch axis
-# In place of a module's id. A checkpoint that starts inside a method recomputes with no module around its draws.
+UNBATCHED, NO_SAMPLES = -1, -2  # These take the place of a batch axis.
+# These take the place of a module's id. A checkpoint that starts inside a method recomputes with no module around it.
 NO_MODULE, OTHER_MODULE = 0, 1
 _DRAW_BITS = 24
 # It is random so that no user's seed, or other process's cursor, passes for one of ours.
@@ -39,37 +39,37 @@ _FIRST_NUMBER = 2**38 + secrets.randbits(38)
 
 
 class Site(NamedTuple):
-    """One draw of a pass."""
+    """Records one draw of a pass."""
 
-    module: int  # its id
+    module: int  # This is the module's id.
     axis: int
     name: str = "a module that is not keyed"
     key: tuple[int, int] | None = None
     ids: np.ndarray | None = None
-    block: int | None = None  # its number
+    block: int | None = None  # This is the number of its `KeyedBlock`.
     stamp: int | None = None
 
 
 class Request(NamedTuple):
-    """A draw that is about to be made."""
+    """Describes a draw that is about to be made."""
 
     module: int
     device: torch.device
-    fits: Callable[[Site], bool]  # whether the tensor suits the ids of an earlier site
-    axis: int = NO_SAMPLES  # the one that compiled code was traced for
+    fits: Callable[[Site], bool]  # It tells whether the tensor suits the ids of an earlier site.
+    axis: int = NO_SAMPLES  # Compiled code was traced for this batch axis.
 
 
 @dataclass(eq=False)
 class KeyedBlock:
-    """What one `with keyed` was given."""
+    """Holds what one `with keyed` was given."""
 
     key: tuple[int, int]
     ids: np.ndarray | None
-    modules: dict[int, tuple[str, int]]  # by id: each one's name and batch axis
-    states: generators.States = field(default_factory=dict)  # where the generators stand unless someone else has drawn
+    modules: dict[int, tuple[str, int]]  # This maps each module's id to its name and batch axis.
+    states: generators.States = field(default_factory=dict)  # The generators stand here unless others have drawn.
     counts: Counter[int] = field(default_factory=Counter)
     has_compiled_sites: bool = False
-    has_unkeyed_sites: bool = False  # of other models, which draw their keys from the generators
+    has_unkeyed_sites: bool = False  # Those are other models' sites, which draw their keys from the generators.
     number: int = field(default_factory=itertools.count().__next__)
 
     def next_site(self, module: int) -> Site:
@@ -83,7 +83,7 @@ class _Thread:
     """Stands for a thread, since the system gives a new thread the number of one that has ended."""
 
     passes_disowned = 0
-    last_stamped: "tuple[_Pass, int] | None" = None  # the pass that it recomputed last, and `_plain_calls` then
+    last_stamped: "tuple[_Pass, int] | None" = None  # This is its last recomputed pass, and `_plain_calls` then.
 
 
 class _OwnThread(threading.local):
@@ -96,24 +96,24 @@ _OWN = _OwnThread()
 
 @dataclass(eq=False)
 class _Pass:
-    """An outermost block. Those inside it add to its sites."""
+    """Records the draws of an outermost block. Blocks inside it add to its sites."""
 
     number: int
     own_seed: int
-    opened_in: int | None  # the autograd node that was running then
+    opened_in: int | None  # This is the autograd node that was running when the pass was opened.
     thread: _Thread = field(default_factory=lambda: _OWN.thread)
-    nodes: range = range(0)  # the numbers of the autograd nodes that it made, while they can be no other thread's
+    nodes: range = range(0)  # These number the autograd nodes that it made, while they can be no other thread's.
     sites: list[Site] = field(default_factory=list)
     blocks: list[KeyedBlock] = field(default_factory=list)
     has_stamps: bool = False
-    stamps: dict[int, int] = field(default_factory=dict)  # the place that has each
+    stamps: dict[int, int] = field(default_factory=dict)  # This maps each stamp to its place in `sites`.
     was_seeded: bool = False
-    forks: set[int] = field(default_factory=set)  # the places at which a restored generator went on with another draw
+    forks: set[int] = field(default_factory=set)  # At these places, a restored generator went on with another draw.
 
 
-PASSES: dict[int, _Pass] = {}  # the latest, by number. Reentrant checkpoints leave no graph that could own them
+PASSES: dict[int, _Pass] = {}  # This keeps the latest by number, as reentrant checkpoints leave no graph to own them.
 _OPEN: list[_Pass] = []
-_OUTLIVED: set[int] = set()  # the cursors that were restored after their block, and met by an ordinary draw
+_OUTLIVED: set[int] = set()  # These cursors were restored after their block, and met by an ordinary draw.
 _lock = threading.RLock()
 _numbers = itertools.count(_FIRST_NUMBER)
 _newest = _FIRST_NUMBER - 1
@@ -131,7 +131,7 @@ def _users_seed() -> int:
 
 
 def _move_cursor(current: _Pass, place: int) -> None:
-    if _cursor() is None:  # the user may have seeded the generator since
+    if _cursor() is None:  # The user may have seeded the generator since.
         current.own_seed = torch.initial_seed()
     set_reported_seed((current.number << _DRAW_BITS) + place)
 
@@ -143,7 +143,7 @@ def _drop_cursor() -> None:
 
 
 def is_undisturbed() -> bool:
-    """This is false once the open pass's generator has been seeded, or given a state from before the block."""
+    """Tells whether a pass is open whose generator was neither seeded nor given a state from before the block."""
     live, cursor = _live_pass(), _cursor()
     return live is not None and cursor is not None and cursor[0] == live.number and not live.was_seeded
 
@@ -152,7 +152,7 @@ def is_undisturbed() -> bool:
 def opened(block: KeyedBlock) -> Iterator[None]:
     live, in_backward = _live_pass(), running_node_number() is not None
     if live is None and in_backward and (_cursor() is not None or _is_at_stamp()):
-        yield  # a checkpoint repeats this block, whose draws the outer one has recorded
+        yield  # A checkpoint repeats this block, whose draws the outer one has recorded.
         return
     # A device's thread runs backward for a thread that is waiting, and that may be inside a block.
     if not in_backward and not _lock.acquire(blocking=False):
@@ -193,7 +193,7 @@ def _new_pass() -> Iterator[_Pass]:
 
 
 def _live_pass() -> _Pass | None:
-    """The one that is open, unless this is a backward pass inside it."""
+    """Returns the pass that is open, or None if there is none or this is a backward pass inside it."""
     if not _OPEN:
         return None
     node = running_node_number()
@@ -220,7 +220,7 @@ def _disown_nodes() -> None:
 
 
 def is_keying() -> bool:
-    """Whether a draw now may be a keyed one, or repeat one."""
+    """Tells whether a draw now may be a keyed one, or repeat one."""
     global _plain_calls
     if _cursor() is not None or _live_pass() or _pass_being_recomputed() or _is_at_stamp():
         return True
@@ -238,7 +238,7 @@ def __getattr__(name: str) -> bool:
 
 
 def blocks_of(module: int) -> list[KeyedBlock]:
-    """The open blocks whose model holds this module, from the innermost."""
+    """Returns the open blocks whose model holds this module, from the innermost."""
     live = _live_pass()
     return [] if live is None else [each for each in reversed(live.blocks) if module in each.modules]
 
@@ -248,7 +248,7 @@ def _stamp_of(device: torch.device) -> int:
 
 
 def _stamped(device: torch.device) -> tuple[_Pass, int] | None:
-    """The pass and the place that the device's generator points at.
+    """Returns the pass and the place that the device's generator points at.
 
     Seeding repeats stamps. So they count only in a pass that something else points at too: the running node, a
     recomputation around this one, or the cursor.
@@ -281,7 +281,7 @@ def _at_cursor() -> tuple[_Pass | None, int, Site | None]:
 
 
 def _restored(device: torch.device) -> tuple[_Pass | None, int, Site | None]:
-    """The pass, the place and the site that the generators point at."""
+    """Returns the pass, the place and the site that the generators point at."""
     if stamped := _stamped(device):
         return *stamped, stamped[0].sites[stamped[1]]
     earlier, place, site = _at_cursor()
@@ -297,7 +297,7 @@ def _repeated(earlier: _Pass, place: int, device: torch.device) -> Site:
 
 
 def name_of(module: int, device: torch.device) -> str | None:
-    """The module's name, if it is a keyed one of the pass that is running or being recomputed."""
+    """Returns the module's name, if it is a keyed one of the pass that is running or being recomputed."""
     if _live_pass():
         return next((block.modules[module][0] for block in blocks_of(module)), None)
     site = _restored(device)[2]
@@ -309,7 +309,7 @@ def site_label(name: str) -> str:
 
 
 def next_site(request: Request) -> Site:
-    """If the module is no keyed model's, the site has no key."""
+    """Returns the site of the draw that is about to be made. It has no key if the module is no keyed model's."""
     global keyed_draws, _are_stamps_in_use
     module, device = request.module, request.device
     live, block, unkeyed = _live_pass(), next(iter(blocks_of(module)), None), Site(module, request.axis)
@@ -324,7 +324,7 @@ def next_site(request: Request) -> Site:
         raise RuntimeError("inside keyed, a call outside the patched modules needs an rng. Is the model patched?")
     keyed_draws += 1
     earlier, place, site = _restored(device)
-    if earlier is not None and site is not None:  # the user has restored the generator
+    if earlier is not None and site is not None:  # The user has restored the generator.
         if site.module == module and (request.fits(site) if live is None else site.block == (block and block.number)):
             return _repeated(earlier, place, device)
         if live is not None and site.stamp is None:
@@ -348,7 +348,7 @@ def _recomputed_site(request: Request) -> Site:
     (earlier, place, site), recomputed = _restored(request.device), _pass_being_recomputed()
     was_ordinary = torch.initial_seed() in _OUTLIVED and (earlier is None or earlier is not recomputed)
     if was_ordinary and (site is None or (site.stamp is None and not (site.module == module and request.fits(site)))):
-        _drop_cursor()  # as the first run did
+        _drop_cursor()  # The first run did so too.
         return unkeyed
     if (cursor := _cursor()) is not None and cursor[0] not in PASSES:
         raise RuntimeError(f"a checkpoint recomputes a keyed pass that is not among the last {MOST_PASSES}")

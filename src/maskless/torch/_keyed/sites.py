@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from maskless._core.mask import Draw, Where
 from maskless._front.samples import key_table, padded_where, sample_where
 from maskless.torch._internals import is_vmapping, runs_while_tracing
 from maskless.torch._keyed import generators, passes
+from maskless.torch._keyed.generators import CPU
 from maskless.torch._keyed.passes import (
     NO_MODULE,
     NO_SAMPLES,
@@ -30,7 +31,6 @@ from maskless.torch._runtime.schemas import LIBRARY
 from maskless.torch._warnings import MasklessWarning
 
 MARK_ATTRIBUTE = "_maskless_site"
-_CPU = torch.device("cpu")
 _OCCURRENCES = itertools.count()
 _CAPTURED = (
     "a CUDA graph that is captured inside keyed repeats this block's masks on every replay, whatever the key then"
@@ -38,12 +38,12 @@ _CAPTURED = (
 
 
 class Mark(NamedTuple):
-    """On a keyed module. Its id is in a tensor, so that layers can share one compiled graph."""
+    """Marks a keyed module for compiled code. Its id is in a tensor, so that layers can share one compiled graph."""
 
     module: Tensor
     axis: int
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy of the module has another id."""
         return tuple, ()
 
@@ -53,25 +53,25 @@ def is_keying() -> bool:
 
 
 def is_keyed_here(device: torch.device) -> bool:
-    """Whether the running module is one of a keyed model's."""
+    """Tells whether the running module is one of a keyed model's."""
     if not is_keying():
         return False
     module = running.now.module
     return _has_mark(module) if is_dynamo_compiling() else passes.name_of(_id_of(module), device) is not None
 
 
-def _has_mark(module: Any) -> bool:
+def _has_mark(module: nn.Module | None) -> bool:
     return len(getattr(module, MARK_ATTRIBUTE, ())) > 0
 
 
-def _id_of(module: Any) -> int:
+def _id_of(module: nn.Module | None) -> int:
     return NO_MODULE if module is None else id(module)
 
 
 def refuse(reason: str, cure: str) -> None:
-    """Call before torch draws a mask in our place."""
-    if is_keyed_here(_CPU):
-        name = "a compiled module" if is_dynamo_compiling() else passes.name_of(_id_of(running.now.module), _CPU)
+    """Raises if the running module is keyed. Call this before torch draws a mask in our place."""
+    if is_keyed_here(CPU):
+        name = "a compiled module" if is_dynamo_compiling() else passes.name_of(_id_of(running.now.module), CPU)
         raise RuntimeError(
             f"keyed cannot choose the mask of {site_label(name or '')}, which is left to torch: {reason}. {cure}"
         )
@@ -80,7 +80,7 @@ def refuse(reason: str, cure: str) -> None:
 def _axis_of(axis: int, where: Where, inner_axes: int) -> int:
     if axis < 0:
         return axis
-    if inner_axes == 2 or running.now.heads:  # attention weights have the batch first in every layout
+    if inner_axes == 2 or running.now.heads:  # Attention weights have the batch first in every layout.
         return 0
     return UNBATCHED if axis in where.shared_axes else axis
 
@@ -103,13 +103,13 @@ def _misfit(site: Site, reason: object) -> ValueError:
     )
 
 
-def _key_of(site: Site, axis: int) -> Any:
+def _key_of(site: Site, axis: int) -> tuple[int, int] | Tensor:
     assert site.key is not None
     return site.key if axis < 0 or site.ids is None else torch.from_numpy(key_table(site.key, site.ids, axis))
 
 
 def placed(shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inner_axes: int = 0) -> tuple[Draw, Any]:
-    """The draw and the `rng` to go on with. A call that has ids of its own keeps them."""
+    """Returns the draw and the `rng` to go on with. A call that has ids of its own keeps them."""
     has_ids, module = type(rng) is BySample, running.now.module
     if (rng.rng if has_ids else rng) is not None:
         return draw, rng
@@ -121,8 +121,8 @@ def placed(shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inn
 
 
 def _eager_key(
-    module: Any, shape: Sequence[int], device: torch.device, where: Where, inner_axes: int, has_ids: bool
-) -> tuple[Where, Any]:
+    module: nn.Module | None, shape: Sequence[int], device: torch.device, where: Where, inner_axes: int, has_ids: bool
+) -> tuple[Where, tuple[int, int] | Tensor | None]:
     def axis_for(site: Site) -> int:
         return NO_SAMPLES if has_ids else _axis_of(site.axis, where, inner_axes)
 
@@ -146,30 +146,32 @@ def _eager_key(
 
 @runs_while_tracing
 def _occurrence() -> int:
-    """A compiler merges calls with equal arguments."""
+    """Returns a new number for each traced call, since a compiler merges calls with equal arguments."""
     return next(_OCCURRENCES)
 
 
 def _traced_key(
-    module: Any, shape: Sequence[int], device: torch.device, where: Where, inner_axes: int, has_ids: bool
-) -> tuple[Where, Any]:
+    module: nn.Module | None, shape: Sequence[int], device: torch.device, where: Where, inner_axes: int, has_ids: bool
+) -> tuple[Where, Tensor]:
     if _has_mark(module):
         mark, given_axis = getattr(module, MARK_ATTRIBUTE)
     else:
-        mark, given_axis = torch.full((), NO_MODULE if module is None else OTHER_MODULE, device=_CPU), NO_SAMPLES
+        mark, given_axis = torch.full((), NO_MODULE if module is None else OTHER_MODULE, device=CPU), NO_SAMPLES
     axis = NO_SAMPLES if has_ids else _axis_of(given_axis, where, inner_axes)
     where, count = _where_of(shape, where, axis, inner_axes), shape[axis] if axis >= 0 else 0
     return where, torch.ops.maskless.site_key(mark, device, given_axis, axis, count, _occurrence())
 
 
-def _site_key(mark: Tensor, device: torch.device, given_axis: int, axis: int, count: int, occurrence: int) -> Any:
+def _site_key(
+    mark: Tensor, device: torch.device, given_axis: int, axis: int, count: int, occurrence: int
+) -> Tensor | None:
     module = int(mark)
 
     def fits(site: Site) -> bool:
         return site.axis == given_axis and (axis < 0 or site.ids is None or len(site.ids) == count)
 
     site = passes.next_site(Request(module, device, fits, given_axis))
-    if site.key is None:  # it may have been keyed earlier, and now run in another model's block
+    if site.key is None:  # It may have been keyed earlier, and now run in another model's block.
         site = site._replace(key=draw_key(None, mark, plain=True), ids=np.arange(count))
     for block in passes.blocks_of(module):
         block.has_compiled_sites = True
@@ -179,7 +181,7 @@ def _site_key(mark: Tensor, device: torch.device, given_axis: int, axis: int, co
         )
     if site.ids is not None and not fits(site):
         raise _misfit(site, f"there are {len(site.ids)}, and axis {axis} has {count} entries")
-    return key_tensor(_key_of(site, axis), _CPU)
+    return key_tensor(_key_of(site, axis), CPU)
 
 
 def _empty_site_key(

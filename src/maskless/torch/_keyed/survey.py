@@ -1,4 +1,4 @@
-"""What `keyed` knows of a model: what reading and watching have found. It is kept between blocks."""
+"""Keeps, between blocks, what `keyed` has found out about a model by reading and by watching it."""
 
 import functools
 import weakref
@@ -17,28 +17,28 @@ from maskless.torch._sites.leftovers import draws_single_numbers, has_recurrent_
 from maskless.torch._sites.naming import Modules
 from maskless.torch._warnings import label
 
-_MOST_SURVEYS = 8  # of one model, which has another in each mode
+_MOST_SURVEYS = 8  # This many are kept for one model, which has another in each mode.
 _find = functools.lru_cache(maxsize=1024)(replaced_methods)
 
 
 @dataclass
 class Survey:
-    """It holds no module, so that it keeps no model alive."""
+    """Holds what is known of a model. It refers to no module, so that it keeps no model alive."""
 
-    marks: dict[int, Tensor]  # each module's id, for compiled code to read
-    left: dict[int, str]  # why torch may draw in a module, by its id
+    marks: dict[int, Tensor]  # This has each module's id in a tensor, for compiled code to read.
+    left: dict[int, str]  # This says why torch may draw in a module, by its id.
     draws_single_numbers: bool
-    is_trusted: bool = False  # whether the next block may run unwatched
-    # How far the CPU's generator went in watched blocks that drew nothing but single numbers. None is for not at all.
+    is_trusted: bool = False  # If this is true, the next block may run unwatched.
+    # The CPU's generator went this far in watched blocks that drew only single numbers. None means that it stood still.
     harmless_moves: set[int | None] = field(default_factory=set)
-    matches: dict[str, set[str]] = field(default_factory=dict)  # the names that each pattern stands for
+    matches: dict[str, set[str]] = field(default_factory=dict)  # This maps each pattern to the names that it matches.
 
 
 _SURVEYS: weakref.WeakKeyDictionary[nn.Module, dict[tuple[object, ...], Survey]] = weakref.WeakKeyDictionary()
 
 
 def _is_unpatched(module: nn.Module) -> bool:
-    """Whether it has dropout that `patch` would have replaced."""
+    """Tells whether the module has dropout that `patch` would have replaced."""
     cls = own_class(module)
     if patch_of(module) or is_compiled_wrapper(module) or cls.__module__.startswith("maskless."):
         return False
@@ -62,7 +62,7 @@ def _cures(module: nn.Module, reason: str) -> Iterator[str]:
 
 
 def refusal_of_mask(name: str, module: nn.Module, reason: str = "") -> RuntimeError:
-    """The error for a mask that no key can choose. `reason` is what the report says of the module."""
+    """Returns the error for a mask that no key can choose. `reason` is what the report says of the module."""
     cures = ". ".join(_cures(module, reason))
     return RuntimeError(
         f"keyed cannot choose the mask of the dropout in {label(name, module)}, which is left to torch. {cures}"
@@ -86,17 +86,15 @@ def _new_survey(model: nn.Module, modules: Modules) -> Survey:
 
 
 def _has_a_rate(module: nn.Module) -> bool:
-    """A drop path often has none, which only running it shows."""
+    """Tells whether the module is known to drop. A drop path often has no rate, which only running it shows."""
     kinds = {kind for method in _find(own_class(module), Variant()) for kind in method.kinds}
     return getattr(module, "p", None) != 0 and bool(kinds - {DROP_PATH})
 
 
 def survey_of(model: nn.Module, modules: Modules) -> Survey:
+    named = modules.values()
     state = tuple(
-        [
-            (name, id(each), id(type(each)), getattr(each, "training", None), has_hooks(each))
-            for name, each in modules.values()
-        ]
+        [(name, id(each), id(type(each)), getattr(each, "training", None), has_hooks(each)) for name, each in named]
     )
     known = _SURVEYS.setdefault(model, {})
     if (survey := known.get(state)) is None:

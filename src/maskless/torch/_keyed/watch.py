@@ -8,13 +8,14 @@ import contextlib
 import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from types import CodeType, FrameType
-from typing import Any
+from types import FrameType
 
 import torch
 from torch import Tensor, nn
 
 from maskless.torch._internals import (
+    Args,
+    Operator,
     enters_compiled_code,
     has_dropout_argument,
     is_inductors_mask_kernel,
@@ -45,10 +46,6 @@ def _is_in_compiled_code() -> bool:
     return any(map(enters_compiled_code, _frames()))
 
 
-def _is_in_class(code: CodeType) -> bool:
-    return "." in code.co_qualname.rpartition("<locals>.")[2]
-
-
 class _KeyedWatcher(Watcher):
     def __init__(self, modules: Modules, survey: Survey, block: passes.KeyedBlock) -> None:
         super().__init__()
@@ -57,8 +54,8 @@ class _KeyedWatcher(Watcher):
         self.positions = generators.python_positions()
         self.outer_frames = set(_frames())
         self.seen = set(block.states.values())
-        self.is_harmless = True  # whether nothing has drawn but single numbers in the model
-        self.doubts: dict[str, str] = {}  # warnings by topic. They wait, since a draw may yet turn out to be a mask
+        self.is_harmless = True  # This stays true while nothing has drawn but single numbers in the model.
+        self.doubts: dict[str, str] = {}  # These warnings, by topic, wait since a draw may yet turn out to be a mask.
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -66,20 +63,21 @@ class _KeyedWatcher(Watcher):
         return True
 
     def _module_of(self, frames: Iterable[FrameType]) -> int | None:
-        """The id of the first of the model's modules that has a method among these."""
+        """Returns the id of the first of the model's modules that has a method among these frames."""
         for frame in frames:
             code = frame.f_code
-            is_method = code.co_argcount and (code.co_varnames[0] == "self" or _is_in_class(code))
+            is_in_class = "." in code.co_qualname.rpartition("<locals>.")[2]
+            is_method = code.co_argcount and (code.co_varnames[0] == "self" or is_in_class)
             if is_method and (number := id(frame.f_locals.get(code.co_varnames[0]))) in self.modules:
                 return number
         return None
 
     def _running_module(self) -> int | None:
-        """The innermost one that was called inside the block."""
+        """Returns the id of the innermost module that was called inside the block."""
         return self._module_of(frame for frame in _frames() if frame not in self.outer_frames)
 
     def _refusal(self, module: int) -> RuntimeError:
-        """Compiled code leaves no frames of inner modules, so there reading says which of them it was."""
+        """Returns the error for this module. Compiled code leaves no inner frames, so there reading names one."""
         left, inner = self.survey.left, set(map(id, self.modules[module][1].modules()))
         if module not in left and _is_in_compiled_code():
             module = next((each for each in left if each in inner), module)
@@ -98,7 +96,7 @@ class _KeyedWatcher(Watcher):
                 self._doubt("unseen", f"an extension or another thread drew random numbers on {device} inside keyed")
         self.block.states.update(states)
 
-    def run(self, func: Any, args: Any, kwargs: dict[str, Any], drawn: Drawn | None) -> Any:
+    def run(self, func: Operator, args: Args, kwargs: dict[str, object], drawn: Drawn | None) -> object:
         self.has_run = True
         self._look_for_pythons_draws()
         if drawn is None or drawn.is_ours:
@@ -116,26 +114,21 @@ class _KeyedWatcher(Watcher):
     def _look_for_pythons_draws(self) -> None:
         """A module that draws with NumPy or `random` is still running at the next operator, which uses the numbers."""
         before, self.positions = self.positions, generators.python_positions()
-        is_several = any(
-            (after - start) % 624 > _WORDS_OF_A_FLOAT for start, after in zip(before, self.positions, strict=True)
-        )
-        if (
-            is_several
-            and not in_backward()
-            and (module := self._running_module()) is not None
-            and not _is_in_compiled_code()
-        ):
+        words = max((after - start) % 624 for start, after in zip(before, self.positions, strict=True))
+        if words <= _WORDS_OF_A_FLOAT or in_backward():
+            return
+        if (module := self._running_module()) is not None and not _is_in_compiled_code():
             self._doubt("noise", f"{label(*self.modules[module])} draws random numbers with NumPy or `random`")
 
     def _note_states(self) -> bool:
-        """Give whether any has changed."""
+        """Records the generators' states, and tells whether any has changed."""
         states = generators.states()
         has_moved = bool(generators.moved(self.block.states, states))
         self.block.states.update(states)
         self.seen.update(states.values())
         return has_moved
 
-    def _run_opaque(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_opaque(self, func: Operator, args: Args, kwargs: dict[str, object]) -> object:
         """Other libraries' operators, such as flash-attention's, do not say when they draw. Nor does `site_key`."""
         self.look_for_unseen_draws()
         out = func(*args, **kwargs)
@@ -147,7 +140,7 @@ class _KeyedWatcher(Watcher):
                 self._doubt("noise", f"{label(*self.modules[module])} draws random numbers in {func}")
         return out
 
-    def _judge(self, drawn: Drawn, out: Any) -> None:
+    def _judge(self, drawn: Drawn, out: object) -> None:
         module = self._running_module()
         if is_inductors_seed(drawn.operator, drawn.arguments) or (module is None and _is_in_compiled_code()):
             self._judge_compiled(module)
@@ -162,13 +155,13 @@ class _KeyedWatcher(Watcher):
                 self._doubt("noise", f"{label(*self.modules[opener])} draws random numbers with {drawn.kind}")
             return
         is_decision = drawn.rate is not None or drawn.kind in ("bernoulli", FRESH_KEY)
-        if has_own_generator:  # whoever seeds it may well get the same result each time
+        if has_own_generator:  # Whoever seeds it may well get the same result each time.
             self._doubt("noise", f"{label(*self.modules[module])} draws from a generator of its own")
             return
         if is_decision and not (is_single and drawn.kind == "bernoulli"):
             raise self._refusal(module)
-        self.is_harmless &= not isinstance(out, Tensor) or out.is_cpu  # only the CPU's moves can be counted
-        if is_decision or passes.is_undisturbed():  # after seeding, a pattern may well be the same each time
+        self.is_harmless &= not isinstance(out, Tensor) or out.is_cpu  # Only the CPU's moves can be counted.
+        if is_decision or passes.is_undisturbed():  # After seeding, a pattern may well be the same each time.
             self.trail.start(out, module, is_decision or drawn.arguments.get("high") == 2)
         if not is_single:
             self._doubt("noise", f"{label(*self.modules[module])} draws random numbers with {drawn.kind}")
@@ -189,7 +182,7 @@ class _KeyedWatcher(Watcher):
 
 
 def _move_since(before: generators.States) -> int | None:
-    """The words that the CPU's generator has given, None if no generator has moved, and -1 if a device's has."""
+    """Counts the words that the CPU's generator gave. Returns None if no generator moved, and -1 if a device's did."""
     after = generators.states()
     devices = generators.moved(before, after)
     return None if not devices else words_between(before[CPU], after[CPU]) if devices == [CPU] else -1
@@ -225,7 +218,7 @@ def _compared(model: nn.Module, survey: Survey, block: passes.KeyedBlock) -> Ite
 
 
 def watch(model: nn.Module, modules: Modules, survey: Survey, block: passes.KeyedBlock) -> AbstractContextManager[None]:
-    if in_backward():  # a checkpoint repeats the block, whose first run was watched
+    if in_backward():  # A checkpoint repeats the block, whose first run was watched.
         return contextlib.nullcontext()
     block.states.update(generators.states())
     return _compared(model, survey, block) if survey.is_trusted else _watched(model, modules, survey, block)

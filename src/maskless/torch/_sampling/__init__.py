@@ -1,1 +1,1 @@
-"""`monte_carlo`: dropout, and nothing else, whatever mode a model is in."""
+"""Implements `monte_carlo`, which turns on dropout and nothing else, whatever mode a model is in."""

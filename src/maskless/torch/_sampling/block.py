@@ -1,4 +1,4 @@
-"""The block that `monte_carlo` opens."""
+"""Decides what each module needs inside `monte_carlo`, and opens its block."""
 
 import contextlib
 import functools
@@ -37,16 +37,16 @@ _find = functools.lru_cache(maxsize=1024)(replaced_methods)
 
 
 class _Change(NamedTuple):
-    """What one module needs inside the block."""
+    """Describes what one module needs inside the block."""
 
-    variant: Variant | None  # None leaves its class alone
+    variant: Variant | None  # None leaves its class alone.
     is_training: bool
     doubts: tuple[str, ...] = ()
     has_edits: bool = False
 
 
 def _follows_its_flag(module: nn.Module) -> bool:
-    """Keras's layers take their mode from an argument of the call."""
+    """Tells whether the module reads `training`. Keras's layers take their mode from an argument of the call."""
     return any("training" in names_in(each) for *_, each in methods_of(type(module)))
 
 
@@ -56,7 +56,7 @@ def _switches_dropout(function: FunctionType) -> bool:
 
 
 def _doubts_in_attributes(module: nn.Module, cls: type) -> Iterator[str]:
-    """No edit reaches code that the module only holds, as it does a hook or an attention processor."""
+    """Yields doubts about code that no edit reaches as the module only holds it: a hook, or an attention processor."""
     if isinstance(module, fx.GraphModule):
         calls = [each for each in module.graph.nodes if each.op == "call_function" and "dropout" in str(each.target)]
         if any(value is False for each in calls for value in (*each.args[2:3], each.kwargs.get("training"))):
@@ -80,9 +80,8 @@ def _change_for(name: str, module: nn.Module, outline: Outline) -> _Change:
         return _Change(observed, True)
     if isinstance(module, _TORCHS):
         users = [name for _, name, each in methods_of(cls) if not is_library(each) and has_other_use(each)]
-        return _Change(
-            observed, True, tuple(f"it must be in training, where its {each} may do more than drop" for each in users)
-        )
+        doubts = tuple(f"it must be in training, where its {each} may do more than drop" for each in users)
+        return _Change(observed, True, doubts)
     switches, is_scripted = switches_in(outline), scripted_dropout_in(module)
     needs_class = bool(switches.edited or _find(cls, Variant()))
     certain = "it is in TorchScript" if is_scripted else refusal(cls) if switches.edited else ""
@@ -97,13 +96,8 @@ def _change_for(name: str, module: nn.Module, outline: Outline) -> _Change:
     return _Change(observed if not name or _is_hand_made(module, outline) else None, False, doubts)
 
 
-def _hidden_methods(module: nn.Module) -> list[str]:
-    patch = patch_of(module)
-    return [each.name for each in (patch.methods if patch else ()) if not runs_replacement(module, each)]
-
-
 def _is_hand_made(module: nn.Module, outline: Outline) -> bool:
-    """Whether it is dropout with a rate, and draws in code that is neither torch's nor ours."""
+    """Tells whether the module is dropout with a rate, and draws in code that is neither torch's nor ours."""
     if not (outline.is_dropout or is_called_dropout(outline.cls)) or isinstance(module, DROPOUT_MODULES):
         return False
     return any(type(each) is float and 0 < each < 1 for each in vars(module).values())
@@ -129,6 +123,7 @@ def monte_carlo(model: nn.Module) -> Iterator[None]:
                 listener.tell(id(module), doubt)
             if change.variant is not None:
                 stack.enter_context(overlaid(module, change.variant, _find))
-                if change.has_edits and (hidden := _hidden_methods(module)):
+                patch = patch_of(module) if change.has_edits else None
+                if patch and (hidden := [each.name for each in patch.methods if not runs_replacement(module, each)]):
                     listener.tell(id(module), f"its {hidden[0]} was replaced on the module itself")
         yield

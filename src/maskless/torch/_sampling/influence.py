@@ -1,50 +1,55 @@
 """Follows a read of `training` to all that it decides: through variables, branches, calls, results and attributes."""
 
 import ast
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from maskless.torch._code.flow import dotted
+from maskless.torch._code.members import names_in
 from maskless.torch._code.references import is_library
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline
 from maskless.torch._sampling.scope import (
     CONVERSIONS,
     Scope,
+    calls_in,
     inside,
     is_pure,
     last_name,
     rate_arguments,
-    scopes_mentioning,
+    scopes_of,
     targets_of,
 )
 from maskless.torch._sites.catalogue import MULTI_HEAD
 from maskless.torch._sites.leftovers import scripted_dropout_in
 
-Callers = tuple[tuple[Scope, ast.Call], ...]  # the calls through which a value came into the function that it is in
-_MULTI_HEAD_RATE = 10  # its place among the arguments
+Callers = tuple[tuple[Scope, ast.Call], ...]  # A value came into its function through these calls.
+_Way = ast.stmt | ast.expr
+_MULTI_HEAD_RATE = 10  # This is the rate's place among the arguments of `multi_head_attention_forward`.
 _PASSING_ON = (ast.BoolOp, ast.Tuple, ast.List, ast.ListComp, ast.Starred, ast.IfExp)
+_CONTROLLING = (ast.stmt, ast.ListComp, ast.GeneratorExp, ast.Lambda)
 _JUMPS = (ast.Return, ast.Break, ast.Continue)
 _ADDING = ("update", "setdefault", "append")
 
 
 class Verdict(NamedTuple):
-    """What a read decides. "unknown" is code that we cannot read, and "entangled" is surely dropout and more."""
+    """Says what a read decides. "unknown" is code that we cannot read, and "entangled" is surely dropout and more."""
 
     kind: Literal["dropout", "other", "unknown", "unexplained", "entangled"]
     reason: str = ""
-    test: ast.expr | None = None  # if the read stands in a test, nothing is amiss where it does not tip that
+    test: ast.expr | None = None  # If the read stands in this test, nothing is amiss where it does not tip the test.
 
 
 class Signal(NamedTuple):
-    """A value that depends on `training`."""
+    """Describes a value that depends on `training`."""
 
     # A "rate" is a constant in one of the modes. Any other "value" may well be data, so only certain findings count.
     kind: Literal["flag", "rate", "value"] = "flag"
-    sign: int = 1  # 1 if it is true in training, -1 if it is false then, and 0 if that is not known
-    key: str = ""  # under which a dictionary holds it
+    sign: int = 1  # It is 1 if the value is true in training, -1 if it is false then, and 0 if that is not known.
+    key: str = ""  # A dictionary holds the value under this key.
 
 
-def _after(scope: Scope, statement: ast.AST, jump: ast.AST) -> list[Any]:
-    """Give the statements that a `return`, `break` or `continue` inside this one would skip."""
+def _after(scope: Scope, statement: ast.AST, jump: ast.AST) -> list[ast.stmt]:
+    """Returns the statements that a `return`, `break` or `continue` inside this one would skip."""
     parent = scope.parents[statement]
     blocks = (block for _, block in ast.iter_fields(parent) if isinstance(block, list) and statement in block)
     rest = next((block[block.index(statement) + 1 :] for block in blocks), [])
@@ -54,8 +59,8 @@ def _after(scope: Scope, statement: ast.AST, jump: ast.AST) -> list[Any]:
     return rest if is_last or (rest and isinstance(rest[-1], _JUMPS)) else rest + _after(scope, parent, jump)
 
 
-def _ways(scope: Scope, branch: ast.If | ast.IfExp) -> tuple[list[Any], list[Any]]:
-    """What follows a jump in one way counts as part of the other."""
+def _ways(scope: Scope, branch: ast.If | ast.IfExp) -> tuple[Sequence[_Way], Sequence[_Way]]:
+    """Returns the code of a branch's two ways. What follows a jump in one way counts as part of the other."""
     if isinstance(branch, ast.IfExp):
         return [branch.body], [branch.orelse]
     ways = branch.body, branch.orelse
@@ -65,16 +70,16 @@ def _ways(scope: Scope, branch: ast.If | ast.IfExp) -> tuple[list[Any], list[Any
     return first, second
 
 
-def _callees_in(node: ast.AST) -> list[ast.expr]:
-    return [each.func for each in ast.walk(node) if isinstance(each, ast.Call)]
+def _callees_in(nodes: Iterable[ast.AST]) -> list[ast.expr]:
+    return [each.func for each in calls_in(nodes)]
 
 
 def _value_of(way: ast.AST) -> Any:
     return getattr(way, "value", None) if isinstance(way, ast.stmt) else way
 
 
-def _alternatives(scope: Scope, way: ast.AST, ways: list[Any]) -> list[Any]:
-    """All that may give the value which this statement or expression gives."""
+def _alternatives(scope: Scope, way: ast.AST, ways: Sequence[ast.AST]) -> list[ast.AST]:
+    """Returns all the code that may give the value which this statement or expression gives."""
     if not (targets := list(map(ast.unparse, targets_of(way)))):
         return [each for each in ways if isinstance(each, ast.Return | ast.expr)]
     return [each for each in scope.nodes if list(map(ast.unparse, targets_of(each))) == targets]
@@ -86,21 +91,20 @@ def _is_constant(node: ast.AST | None) -> bool:
 
 
 class _Influence:
-    def __init__(self, seen: set[tuple[ast.AST, Signal]] | None = None) -> None:
-        self.seen = set() if seen is None else set(seen)
+    def __init__(self, seen: Iterable[tuple[ast.AST, Signal]] = ()) -> None:
+        self.seen = set(seen)
         self.drops, self.has_other_use, self.is_copied = False, False, False
         self.doubts: list[Verdict] = []
 
-    def _doubt(self, scope: Scope, node: Any, what: str, test: ast.expr | None = None) -> None:
+    def _doubt(self, scope: Scope, node: ast.stmt | ast.expr, what: str, test: ast.expr | None = None) -> None:
         self.doubts.append(Verdict("unexplained", f"line {node.lineno} of {scope.function.__qualname__} {what}", test))
 
-    def follow(self, scope: Scope, node: Any, signal: Signal, callers: Callers = ()) -> None:
-        """`node` is an expression whose value is the signal."""
+    def follow(self, scope: Scope, node: ast.AST, signal: Signal, callers: Callers = ()) -> None:
+        """Notes all that `node`, an expression whose value is the signal, decides."""
         if (node, signal) in self.seen:
             return
         self.seen.add((node, signal))
         parent = scope.parents[node]
-        as_rate = Signal("rate" if signal.kind == "flag" else signal.kind, 0)
         if isinstance(parent, ast.If | ast.IfExp) and node is parent.test:
             if signal.kind != "value":
                 self._branch(scope, parent, signal, callers)
@@ -112,13 +116,12 @@ class _Influence:
             is_same = ast.unparse(parent).endswith((" is True", " == True"))
             self.follow(scope, parent, signal if is_same else signal._replace(sign=0), callers)
         elif isinstance(parent, ast.BinOp) or (isinstance(parent, ast.Subscript) and node is parent.slice):
-            # A product such as `self.p * self.training` is a rate, whose other uses then do not matter.
-            found = _Influence(self.seen) if signal.kind == "flag" else self
-            found.follow(scope, parent, as_rate, callers)
-            if found is not self:
-                self._merge(found)
+            if signal.kind == "flag":
+                self._follow_as_rate(scope, parent, callers)
+            else:
+                self.follow(scope, parent, Signal(signal.kind, 0), callers)
         elif isinstance(parent, ast.Dict):
-            key = parent.keys[parent.values.index(node)] if node in parent.values else None
+            key = next((key for key, value in zip(parent.keys, parent.values, strict=True) if value is node), None)
             self.follow(scope, parent, signal._replace(key=str(getattr(key, "value", signal.key))), callers)
         elif isinstance(parent, ast.Subscript):
             if isinstance(parent.ctx, ast.Load) and signal.key in ("", getattr(parent.slice, "value", signal.key)):
@@ -127,7 +130,7 @@ class _Influence:
             self.follow(scope, scope.parents[parent], signal._replace(key=""), callers)
         elif isinstance(parent, ast.Attribute) and parent.attr == signal.key:
             self.follow(scope, parent, signal._replace(key=""), callers)
-        elif isinstance(parent, ast.BoolOp) and signal.kind == "flag" and scope.droppers_in(_callees_in(parent)):
+        elif isinstance(parent, ast.BoolOp) and signal.kind == "flag" and scope.droppers_in(_callees_in([parent])):
             self._doubt(scope, parent, "drops in a condition that reads `training`")
         elif isinstance(parent, _PASSING_ON):
             self.follow(scope, parent, signal, callers)
@@ -137,13 +140,16 @@ class _Influence:
         else:
             self._kept(scope, parent, signal, callers)
 
-    def _merge(self, rate: "_Influence") -> None:
+    def _follow_as_rate(self, scope: Scope, node: ast.expr, callers: Callers) -> None:
+        """A product such as `self.p * self.training` is a rate, whose other uses do not matter if dropout gets it."""
+        rate = _Influence(self.seen)
+        rate.follow(scope, node, Signal("rate", 0), callers)
         self.drops |= rate.drops
         self.has_other_use |= not rate.drops
         self.doubts += [] if rate.drops else rate.doubts
 
-    def _kept(self, scope: Scope, statement: Any, signal: Signal, callers: Callers) -> None:
-        """The statement assigns or returns the signal."""
+    def _kept(self, scope: Scope, statement: ast.AST, signal: Signal, callers: Callers) -> None:
+        """Follows the signal through a statement that assigns or returns it."""
         if isinstance(statement, ast.Return):
             self._returned(scope, statement, signal, callers)
         elif not targets_of(statement):
@@ -153,14 +159,12 @@ class _Influence:
         for target in targets_of(statement):
             self._assigned(scope, target, signal, callers)
 
-    def _not_understood(self, scope: Scope, user: Any, signal: Signal) -> None:
-        """A loop, a `match` or a default argument uses the signal. That matters if dropout lies within it."""
+    def _not_understood(self, scope: Scope, user: ast.AST, signal: Signal) -> None:
+        """Notes that a loop, a `match` or a default argument uses the signal. That matters if it holds dropout."""
         self.has_other_use = True
         whole = scope.parents[user] if isinstance(user, ast.comprehension | ast.arguments) else user
-        is_control = isinstance(whole, ast.stmt | ast.ListComp | ast.GeneratorExp | ast.Lambda) and not isinstance(
-            whole, ast.Expr
-        )
-        if signal.kind != "value" and is_control and scope.droppers_in([whole]):
+        may_matter = signal.kind != "value" and not isinstance(whole, ast.Expr)
+        if may_matter and isinstance(whole, _CONTROLLING) and scope.droppers_in([whole]):
             self._doubt(scope, whole, "lets `training` decide code that may drop, in a form that is not known")
 
     def _assigned(self, scope: Scope, target: ast.expr, signal: Signal, callers: Callers) -> None:
@@ -185,8 +189,8 @@ class _Influence:
                 self.follow(scope, load, signal, callers)
 
     def attribute(self, outline: Outline | None, name: str, signal: Signal) -> bool:
-        """Follow an attribute, a property or a method of the module. Give whether the module's own code reads it."""
-        scopes = [] if outline is None else scopes_mentioning(outline, name)
+        """Follows an attribute, a property or a method of the module, and tells whether its own code reads it."""
+        scopes = [] if outline is None else scopes_of(outline, lambda _, function: name in names_in(function))
         loads = [(each, load) for each in scopes for load in each.loads_of((each.own_name, name))]
         for each, load in loads:
             parent = each.parents[load]
@@ -228,7 +232,7 @@ class _Influence:
         if argument in rate_arguments(call) or DROPOUT_NAME.search(keyword):
             self.drops = True
         elif scope.is_dropout(call) and (signal.kind != "value" or scope.is_torchs_dropout(call.func) or not callees):
-            is_attention = last_name(call) == MULTI_HEAD  # most of whose arguments are tensors
+            is_attention = last_name(call) == MULTI_HEAD  # Most of its arguments are tensors.
             is_rate = keyword == "p" or call.args[_MULTI_HEAD_RATE if is_attention else 1 :][:1] == [argument]
             is_setting = is_rate if signal.kind == "value" or (is_attention and signal.kind == "rate") else not is_input
             self.drops |= is_setting
@@ -247,8 +251,8 @@ class _Influence:
             self._doubt(scope, real, f"passes `training` on to {ast.unparse(call.func)}, whose code is not known")
             self.doubts[-1] = self.doubts[-1]._replace(kind="unknown")
 
-    def _value_in(self, scope: Scope, way: ast.AST, ways: list[Any], callers: Callers) -> "_Influence":
-        """Where the value goes that one way of a branch gives."""
+    def _value_in(self, scope: Scope, way: ast.AST, ways: Sequence[ast.AST], callers: Callers) -> "_Influence":
+        """Returns the influence of the value that one way of a branch gives."""
         found, value = _Influence(self.seen), _value_of(way)
         is_rate = any(_is_constant(_value_of(each)) for each in _alternatives(scope, way, ways))
         if isinstance(way, ast.Expr) and last_name(value) in _ADDING and value.args:
@@ -264,9 +268,8 @@ class _Influence:
         values = {each: self._value_in(scope, each, [*first, *second], callers) for each in (*first, *second)}
         self.seen.update(*(each.seen for each in values.values()))
 
-        def drops(way: list[Any]) -> bool:
-            calls = [each for each in inside(way) if isinstance(each, ast.Call)]
-            is_called = any(scope.is_dropout(each) or rate_arguments(each) for each in calls)
+        def drops(way: Sequence[_Way]) -> bool:
+            is_called = any(scope.is_dropout(each) or rate_arguments(each) for each in calls_in(way))
             return is_called or any(values[each].drops for each in way)
 
         is_plain = all(values[each].drops or scope.only_drops(each) for each in values)
@@ -277,7 +280,7 @@ class _Influence:
             self.drops = True
             return
         self.has_other_use = True
-        if any("checkpoint" in last_name(callee) for each in values for callee in _callees_in(each)):
+        if any("checkpoint" in last_name(callee) for callee in _callees_in(values)):
             return
         self.doubts += [doubt._replace(test=branch.test) for each in values.values() for doubt in each.doubts]
         for sign, trained, other in ((1, first, second), (-1, second, first)):
@@ -285,8 +288,8 @@ class _Influence:
                 continue
             if drops(trained) and not drops(other):
                 self._doubt(scope, branch, "makes dropout and other code depend on `training` together", branch.test)
-                calls = [each for each in inside(trained) if isinstance(each, ast.Call)]
-                if signal.sign and not callers and any(DROPOUT_NAME.search(last_name(each)) for each in calls):
+                is_named_so = any(DROPOUT_NAME.search(last_name(each)) for each in calls_in(trained))
+                if signal.sign and not callers and is_named_so:
                     self.doubts[-1] = self.doubts[-1]._replace(kind="entangled")
             elif scope.draws_a_mask(trained):
                 self._doubt(scope, branch, "draws a mask by hand, in training only", branch.test)
@@ -304,7 +307,7 @@ class _Influence:
 
 
 def _parameter(parameters: ast.arguments, place: int | None, keyword: str) -> tuple[str, str]:
-    """The name that an argument gets, and its key if that is a dictionary's."""
+    """Returns the parameter that takes an argument, and the argument's key if that parameter is `**kwargs`."""
     placed = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
     if place is not None:
         return placed[place] if place < len(placed) else getattr(parameters.vararg, "arg", ""), ""
@@ -314,10 +317,10 @@ def _parameter(parameters: ast.arguments, place: int | None, keyword: str) -> tu
 
 
 def _is_known(scope: Scope, call: ast.Call, signal: Signal) -> bool:
-    """Whether a callee whose code we have not read can be taken to have no dropout."""
+    """Tells whether a callee whose code we have not read can be taken to have no dropout."""
     if last_name(call) == "train" or (scope.outline is not None and not scope.outline.may_drop):
         return True
-    functions = [each for each in scope.meanings(call.func) if callable(each)]
+    functions: list[Any] = [each for each in scope.meanings(call.func) if callable(each)]
     if functions:
         return all(
             is_library(each) if hasattr(each, "__code__") else not scripted_dropout_in(each) for each in functions
@@ -332,7 +335,7 @@ def verdict_on(scope: Scope, read: ast.expr, callers: Callers = ()) -> Verdict:
 
 
 def verdict_on_attribute(outline: Outline, name: str) -> Verdict:
-    """The same for an attribute that `train` sets. It may be a flag or a rate."""
+    """Returns what an attribute that `train` sets decides. It may be a flag or a rate."""
     influence = _Influence()
     influence.attribute(outline, name, Signal("rate", 0))
     return Verdict("dropout") if influence.drops else next(iter(influence.doubts), Verdict("other"))

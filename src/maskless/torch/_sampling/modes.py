@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -17,9 +17,9 @@ from maskless.torch._sampling.influence import verdict_on_attribute
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline
 from maskless.torch._sampling.scope import members_of
 
-Tell = Callable[[int, str], None]  # warns of a module, by its id
+Tell = Callable[[int, str], None]  # It warns about the module with this id.
 _SWITCHES = ("train", "eval")
-_DEAF = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding, nn.LayerNorm)  # their code never reads `training`
+_DEAF = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding, nn.LayerNorm)  # These never read `training`.
 _PLAIN = (bool, int, float, str, dict, list, tuple, type(None))
 
 
@@ -31,7 +31,7 @@ class _Call(NamedTuple):
 
 
 class _Off(int):
-    """A false `training` flag that holds the calls which are put off. Restoring a saved flag then restores those."""
+    """Acts as a false `training` flag, and holds the calls that are put off. Restoring a saved flag restores those."""
 
     calls: tuple[_Call, ...] = ()
 
@@ -40,7 +40,7 @@ class _Off(int):
 
 
 class _Calls:
-    """The calls that wait for the block's end.
+    """Holds the calls of `train` and `eval` that wait for the block's end.
 
     Lightning saves every flag, calls `eval`, and assigns the flags back. To see that, the calls are kept in the flag of
     one module whose code never reads it.
@@ -90,14 +90,14 @@ def is_held(module: nn.Module) -> bool:
 
 
 def _is_a_switch(name: str, function: FunctionType) -> bool:
-    """Some models use these names for a training loop, or for evaluating an input."""
+    """Tells whether this `train` or `eval` sets the mode. Some models mean a training loop or an evaluation by it."""
     parameters = list(inspect.signature(function).parameters.values())[1:]
     needed = [each.name for each in parameters if each.default is each.empty and "VAR" not in each.kind.name]
     return needed in ([], ["mode"] if name == "train" else [])
 
 
 def _own_switches(module: nn.Module) -> dict[str, FunctionType | None]:
-    """Give the `train` and `eval` of its own, each with None if it is something else under that name."""
+    """Returns the module's own `train` and `eval`, with None for one that is something else under that name."""
     own = [(name, function) for _, name, function in members_of(own_class(module)) if name in _SWITCHES]
     return {name: function if _is_a_switch(name, function) else None for name, function in reversed(own)}
 
@@ -118,7 +118,7 @@ def _set_modes(modes: dict[nn.Module, bool]) -> None:
 
 
 def _rates_set_by(module: nn.Module, outlines: dict[int, Outline], tell: Tell) -> list[tuple[nn.Module, str]]:
-    """Find the attributes, here and below, that the module's own `train` may set and that only dropout reads."""
+    """Finds the attributes, here and below, that the module's own `train` may set and that only dropout reads."""
     switches = list(filter(None, _own_switches(module).values()))
     stored = {name for each in switches for name in bytecode.stores(each.__code__)} - {"training"}
     named = {name for each in switches for name in names_in(each) | bytecode.keywords(each.__code__)} - {"training"}
@@ -147,7 +147,7 @@ def _assign(values: list[tuple[nn.Module, str, object]]) -> None:
         setattr(part, name, value)
 
 
-def _put_back(attributes: dict[str, Any], name: str, value: object) -> None:
+def _put_back(attributes: dict[str, object], name: str, value: object) -> None:
     attributes.pop(name, None)
     if value is not None:
         attributes[name] = value
@@ -162,18 +162,16 @@ def _replay(calls: list[_Call]) -> None:
 def held(
     modules: list[nn.Module], training: Collection[int], outlines: dict[int, Outline], tell: Tell
 ) -> Iterator[None]:
-    """Keep the modules with the ids in `training` in that mode, and the others in evaluation. Parents come first."""
-    modules, waiting = (
-        [each for each in modules if hasattr(each, "training")],
-        list[_Call](),
-    )  # a frozen one has no mode
+    """Keeps the modules with the ids in `training` in that mode, and the others in evaluation. Parents come first."""
+    modules = [each for each in modules if hasattr(each, "training")]  # A frozen one has no mode.
+    waiting: list[_Call] = []
     rates = {each: _rates_set_by(each, outlines, tell) for each in modules if id(each) not in training}
     with contextlib.ExitStack() as stack:
         stack.callback(_replay, waiting)
         stack.callback(_assign, _values_of([rate for found in rates.values() for rate in found]))
         stack.callback(_set_modes, {module: module.training for module in modules})
         trained = []
-        for module in filter(rates.get, rates):  # only running its `train` shows what that sets the rates to
+        for module in filter(rates.get, rates):  # Only running its `train` shows what that sets the rates to.
             if not module.training:
                 _set_mode(module, True)
             trained += _values_of(rates[module])

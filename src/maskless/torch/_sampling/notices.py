@@ -1,10 +1,9 @@
-"""What a model's code reports as it runs inside `monte_carlo`: switches that stay off, and passes that drop nothing."""
+"""Warns, as a model runs inside `monte_carlo`, of switches that stay off and of passes that drop nothing."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
@@ -21,18 +20,18 @@ _NOTHING_DROPPED = (
 
 @dataclass(eq=False)
 class Listener:
-    """One open block."""
+    """Collects what happens in one open block."""
 
     model: nn.Module
-    labels: dict[int, str]  # of its modules, by id
-    roots: set[int]  # the model, and what it is a wrapper of
-    hand_made: set[int]  # the dropout modules that have a rate, and draw by themselves
-    training: list[nn.Module]  # those that must be in that mode
+    labels: dict[int, str]  # This maps the id of each of its modules to how messages name it.
+    roots: set[int]  # These are the ids of the model, and of what it is a wrapper of.
+    hand_made: set[int]  # These dropout modules have a rate, and draw by themselves.
+    training: list[nn.Module]  # These modules must be in training.
     has_dropped: bool = False
-    own_drops: int = 0  # calls of those that changed their input
+    own_drops: int = 0  # This counts the calls of hand-made modules that changed their input.
 
     def progress(self) -> tuple[object, ...]:
-        """This changes whenever a mask is drawn."""
+        """Returns a value that changes whenever a mask is drawn."""
         return self.own_drops, passes.keyed_draws, generators.states()
 
     def tell(self, module: int, reason: str) -> None:
@@ -45,7 +44,7 @@ class Listener:
 
 
 class _Activity:
-    """Compiled code can set this, as long as it does not read it."""
+    """Records that a pass has run. Compiled code can set this, as long as it does not read it."""
 
     has_run = False
 
@@ -78,7 +77,7 @@ def _tell(module: int, reason: str) -> None:
         listener.tell(module, reason)
 
 
-def unexplained(value: Any, module: Any, reason: str, matters: bool) -> Any:
+def unexplained(value: object, module: object, reason: str, matters: bool) -> object:
     """Edited code calls this around a value that it cannot make true for dropout alone."""
     if matters:
         _tell(0 if is_dynamo_compiling() else id(module), reason)
@@ -89,24 +88,24 @@ def _note_run() -> None:
     _ACTIVITY.has_run = True
 
 
-def observed(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """A `forward` that also looks at whether it has dropped."""
+def observed(forward: Callable[..., object]) -> Callable[..., object]:
+    """Returns a `forward` that also notes whether it has dropped."""
 
     @functools.wraps(forward)
-    def run(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self: nn.Module, /, *args: object, **kwargs: object) -> object:
         with_side_effects(_note_run)
         listener = None if is_dynamo_compiling() else _listener_of(id(self))
         if listener is None or (listener.has_dropped and id(self) not in listener.roots | listener.hand_made):
             return forward(self, *args, **kwargs)
         for module in listener.training if id(self) in listener.roots else ():
-            if not module.training:  # someone has assigned to it
+            if not module.training:  # Someone has assigned to the flag.
                 module.training = True
         before, out = listener.progress(), forward(self, *args, **kwargs)
         if id(self) in listener.hand_made and listener.progress() == before:
             if args and out is args[0]:
                 listener.tell(id(self), "it is dropout with a rate, and yet it returned its input")
             else:
-                listener.own_drops += 1  # it may have a generator of its own
+                listener.own_drops += 1  # It may have a generator of its own.
         if listener.progress() != before:
             listener.has_dropped = True
         elif id(self) in listener.roots:

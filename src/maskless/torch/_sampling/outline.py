@@ -1,4 +1,4 @@
-"""What a module is made of, as far as that decides which of its reads of `training` are dropout's."""
+"""Describes what a module is made of, as far as that decides which of its reads of `training` are dropout's."""
 
 import functools
 import re
@@ -23,11 +23,11 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 class Outline(NamedTuple):
-    """Equal layers have equal outlines, so their code is read once."""
+    """Describes a module and its children. Equal layers have equal outlines, so their code is read once."""
 
     cls: type
-    is_dropout: bool  # the module itself is, and so must be in training
-    only_drops: bool  # calling it, or any of its entries, drops or does nothing
+    is_dropout: bool  # The module itself is dropout, and so must be in training.
+    only_drops: bool  # Calling it, or any of its entries, drops or does nothing.
     may_drop: bool
     children: tuple[tuple[str, "Outline"], ...]
 
@@ -44,7 +44,7 @@ def _is_dropout(module: nn.Module, cls: type) -> bool:
     if isinstance(module, jit.ScriptModule):
         return bool(_CLASS_NAME.search(module.original_name))
     if is_called_dropout(cls):
-        return not hasattr(module, "running_mean")  # a batch norm that also drops must not be in training
+        return not hasattr(module, "running_mean")  # A batch norm that also drops must not be in training.
     forward = _forward_of(cls)
     return forward is not None and only_masks(forward, module)
 
@@ -60,7 +60,7 @@ def _mentions_dropout(cls: type) -> bool:
 
 
 def outlines_in(model: nn.Module) -> dict[int, Outline]:
-    """Give the outline of each module, by its id."""
+    """Returns the outline of each module, by its id."""
     found: dict[int, Outline] = {}
     begun: set[int] = set()
 

@@ -1,10 +1,10 @@
-"""One function's syntax tree, with what its names stand for in a module of some outline."""
+"""Reads one function's syntax tree, with what its names stand for in a module of some outline."""
 
 import ast
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from maskless.torch._code.bytecode import Reference
 from maskless.torch._code.flow import dotted, only_reads
-from maskless.torch._code.members import methods_of, names_in, properties_of
+from maskless.torch._code.members import methods_of, properties_of
 from maskless.torch._code.references import is_library, resolve
 from maskless.torch._code.source import definition_of
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline
@@ -35,13 +35,13 @@ _DECIDING = {"floor", "round", "bool", "lt", "le", "gt", "ge", "argsort", "sort"
 
 
 def last_name(node: ast.AST) -> str:
-    """The last part of a name, or of the name that is called."""
+    """Returns the last part of a name, or of the name that is called."""
     node = node.func if isinstance(node, ast.Call) else node
     return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
 
 
 def is_pure(node: ast.AST) -> bool:
-    """Whether the expression only looks values up, converts them, and computes with them."""
+    """Tells whether the expression only looks values up, converts them, and computes with them."""
     if isinstance(node, ast.Call) and last_name(node) not in CONVERSIONS and not only_reads(node):
         return False
     is_active = isinstance(node, ast.NamedExpr | ast.Await | ast.Yield | ast.YieldFrom)
@@ -52,6 +52,10 @@ def inside(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     return (each for node in nodes for each in ast.walk(node))
 
 
+def calls_in(nodes: Iterable[ast.AST]) -> Iterator[ast.Call]:
+    return (each for each in inside(nodes) if isinstance(each, ast.Call))
+
+
 def targets_of(statement: ast.AST) -> list[ast.expr]:
     if isinstance(statement, ast.Assign):
         return statement.targets
@@ -59,13 +63,13 @@ def targets_of(statement: ast.AST) -> list[ast.expr]:
 
 
 def rate_arguments(call: ast.Call) -> list[ast.AST]:
-    """Those by which a call that does more than drop is told its rate."""
+    """Returns the arguments that give the rate to a call which does more than drop, such as attention."""
     placed = call.args[RATE_PLACE : RATE_PLACE + 1] if last_name(call) == SDPA else []
     return [*placed, *(each for each in call.keywords if DROPOUT_NAME.search(each.arg or ""))]
 
 
 class Scope:
-    """`own_name` is the variable that holds the module. A helper that is read by itself has no outline."""
+    """Holds a function's tree. The variable `own_name` holds its module. A helper that is read alone has no outline."""
 
     def __init__(self, function: FunctionType, definition: ast.FunctionDef, outline: Outline | None, own_name: str):
         self.function, self.definition, self.outline, self.own_name = function, definition, outline, own_name
@@ -77,7 +81,7 @@ class Scope:
         return [each for each in named if isinstance(each.ctx, ast.Load) and dotted(each) == path]
 
     def flags(self) -> list[ast.expr]:
-        """Every read of `training`, of whichever module."""
+        """Returns every read of `training`, of whichever module."""
         found: list[ast.expr] = []
         for each in self.nodes:
             if isinstance(each, ast.Attribute) and each.attr == "training" and isinstance(each.ctx, ast.Load):
@@ -86,18 +90,18 @@ class Scope:
                 found += [each] if getattr(each.args[1], "value", None) == "training" else []
         return found
 
-    def _values_of(self, name: str, followed: frozenset[str]) -> Iterator[Any]:
+    def _values_of(self, name: str, followed: frozenset[str]) -> Iterator[object]:
         for node in self.nodes:
             if isinstance(node, ast.For | ast.comprehension) and name in map(last_name, ast.walk(node.target)):
-                groups = [each for part in ast.walk(node.iter) for each in self.meanings(part, followed)]
-                groups = [each for each in groups if isinstance(each, Outline) and each is not self.outline]
+                found = [each for part in ast.walk(node.iter) for each in self.meanings(part, followed)]
+                groups = [each for each in found if isinstance(each, Outline) and each is not self.outline]
                 groups += [self.outline] if self.outline and dotted(node.iter) == (self.own_name,) else []
                 yield from (child for group in groups for _, child in group.children)
-            elif any(dotted(each) == (name,) for each in targets_of(node)) and getattr(node, "value", None):
-                yield from self.meanings(node.value, followed)  # type: ignore[attr-defined]
+            elif any(dotted(each) == (name,) for each in targets_of(node)) and (value := getattr(node, "value", None)):
+                yield from self.meanings(value, followed)
 
-    def meanings(self, node: ast.AST, followed: frozenset[str] = frozenset()) -> list[Any]:
-        """What the expression may stand for: outlines of modules, scopes of methods, and other objects."""
+    def meanings(self, node: ast.AST, followed: frozenset[str] = frozenset()) -> list[object]:
+        """Returns what the expression may stand for: outlines of modules, scopes of methods, and other objects."""
         path, code = dotted(node), self.function.__code__
         if path == (self.own_name,):
             return [self.outline] if self.outline else []
@@ -114,8 +118,8 @@ class Scope:
         owners = [self.outline] if is_super else self.meanings(node.value, followed)
         return [each for owner in owners if isinstance(owner, Outline) for each in _members(owner, node)]
 
-    def callees(self, node: ast.AST, own_name: str = "") -> list[tuple["Scope", int]]:
-        """The code that calling this may run, each with the number of its parameters that are bound already."""
+    def callees(self, node: ast.AST) -> list[tuple["Scope", int]]:
+        """Returns the code that calling this may run, each with the number of its parameters that are bound already."""
         found: list[tuple[Scope | None, int]] = []
         for each in self.meanings(node):
             if isinstance(each, Outline):
@@ -123,16 +127,16 @@ class Scope:
             elif isinstance(each, Scope):
                 found.append((each, int(bool(each.own_name))))
             elif isinstance(each, FunctionType) and not is_library(each):
-                found.append((scope_of(each, self.outline if own_name else None, own_name), 0))
+                found.append((scope_of(each, None, ""), 0))
         return [(scope, bound) for scope, bound in found if scope is not None]
 
     def is_torchs_dropout(self, callee: ast.AST) -> bool:
-        """Ours counts too, and so does a drop path that we know by trial."""
+        """Tells whether the callee is torch's dropout or ours, or a drop path that we know by trial."""
         functions = [each for each in self.meanings(callee) if callable(each)]
         return any(kind_of(each) in (DROPOUT, DROP_PATH) or _is_ours(each) for each in functions)
 
     def is_dropout(self, node: ast.AST, depth: int = 2) -> bool:
-        """Whether this is a call that does nothing but drop."""
+        """Tells whether this is a call that does nothing but drop."""
         if not isinstance(node, ast.Call):
             return False
         is_named_so, meanings = bool(DROPOUT_NAME.search(last_name(node))), self.meanings(node.func)
@@ -148,7 +152,7 @@ class Scope:
         )
 
     def only_drops(self, node: ast.AST | None, depth: int = 2) -> bool:
-        """Whether a statement or an expression does nothing but drop and compute."""
+        """Tells whether a statement or an expression does nothing but drop and compute."""
         if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.Return | ast.Expr):
             return self.only_drops(node.value, depth)
         if isinstance(node, ast.If):
@@ -159,33 +163,31 @@ class Scope:
             return all(self.only_drops(each, depth) for each in ast.iter_child_nodes(node))
         if isinstance(node, ast.Call) and self.is_dropout(node, depth):
             return not node.args or self.only_drops(node.args[0], depth)
-        return (
-            node is None
-            or isinstance(node, ast.Pass | ast.Continue | ast.Break)
-            or (not isinstance(node, ast.stmt) and is_pure(node))
-        )
+        if isinstance(node, ast.stmt):
+            return isinstance(node, ast.Pass | ast.Continue | ast.Break)
+        return node is None or is_pure(node)
 
-    def without_dropout(self, nodes: list[Any]) -> list[str]:
-        """The text of these statements or expressions with all dropout taken out."""
+    def without_dropout(self, nodes: Sequence[ast.AST]) -> list[str]:
+        """Returns the text of these statements or expressions with all dropout taken out."""
 
-        def strip(node: Any) -> Any:
+        def strip(node: object) -> Any:
             if isinstance(node, list):
                 return list(map(strip, node))
             if not isinstance(node, ast.AST):
                 return node
-            if self.is_dropout(node) and node.args:  # type: ignore[attr-defined]
-                return strip(node.args[0])  # type: ignore[attr-defined]
+            if isinstance(node, ast.Call) and self.is_dropout(node) and node.args:
+                return strip(node.args[0])
             twin, rates = copy.copy(node), rate_arguments(node) if isinstance(node, ast.Call) else []
             for name, value in ast.iter_fields(node):
                 kept = [each for each in value if each not in rates] if type(value) is list else value
                 setattr(twin, name, strip(kept))
             return twin
 
-        texts = map(ast.unparse, strip(nodes))
+        texts = (ast.unparse(strip(each)) for each in nodes)
         return [text for text in texts if len(set(text.split(" = "))) > 1 or " = " not in text]
 
     def droppers_in(self, nodes: Iterable[ast.AST]) -> set[str]:
-        """The modules and functions that these name, and which may drop."""
+        """Returns the modules and functions that these nodes name, and which may drop."""
         found = set()
         for node in inside(nodes):
             is_owner = isinstance(self.parents.get(node), ast.Attribute) and not isinstance(node, ast.Call)
@@ -201,7 +203,7 @@ class Scope:
         return not is_single and (origins[0].startswith("torch") if origins else hasattr(Tensor, name))
 
     def draws_a_mask(self, nodes: Iterable[ast.AST]) -> bool:
-        """Whether these draw random numbers that become decisions, and not just noise."""
+        """Tells whether these nodes draw random numbers that become decisions, and not just noise."""
         random: list[ast.AST] = list(filter(self.is_draw, inside(nodes)))
         if any(gives_a_mask(last_name(each)) or last_name(each) == "randperm" for each in random):
             return True
@@ -217,11 +219,11 @@ class Scope:
         return bool(set(random) & set(inside(tests)))
 
 
-def _is_ours(function: Any) -> bool:
+def _is_ours(function: object) -> bool:
     return isinstance(function, FunctionType) and is_library(function) and calls_our_dropout(function)
 
 
-def _may_drop(meaning: Any, followed: frozenset[Scope] = frozenset()) -> bool:
+def _may_drop(meaning: object, followed: frozenset[Scope] = frozenset()) -> bool:
     if isinstance(meaning, Outline):
         return meaning.may_drop
     if isinstance(meaning, Scope):
@@ -242,7 +244,7 @@ def _draws_a_mask(function: FunctionType) -> bool:
     return scope is None or scope.draws_a_mask([scope.definition])
 
 
-def _members(owner: Outline, node: ast.Attribute | ast.Subscript) -> list[Any]:
+def _members(owner: Outline, node: ast.Attribute | ast.Subscript) -> Sequence[Outline | Scope]:
     children = dict(owner.children)
     if isinstance(node, ast.Subscript):
         if isinstance(node.slice, ast.Slice):
@@ -256,7 +258,7 @@ def _members(owner: Outline, node: ast.Attribute | ast.Subscript) -> list[Any]:
 
 @functools.lru_cache(maxsize=4096)
 def scope_of(function: FunctionType, outline: Outline | None, own_name: str) -> Scope | None:
-    """That of the function beneath any decorators, or None if its source is not to be had."""
+    """Returns the scope of the function beneath any decorators, or None if its source is not available."""
     inner = inspect.unwrap(function)
     definition = definition_of(inner) if isinstance(inner, FunctionType) else None
     return None if definition is None else Scope(inner, definition, outline, own_name)
@@ -273,14 +275,10 @@ def members_of(cls: type) -> list[tuple[type, str, FunctionType]]:
 
 
 def scopes_of(outline: Outline, is_wanted: Callable[[str, FunctionType], bool]) -> list[Scope]:
-    """Those of some of the module's methods and properties. A model may inherit hundreds, and reading one is slow."""
+    """Returns the scopes of the wanted methods and properties. A model may inherit hundreds, each slow to read."""
     chosen = (each for each in members_of(outline.cls) if is_wanted(*each[1:]))
     scopes = (scope_of(function, outline, own_name_in(owner, name, function)) for owner, name, function in chosen)
     return [each for each in scopes if each is not None]
-
-
-def scopes_mentioning(outline: Outline, name: str) -> list[Scope]:
-    return scopes_of(outline, lambda _, function: name in names_in(function))
 
 
 def _scopes_named(outline: Outline, wanted: str) -> list[Scope]:

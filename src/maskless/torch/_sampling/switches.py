@@ -9,33 +9,34 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from maskless.torch._code import bytecode
 from maskless.torch._code.flow import dotted
 from maskless.torch._code.members import names_in
 from maskless.torch._code.source import definition_of, edited, encloses
+from maskless.torch._patch.live import Function, Replace
 from maskless.torch._patch.methods import Method
 from maskless.torch._patch.rebinding import HelperEdit, rebind
 from maskless.torch._sampling import notices
 from maskless.torch._sampling.influence import Verdict, verdict_on
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline
-from maskless.torch._sampling.scope import SDPA, Scope, is_pure, members_of, own_name_in, scope_of
+from maskless.torch._sampling.scope import SDPA, Scope, calls_in, is_pure, members_of, own_name_in, scope_of
 from maskless.torch._sites.catalogue import DROPOUT, ONE_NUMBER
 from maskless.torch._sites.leftovers import own_draws
 from maskless.torch._sites.reach import functions_reached, reach
 
-_OTHER_USERS = {"batch_norm", "instance_norm", "rrelu"}  # of the flag, in `F`
+_OTHER_USERS = {"batch_norm", "instance_norm", "rrelu"}  # These functions in `F` also take a `training` flag.
 _NOTICES = "_maskless_notices"
 
 
 class Switches(NamedTuple):
-    """What reading a module's code has found."""
+    """Holds what reading a module's code has found."""
 
-    edited: frozenset[FunctionType]  # the methods and getters that need an edit
-    doubts: tuple[str, ...]  # what no edit can report as it runs
-    unreadable: str  # why some dropout can be turned on only by the module's own flag, if that is so
-    is_certain: bool  # whether that is beyond doubt
+    edited: frozenset[FunctionType]  # These methods and getters need an edit.
+    doubts: tuple[str, ...]  # No edit can report these as it runs.
+    unreadable: str  # This says why some dropout can be turned on only by the module's own flag, if that is so.
+    is_certain: bool  # This is true if `unreadable` is beyond doubt.
 
 
 def _reads_training(function: FunctionType) -> bool:
@@ -44,8 +45,8 @@ def _reads_training(function: FunctionType) -> bool:
 
 
 def _hands_itself_over(scope: Scope) -> Iterator[tuple[ast.expr, Verdict]]:
-    """A helper that is given the module reads its flag, and is edited only if it reaches dropout by itself."""
-    for call in (each for each in scope.nodes if isinstance(each, ast.Call)):
+    """Yields the calls whose helper reads the module's flag. A helper is edited only if it reaches dropout itself."""
+    for call in calls_in([scope.definition]):
         places = [place for place, each in enumerate(call.args) if dotted(each) == (scope.own_name,)]
         helpers = [each for each in scope.meanings(call.func) if isinstance(each, FunctionType)] if places else []
         for helper in filter(_reads_training, helpers):
@@ -56,28 +57,26 @@ def _hands_itself_over(scope: Scope) -> Iterator[tuple[ast.expr, Verdict]]:
             for read in inner.flags():
                 is_edited = reach(helper) and verdict_on(alone, read).kind != "other"
                 if not is_edited and verdict_on(inner, read, ((scope, call),)).kind != "other":
-                    yield (
-                        call,
-                        Verdict("unexplained", f"line {read.lineno} of {helper.__qualname__} reads its `training`"),
-                    )
+                    reason = f"line {read.lineno} of {helper.__qualname__} reads its `training`"
+                    yield call, Verdict("unexplained", reason)
 
 
 @functools.lru_cache(maxsize=4096)
 def _verdicts(scope: Scope) -> dict[ast.expr, Verdict]:
-    """Those on everything but the reads that are other code's."""
+    """Returns the verdict on each read of `training`, except on those that only decide other code."""
     found = {read: verdict_on(scope, read) for read in scope.flags()} | dict(_hands_itself_over(scope))
     return {node: verdict for node, verdict in found.items() if verdict.kind != "other"}
 
 
-def _place(node: Any) -> tuple[Any, ...]:
+def _place(node: ast.AST) -> tuple[object, ...]:
     return type(node), *(getattr(node, name, None) for name in ("lineno", "col_offset", "end_lineno", "end_col_offset"))
 
 
 class _Replacing(ast.NodeTransformer):
-    def __init__(self, new: dict[tuple[Any, ...], ast.expr]) -> None:
+    def __init__(self, new: dict[tuple[object, ...], ast.expr]) -> None:
         self._new = new
 
-    def visit(self, node: Any) -> Any:
+    def visit(self, node: ast.AST) -> ast.AST:
         if _place(node) not in self._new:
             return self.generic_visit(node)
         new = self._new[_place(node)]
@@ -99,8 +98,8 @@ def _notice(scope: Scope, node: ast.expr, verdict: Verdict) -> ast.expr:
     return ast.parse(text, mode="eval").body
 
 
-def _turned_on(function: Any, outline: Outline | None, own_name: str = "") -> Any:
-    """A copy in which dropout is on, or the function itself if it has no switch for that."""
+def _turned_on(function: Function, outline: Outline | None, own_name: str = "") -> Function:
+    """Returns a copy in which dropout is on, or the function itself if it has no switch for that."""
     scope = scope_of(function, outline, own_name) if isinstance(function, FunctionType) else None
     if scope is None or not (verdicts := _verdicts(scope)):
         return function
@@ -120,7 +119,7 @@ _HELPERS = HelperEdit("sampling", functools.partial(_turned_on, outline=None))
 
 
 def _may_matter(function: FunctionType) -> bool:
-    """This spares reading the source of most methods."""
+    """Tells whether the function or a helper may read `training`. This spares reading the source of most methods."""
     return _reads_training(function) or any(
         "training" in bytecode.names(each.__code__) for each in functions_reached(function)
     )
@@ -172,12 +171,12 @@ def _doubts_in_helpers(method: FunctionType, outline: Outline) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class _Replacement:
-    outline: Outline | None  # None if the method has nothing to turn on
+    outline: Outline | None  # It is None if the method has nothing to turn on.
     own_name: str
     is_forward: bool
-    otherwise: Any  # what makes its replacement outside the block
+    otherwise: Replace | None  # It makes the method's replacement outside the block.
 
-    def __call__(self, function: Any) -> Any:
+    def __call__(self, function: Function) -> Function:
         if self.outline is not None:
             function = rebind(_turned_on(function, self.outline, self.own_name), _HELPERS)
         elif self.otherwise is not None:
@@ -187,7 +186,7 @@ class _Replacement:
 
 @dataclass(frozen=True)
 class SamplingOverlay:
-    """The change to a module's methods inside `monte_carlo`. Without an outline, they are only observed."""
+    """Changes a module's methods inside `monte_carlo`. Without an outline, they are only observed."""
 
     outline: Outline | None
 
@@ -196,18 +195,17 @@ class SamplingOverlay:
         edits = frozenset() if self.outline is None else switches_in(self.outline).edited
         for owner, name, function in members_of(cls):
             method = known.get((owner, name))
-            is_forward = name == "forward" and function is inspect.getattr_static(cls, name)  # and not a static one
+            is_forward = name == "forward" and function is inspect.getattr_static(cls, name)  # A static one is not.
             if method or is_forward or function in edits:
                 outline = self.outline if method or function in edits else None
-                replace = _Replacement(
-                    outline, own_name_in(owner, name, function), is_forward, method and method.replace
-                )
+                otherwise = method.replace if method else None
+                replace = _Replacement(outline, own_name_in(owner, name, function), is_forward, otherwise)
                 found.append((method or Method(owner, name, frozenset(), replace))._replace(replace=replace))
         return found
 
 
 def has_other_use(function: FunctionType) -> bool:
-    """Whether it may do more with `training` than pass it on to dropout. This needs no source."""
+    """Tells whether the function may do more with `training` than pass it on to dropout. This needs no source."""
     inner = inspect.unwrap(function)
     if any(_OTHER_USERS & {*bytecode.names(each.__code__)} for each in functions_reached(inner)):
         return True
