@@ -294,9 +294,7 @@ def test_bad_arguments():
 
 
 def test_the_trainer_of_the_docs(tmp_path):
-    snippet = re.findall(
-        r"```py\n(.*?)```", (Path(__file__).parents[1] / "docs/samples.md").read_text(), re.DOTALL
-    )[1]
+    snippet = re.findall(r"```py\n(.*?)```", (Path(__file__).parents[1] / "docs/samples.md").read_text(), re.DOTALL)[0]
     start = transformers.BertForSequenceClassification(families.bert().config)
     dataset = [{"input_ids": row, "labels": number % 2, "id": number} for number, row in enumerate(TOKENS)]
 

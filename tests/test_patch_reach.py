@@ -364,3 +364,15 @@ def test_the_masks_of_sew_d_are_listed():
 
     report = ours.patch(StableDropout(0.3))
     assert (report.taken, "bernoulli_" in report.left[""]) == ({}, True)
+
+
+@pytest.mark.parametrize("depth", range(1, 9))
+def test_the_report_has_every_kind_along_a_chain_of_helpers(depth):
+    source = "def helper_0(x): return F.scaled_dot_product_attention(x, x, x, dropout_p=0.1)\n"
+    source += "".join(f"def helper_{at + 1}(x): return helper_{at}(F.dropout(x))\n" for at in range(depth))
+    for _ in range(10):
+        scope = {"F": F}
+        exec(source + f"def forward(self, x): return helper_{depth}(x)", scope)
+        taken = ours.patch(type("Chain", (nn.Module,), {"forward": scope["forward"]})()).taken[""]
+        assert "attention" in taken
+        assert "dropout" in taken

@@ -13,7 +13,7 @@ from maskless._gpu.kernels.attention_forward import attention_forward
 from maskless._gpu.kernels.memory import Divisor, Operand
 from maskless._gpu.kernels.scores import AttentionForm, Heads
 from maskless._gpu.kernels.walk import count_of, counter_of, element_strides, index_of, operand_of
-from maskless._gpu.runtime.work import Buffer, Constant, Settings, Short, Stage, Work
+from maskless._gpu.runtime.work import Address, Constant, Settings, Short, Stage, Work
 from maskless._ops.attention import WIDEST_HEAD, AttentionForward, dmask_kind, head_loops
 from maskless._ops.problem import Problem
 
@@ -57,7 +57,7 @@ def _operands(
         if name in ("index", "entry"):
             yield name, counter_of(0, 1, row_step, plane_steps)
         elif name in ("statistics", "means"):  # A single query has no step, and gets the usual one.
-            yield name, Operand(Buffer(name), Constant(column_step), Constant(row_step or 2), plane_steps)
+            yield name, Operand(Address(name), Constant(column_step), Constant(row_step or 2), plane_steps)
         else:
             is_even = problem.shape[-1] % 8 == 0 or not problem.roles[name].broadcasts
             operand = operand_of(name, column_step, row_step, plane_steps, is_even)

@@ -12,7 +12,7 @@ from triton.language import tensor
 from maskless._gpu.blocks import block_for
 from maskless._gpu.kernels.memory import Tile, narrow
 from maskless._gpu.kernels.walk import count_of, element_strides, operand_of
-from maskless._gpu.runtime.work import Buffer, Settings, Stage, Work
+from maskless._gpu.runtime.work import Address, Settings, Stage, Work
 from maskless._ops.problem import Problem
 
 
@@ -57,7 +57,7 @@ def with_sums(stage: Stage, problem: Problem, settings: Settings, names: Sequenc
     width, block = problem.layouts[names[0]].size, block_for("sums")
     columns = triton.next_power_of_2(max(1, width)) if settings.is_interpreted else block.columns
     columns = min(columns, 1 << 14)
-    partials = {name: Buffer(f"partial {name}") for name in names}
+    partials = {name: Address(f"partial {name}") for name in names}
     arguments: dict[str, object] = {"groups": groups, "width": count_of(width), "ROWS": block.rows, "COLUMNS": columns}
     steps = [
         element_strides(problem, name)[-1] if problem.layouts[name].shape == (width,) != (1,) else 1 for name in names

@@ -13,7 +13,7 @@ from maskless._core.layout import Axis, axes_of, merge_axes
 from maskless._core.mask import Ints, signed
 from maskless._gpu.blocks import Block
 from maskless._gpu.kernels.memory import Divisor, Index, Operand, Tile, divide
-from maskless._gpu.runtime.work import Buffer, Constant, Eights, Settings
+from maskless._gpu.runtime.work import Address, Constant, Eights, Settings
 from maskless._ops.problem import Problem
 
 # So many fill a large GPU. One that adds to a column sum takes several turns, up to where float32 loses digits.
@@ -95,7 +95,7 @@ def step_of(column_step: int) -> Constant | int:
 def operand_of(name: str, column_step: int, row_step: int, plane_steps: Sequence[int], is_even: bool = True) -> Operand:
     """Steps are marked as `Eights` all together or not at all, so that chance multiples make no new kernels."""
     kind = Eights if is_even and not any(step % 8 for step in (row_step, *plane_steps)) else int
-    return Operand(Buffer(name), step_of(column_step), kind(row_step), tuple(map(kind, plane_steps)))
+    return Operand(Address(name), step_of(column_step), kind(row_step), tuple(map(kind, plane_steps)))
 
 
 def counter_of(first: int, column_step: int, row_step: int, plane_steps: Sequence[int]) -> Operand:

@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from maskless._gpu.runtime.work import Buffer, Constant, Eights, KeyWords, Short, Stage, Unsigned
+from maskless._gpu.runtime.work import Address, Constant, Eights, KeyWords, Short, Stage, Unsigned
 
 _TYPES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "bool": "u1"}
 _TYPES |= {f"{kind}{bits}": f"{kind[0]}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
@@ -55,7 +55,7 @@ def variant_of(stage: Stage, pointers: Mapping[str, Pointer]) -> KernelVariant:
         if leaf is None or type(leaf) is Constant or names[path[0]].isupper():
             constants.append((path, leaf.value if type(leaf) is Constant else leaf))
             return "constexpr"
-        if type(leaf) is Buffer:
+        if type(leaf) is Address:
             if pointers[leaf.name].is_16_byte_aligned:
                 multiples.append((path, 16))
             return f"*{_TYPES[pointers[leaf.name].dtype]}"

@@ -13,7 +13,7 @@ from numpy import ndarray
 from maskless._core.layout import address_of
 from maskless._core.mask import Draw, host_key, is_table, signed, threshold_of
 from maskless._gpu.runtime import compiling
-from maskless._gpu.runtime.work import Buffer, Constant, KeyWords, Settings, Short, Stage, Work
+from maskless._gpu.runtime.work import Address, Constant, KeyWords, Settings, Short, Stage, Work
 from maskless._ops.problem import Binder, Launch, Problem
 
 _INTERPRETED = triton.knobs.runtime.interpret
@@ -43,7 +43,7 @@ class _Launcher:
         self._groups = []  # Each has the place of a tuple of operands, and the last two of those for every operand.
         for place, each in enumerate(self._template):
             first, rest = (each[0], each[1:]) if isinstance(each, tuple) else (each, None)
-            if type(first) is Buffer:
+            if type(first) is Address:
                 self._slots.append((place, list(dtypes).index(first.name), rest))
             elif isinstance(first, tuple):
                 self._groups.append((place, [(list(dtypes).index(part[0].name), part[1:]) for part in each]))
@@ -69,10 +69,10 @@ class _Launcher:
 class _Interpreter(_Launcher):
     def run(self, arrays: Sequence[Any], addresses: list[int], key: tuple[int, ...], misaligned: Misaligned) -> None:
         tensors = dict(
-            zip(map(Buffer, self._dtypes), map(_as_tensor, arrays, addresses, self._dtypes.values()), strict=True)
+            zip(map(Address, self._dtypes), map(_as_tensor, arrays, addresses, self._dtypes.values()), strict=True)
         )
         arguments = [
-            compiling.map_leaves(lambda leaf, _: tensors[leaf] if type(leaf) is Buffer else leaf, each)
+            compiling.map_leaves(lambda leaf, _: tensors[leaf] if type(leaf) is Address else leaf, each)
             for each in self._template
         ]
         if self._key_place is not None:

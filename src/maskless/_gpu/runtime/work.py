@@ -16,7 +16,7 @@ from maskless._gpu.blocks import Block
 
 
 @dataclass(frozen=True)
-class Buffer:
+class Address:
     """Stands for the address of an operand or of scratch memory, as an argument or as an operand's first field."""
 
     name: str

@@ -86,12 +86,12 @@ def is_opaque(function: FunctionType) -> bool:
 
 def _reached(start: object) -> Iterator[object]:
     """Yields the callable, and all that it names through helpers."""
-    seen, waiting = set(), [start]
+    seen, waiting = {}, [start]  # What was seen is kept alive, or a later object could get its id.
     while waiting:
         found = waiting.pop()
         if id(found) in seen:
             continue
-        seen.add(id(found))
+        seen[id(found)] = found
         yield found
         if type(found) is functools.partial:
             waiting.append(found.func)
