@@ -10,6 +10,8 @@ import maskless.torch as ours
 from support import leaves, tensor
 from test_attention import check_attention
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.mark.parametrize(
     ("mask", "dtype"),

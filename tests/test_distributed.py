@@ -8,6 +8,8 @@ import pytest
 from maskless import Shard
 from support import array, assert_equal, output_of, start_python
 
+pytestmark = pytest.mark.heavy
+
 HERE = Path(__file__).parent
 
 

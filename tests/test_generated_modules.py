@@ -1,7 +1,11 @@
 """Stock, unfused and fused runs agree on modules that nobody wrote with fusion in mind."""
 
+import pytest
+
 import generated
 from fused_kernels import ACTIVATION, ADD, ATTENTION, NORM
+
+pytestmark = pytest.mark.heavy
 
 SEEDS = 180
 

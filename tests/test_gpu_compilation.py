@@ -23,6 +23,8 @@ from maskless import Key
 from maskless._gpu.runtime.compiling import compile_variant
 from variants import TARGETS, code_of, recorded
 
+pytestmark = pytest.mark.heavy
+
 SHARED_BYTES = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 
 

@@ -11,6 +11,8 @@ import maskless.torch as ours
 from gpu_calls import FUSED, by_sample, other_attention, other_options, other_paths
 from support import run_python
 
+pytestmark = pytest.mark.heavy
+
 ROOT = Path(__file__).parent.parent
 
 

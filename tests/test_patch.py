@@ -145,6 +145,7 @@ def test_checkpointed_layers(make, reentrant):
 
 
 @pytest.mark.parametrize("make", [lora, bart, vision(vit), transformer])
+@pytest.mark.heavy
 def test_compiling_a_patched_model(make):
     torch.compiler.reset()
     model = make().train()
@@ -185,6 +186,7 @@ def test_trainer(tmp_path):
     assert trainer.state.log_history[2]["loss"] < 0.8 * trainer.state.log_history[0]["loss"]
 
 
+@pytest.mark.heavy
 def test_learning_is_unharmed():
     digits = load_digits()
     x, y = torch.tensor(digits.data, dtype=torch.float32) / 16, torch.tensor(digits.target)

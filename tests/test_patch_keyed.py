@@ -230,6 +230,7 @@ def test_a_forgotten_pass_raises(monkeypatch):
 @pytest.mark.parametrize(
     ("way", "backend"), [("whole", "aot_eager"), ("checkpoint inside", "inductor"), ("checkpoint outside", "aot_eager")]
 )
+@pytest.mark.heavy
 def test_compiled_code_has_the_same_masks_and_compiles_once(way, backend):
     torch.compiler.reset()
     plain, model = (

@@ -22,6 +22,7 @@ def test_help_explains_each_argument(name):
     assert not [each for each in parameters if f"\n    {each}: " not in text]
 
 
+@pytest.mark.heavy
 def test_a_type_checker_finds_mistakes_and_nothing_else(tmp_path):
     program = """
 import numpy as np, torch, maskless.numpy as mn, maskless.torch as mt
