@@ -12,6 +12,8 @@ import maskless.numpy
 import maskless.torch
 from support import output_of, run_python, start_python
 
+pytestmark = pytest.mark.heavy
+
 NUMPY = """
 import numpy as np, maskless.numpy as ml
 from maskless import _reference as reference
@@ -206,8 +208,6 @@ def test_ctrl_c_at_any_point_of_a_first_call(tmp_path):
     code = f"""{NUMPY}
 import os, signal, sys, threading
 import maskless._cpu.backend
-
-pytestmark = pytest.mark.heavy
 def interrupted(wanted):
     def on_call(frame, event, argument):
         if event == "call" and frame.f_code.co_name == wanted:

@@ -61,7 +61,8 @@ def _dropout_add_norm(
         check_shape("row_scale", row_scale.shape, x.shape[:-1], broadcasts=True)
         inputs = *inputs[:-2], row_scale.expand(x.shape[:-1])[..., None], inputs[-1]
     kind, used = (DropoutAddNorm, inputs[:-2]) if row_scale is inputs[-1] is None else (ScaledDropoutAddNorm, inputs)
-    out, h = dispatch(kind(check_number("eps", eps, 0), centred, widens, out_dtype), used, draw, source)
+    eps = eps if type(eps) is float and 0 <= eps < 1 else check_number("eps", eps, 0)
+    out, h = dispatch(kind(eps, centred, widens, out_dtype), used, draw, source)
     return (out, h) if prenorm else out
 
 

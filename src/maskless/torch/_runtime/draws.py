@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from maskless._core.mask import EVERYWHERE, Draw, Mode, Shard, check_p, check_where, scale_of
+from maskless._core.mask import Draw, Mode, Shard, check_p, check_where, scale_of
 from maskless._front.rng import check_rng
 from maskless._front.samples import check_id_array, checked_ids, sample_where
 from maskless.torch._internals import is_real
 from maskless.torch._runtime.keys import BySample, KeySource, Rng, Samples
 
 
-def _new_draw(p: float, training: bool = True, mode: Mode = "upscale_in_train") -> Draw:
-    return Draw(None, p if training else 0.0, scale_of(p, training, mode))
+def _new_draw(p: float) -> Draw:
+    return Draw(None, p, scale_of(p))
 
 
 _known_draw = functools.lru_cache(maxsize=4096)(_new_draw)  # Making a draw takes half a microsecond.
@@ -37,16 +37,19 @@ def checked_draw(
     inner_axes: int = 0,
 ) -> tuple[Draw, KeySource]:
     """Give the draw, whose `p` is 0 if nothing is dropped, and what its key will come from."""
-    if rng is not None:
+    if rng is not None and (type(rng) is not int or not 0 <= rng < 2**64):
         check_rng(rng)
-    is_known = type(mode) is str and not is_dynamo_compiling()
-    draw = (_known_draw if is_known else _new_draw)(check_p(p), bool(training), mode)
+    is_everywhere = shard is None and samples is None and type(shared_axes) is tuple and not shared_axes
+    if is_everywhere and training is True and type(p) is float and 0 <= p <= 1 and mode == "upscale_in_train":
+        return usual_draw(p), rng  # Going through the checks below adds 3% to a small call.
+    p = check_p(p)
+    rate, scale = p if training else 0.0, scale_of(p, bool(training), mode)
     where = check_where(shape, shared_axes, shard)
     if samples is None:
-        return draw if where is EVERYWHERE else Draw(None, draw.p, draw.scale, where), rng
+        return Draw(None, rate, scale, where), rng
     given = samples.full_tensor() if hasattr(samples, "full_tensor") else samples
     if is_dynamo_compiling() or (isinstance(given, Tensor) and not is_real((given,))):
         check_id_array(ids := torch.as_tensor(given))
     else:
         ids = checked_ids(given)  # type: ignore[assignment]
-    return Draw(None, draw.p, draw.scale, sample_where(shape, where, ids.shape[0], 0, inner_axes)), BySample(rng, ids)
+    return Draw(None, rate, scale, sample_where(shape, where, ids.shape[0], 0, inner_axes)), BySample(rng, ids)

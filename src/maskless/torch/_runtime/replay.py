@@ -48,7 +48,7 @@ def _recording(
     if any(id(each) not in places for each in results):
         return None
     inputs = [
-        (sources[id(each)], extent, label)
+        (sources[id(each)], each.itemsize, extent, label)
         for each, extent, label in zip(operands[:count], known.extents, known.labels, strict=False)
     ]
     allocators = [allocator_of(each, operands[0]) for each in operands[count:]]
@@ -56,9 +56,11 @@ def _recording(
 
     def repeat(tensors: Tensors, key: object) -> Tensors:
         arrays, addresses = [], []
-        for source, extent, label in inputs:
-            arrays.append(tensors[source])
-            addresses.append(checked_address(label, tensors[source], extent))
+        for source, itemsize, extent, label in inputs:
+            arrays.append(tensor := tensors[source])
+            if tensor.storage_offset() * itemsize + extent > tensor.untyped_storage().nbytes():
+                checked_address(label, tensor, extent)  # Calling this for every tensor adds 3% to a small norm.
+            addresses.append(tensor.data_ptr())
         for allocate in allocators:
             tensor = allocate(arrays[0])
             arrays.append(tensor)
