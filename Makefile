@@ -34,6 +34,7 @@ test-more:
 ifeq ($(shell uname -m),x86_64)
 	$(AVX2) $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,2) $(KERNEL_TESTS)
 endif
+	MASKLESS_TEST_DEVICE=other $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,2) $(KERNEL_TESTS)
 	PYTEST_ADDOPTS="$(call one-in,2)" $(MAKE) gpu-rehearsal
 
 test-all: test

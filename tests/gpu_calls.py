@@ -54,6 +54,7 @@ def other_options():
     both_ways(cases.SOFTMAX, (2, 9000))
     ours.softmax_dropout(torch.ones(3, 50), 0.1, attn_mask=torch.ones(50) > 0, is_causal=True)
     with_gradients(ours.dropout_linear, leaf(9, 70, dtype=torch.float32), leaf(64, 70, dtype=torch.float32), None, 0.1)
+    with_gradients(ours.dropout_linear, leaf(100, 64).T, leaf(16, 100), None, 0.1)  # Its mask rows are misaligned.
 
 
 def by_sample():

@@ -16,7 +16,10 @@ import maskless.torch
 
 DEVICE = os.environ.get("MASKLESS_TEST_DEVICE", "cpu")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-USES_TRITON = DEVICE != "cpu" or INTERPRETED
+PORTABLE = DEVICE == "other" or os.environ.get("MASKLESS_BACKEND") == "portable"
+USES_TRITON = (DEVICE != "cpu" or INTERPRETED) and not PORTABLE
+if DEVICE == "other":
+    import other_device  # noqa: F401
 VECTORS = json.loads((Path(__file__).parent / "vectors.json").read_text())
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 

@@ -8,8 +8,19 @@ import torch.nn.functional as F
 import maskless.torch as ours
 from maskless import Shard
 from maskless import _reference as reference
-from maskless.torch._operations import attention_tiles
-from support import DEVICE, INTERPRETED, USES_TRITON, array, assert_close, assert_equal, leaves, normal, tensor
+from maskless._portable import tiles
+from support import (
+    DEVICE,
+    INTERPRETED,
+    PORTABLE,
+    USES_TRITON,
+    array,
+    assert_close,
+    assert_equal,
+    leaves,
+    normal,
+    tensor,
+)
 
 pytestmark = pytest.mark.kernels
 HEADS = 2 if INTERPRETED else 9
@@ -17,8 +28,8 @@ HEADS = 2 if INTERPRETED else 9
 
 @pytest.fixture(autouse=True)
 def _several_tiles(monkeypatch):
-    monkeypatch.setattr(attention_tiles, "TILE_QUERIES", 48)
-    monkeypatch.setattr(attention_tiles, "TILE_SIZE", 20000)
+    monkeypatch.setattr(tiles, "TILE_QUERIES", 48)
+    monkeypatch.setattr(tiles, "TILE_SIZE", 20000)
 
 
 def summed(gradient, like):
@@ -114,6 +125,7 @@ def test_masks_that_hide_whole_blocks(kind, additive):
 @pytest.mark.parametrize(
     "masking", [{"is_causal": True}, {"attn_mask": np.arange(1000) < 10}], ids=["causal", "padding"]
 )
+@pytest.mark.skipif(PORTABLE, reason="torch's products read every block")
 def test_hidden_blocks_are_not_read(masking):
     query, key, value = (tensor(normal(shape)) for shape in [(10, 8), (1000, 8), (1000, 8)])
     value[512:] = np.nan  # 0 times this would show

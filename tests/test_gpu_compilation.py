@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from gpu_calls import (
     with_gradients,
 )
 from maskless import Key
+from maskless._gpu.runtime import launch
 from maskless._gpu.runtime.compiling import compile_variant
 from variants import TARGETS, code_of, recorded
 
@@ -142,3 +144,37 @@ def test_batches_and_lengths_need_few_kernels():
                 both_ways(case, (batch, 2, length, length) if case is cases.SOFTMAX else (batch, length, 768))
     print(len(variants))
     assert len(variants) <= 50
+
+
+def _stages_of(call):
+    with mock.patch.object(launch, "_launch_of", wraps=launch._launch_of) as launches:
+        variants_of(call)
+    return [stage for each in launches.call_args_list for stage in each.args[0].stages]
+
+
+def test_a_program_adds_up_few_partial_sums():
+    *_, sums = _stages_of(partial(both_ways, cases.LAYER_NORM, (2048, 768)))
+    assert (
+        sums.arguments["groups"] * sums.arguments["width"] * len(sums.arguments["outputs"]) * 4 <= sums.programs << 16
+    )
+
+
+def test_a_short_linear_layer_fills_the_gpu():
+    forward, _ = _stages_of(partial(ours.dropout_linear, leaf(512, 4096), leaf(16, 4096)))
+    assert forward.programs >= 128
+
+
+def test_two_blocks_of_attention_fit_an_sm():
+    variant, *_ = variants_of(partial(attend, 512))
+    code = code_of(variant)
+    assert 2 * 32 * variant.warps * -(-code.registers // 8) * 8 <= 1 << 16
+    assert 2 * (code.shared_bytes + 1024) <= SHARED_BYTES["sm_90"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [partial(attend, 512, 64, torch.ones(2, 1, 512, 512, dtype=torch.bool)), partial(attend, 512, 128, is_causal=True)],
+    ids=["Hugging Face's mask", "causal at 128"],
+)
+def test_attention_does_not_spill(call):
+    assert len(codes_of(call)) == 3

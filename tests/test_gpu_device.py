@@ -10,7 +10,7 @@ from maskless import _reference as reference
 from maskless.compat import lightseq, xetla
 from support import DEVICE, DTYPES, assert_close, assert_equal, assert_independent, normal, tensor
 
-pytestmark = [pytest.mark.kernels, pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")]
+pytestmark = [pytest.mark.kernels, pytest.mark.skipif(not DEVICE.startswith("cuda"), reason="needs a GPU")]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -61,7 +61,7 @@ def test_every_call_reaches_the_driver(launched):
     attention = {f"attention_{part}" for part in ("forward", "queries", "keys", "mask")}
     assert kernels == {"elementwise", "softmax", "tile_mask", "add_up_partials", *directions, *attention}
     assert launched["layer_norm backward"] == ["norm_backward", "add_up_partials"]
-    assert launched["linear forward"] == ["linear_forward"]
+    assert launched["linear forward"] == ["linear_forward", "add_up_partials"]
 
 
 def test_the_gpu_back_end_does_not_load_numba():
@@ -101,5 +101,5 @@ def test_a_patched_model_stays_with_torch_where_triton_cannot_run(tmp_path, majo
     """
     environment = {"CC": compiler, "TRITON_CACHE_DIR": tmp_path / "cache"}
     calls, warnings = run_python(code, ROOT / "benchmarks", tmp_path, major, **environment).split(" ", 1)
-    assert (calls, warnings.count("maskless leaves")) == (("2", 1) if complaint else ("0", 0))
+    assert (calls, warnings.count("maskless cannot use")) == (("2", 1) if complaint else ("0", 0))
     assert complaint in warnings

@@ -65,7 +65,10 @@ def test_every_form_of_rng_that_names_a_key(front):
     assert_equal(front.ops.dropout(x, 0.3, rng=strided) != 0, reference.keep_mask([100], 0.3, Key(7, 2**64 - 1)))
 
 
-@pytest.mark.parametrize("seeded", [np.random.default_rng, lambda seed: torch.Generator(DEVICE).manual_seed(seed)])
+@pytest.mark.parametrize(
+    "seeded",
+    [np.random.default_rng, lambda seed: torch.Generator("cpu" if DEVICE == "other" else DEVICE).manual_seed(seed)],
+)
 def test_generators_give_a_repeatable_sequence(front, seeded):
     x, generator = front.full(20000, 1), seeded(1)
     first, second, again = (front.ops.dropout(x, 0.3, rng=rng) for rng in (generator, generator, seeded(1)))

@@ -159,10 +159,13 @@ def sequence():
         (lambda: Attends(bias=nn.Parameter(torch.randn(6, 6))), ATTENTION),
     ],
 )
+@pytest.mark.skipif(DEVICE == "other", reason="nothing is fused where there are no kernels")
 def test_on_each_back_end(make, kernel):
     fused, unfused = both(make().to(DEVICE))
-    assert kernel in kernels(results, fused)
+    assert (kernel in kernels(results, fused)) == (kernel != ATTENTION or DEVICE == "cpu")
     assert_close(results(fused), results(unfused))
+    assert kernel in kernels(ours.keyed(fused, 1)(results), fused)
+    assert_close(*(ours.keyed(each, 1)(results)(each) for each in (fused, unfused)))
 
 
 @pytest.mark.parametrize(

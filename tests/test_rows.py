@@ -21,6 +21,12 @@ def test_linear_in_pieces_and_whole(dtype, features, monkeypatch):
     cases.LINEAR.check((3, 11, 37), leaves((3, 11, 37), (features, 37), (features,), dtype=dtype))
 
 
+@pytest.mark.parametrize("width", [1100, 4096])
+def test_linear_with_few_long_rows(width):
+    """A GPU splits these between programs."""
+    cases.LINEAR.check((2, 5, width), leaves((2, 5, width), (3, width), (3,), dtype="float16"))
+
+
 def test_autocast():
     inputs, (x, weight) = leaves(*[(2, 30, 8)] * 3), leaves((30, 40), (4, 40))
     with torch.autocast(DEVICE, torch.bfloat16):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from mypy import api
 from torch._subclasses import FakeTensorMode
 
 import cases
@@ -33,6 +32,8 @@ def test_a_slip_raises(slip):
 
 
 def test_mypy_finds_each_slip(tmp_path):
+    from mypy import api  # `make gpu` imports this file on machines that have no mypy.
+
     imports = "from maskless._ops.elementwise import DropoutForward; from maskless._ops.norm import NormForward"
     report = api.run(
         [

@@ -10,7 +10,18 @@ import maskless.torch as ours
 from maskless import Key, Shard
 from maskless import _reference as reference
 from measuring import saved_bytes
-from support import DEVICE, DTYPES, INTERPRETED, USES_TRITON, array, assert_close, assert_equal, normal, tensor
+from support import (
+    DEVICE,
+    DTYPES,
+    INTERPRETED,
+    PORTABLE,
+    USES_TRITON,
+    array,
+    assert_close,
+    assert_equal,
+    normal,
+    tensor,
+)
 
 pytestmark = pytest.mark.kernels
 
@@ -209,8 +220,9 @@ def test_each_gradient_alone(case):
 def test_no_mask_is_saved(case):
     inputs = case.inputs((50, 40))
     norm_input = 50 * 40 * 4 if "norm" in case.name else 0
-    statistics = 50 * 2 * 4 if case is cases.ATTENTION and USES_TRITON else 0
-    assert saved_bytes(lambda: case.call(*inputs, 0.3), excluding=inputs) == norm_input + statistics
+    statistics = 50 * 2 * 4 if case is cases.ATTENTION and (USES_TRITON or PORTABLE) else 0
+    key = 16 if DEVICE == "other" else 0
+    assert saved_bytes(lambda: case.call(*inputs, 0.3), excluding=inputs) == norm_input + statistics + key
 
 
 def test_in_place():
@@ -253,6 +265,7 @@ def test_outputs_can_be_changed_in_place(case):
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns", "planes"])
+@pytest.mark.skipif(DEVICE == "other", reason="a call that drops nothing is left to torch there")
 def test_a_long_bias_gradient_keeps_its_digits(layout):
     rows = 20_000 if INTERPRETED else 8_000_000
     shapes = {"rows": (rows, 2), "columns": (2, rows), "planes": (rows // 2, 3, 2)}
@@ -269,6 +282,7 @@ def test_a_long_bias_gradient_keeps_its_digits(layout):
 
 
 @pytest.mark.parametrize("name", ["layer", "rms", "softmax"])
+@pytest.mark.skipif(DEVICE == "other", reason="a call that drops nothing is left to torch there")
 def test_a_long_row_keeps_its_digits(name):
     width = 100_000 if INTERPRETED else 10_000_000
     x = (torch.arange(width, device=DEVICE) % 3 * 0.1 + 0.1).requires_grad_()

@@ -91,6 +91,11 @@ class Layout(NamedTuple):
         )
 
 
+def has_addresses(layout: Layout) -> bool:
+    """Tells whether `data_ptr` is a place in memory. On other devices it may be a handle, or mean nothing."""
+    return layout.device.partition(":")[0] in ("cpu", "cuda")
+
+
 def dtype_name(dtype: object) -> str:
     return _NUMPY_NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 

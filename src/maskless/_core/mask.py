@@ -106,6 +106,9 @@ class Draw(NamedTuple):
 
 
 EVERYWHERE = Where()
+# An installation is checked with this mask. The digest is the SHA-256 of its decisions, one byte each.
+KNOWN_DRAW, KNOWN_SHAPE = Draw((7, 3), 0.5, 2.0), (37, 129)
+KNOWN_DIGEST = "c44a0d1ff70abf144499813011b68d456e24e136321d03b291b4009e40c0616a"
 
 
 def check_p(p: float, name: str = "p") -> float:
@@ -170,12 +173,24 @@ def signed(word: int) -> int:
     return (word + 2**63) % 2**64 - 2**63
 
 
+class SharedTable(NamedTuple):
+    """Holds a table of keys whose streams are 0, and their stream. Many draws can then share one copy on a GPU."""
+
+    table: Any
+    stream: int
+
+
 def is_table(key: object) -> bool:
     """Tells whether this is a table of keys: an int64 array whose leading axes broadcast to the data's first ones.
 
     Its last axis holds a seed and a stream, and for masks by sample an id, from which the kernel derives the stream.
     """
-    return getattr(key, "ndim", 0) > 1
+    return getattr(key, "ndim", 0) > 1 or type(key) is SharedTable
+
+
+def split_table(key: Any) -> SharedTable:
+    """Returns the array of either kind of table, and the word that a kernel XORs into its streams."""
+    return key if type(key) is SharedTable else SharedTable(key, 0)
 
 
 def host_key(key: Any) -> tuple[int, int]:

@@ -1,1 +1,1 @@
-"""This is the GPU back end. Only its launcher imports torch."""
+"""This is the GPU back end. Its kernels import no torch."""

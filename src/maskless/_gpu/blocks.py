@@ -50,13 +50,14 @@ TABLES: dict[str, dict[int, Block]] = {
         8192: Block(1, 8192, 8),
     },
     "long rows": {0: Block(1, 4096, 8)},
-    "sums": {0: Block(32, 32)},
+    "sums": {2048: Block(128, 16), 8192: Block(64, 32), 8193: Block(16, 128)},
+    "linear sums": {0: Block(8, 128)},
     # These go by the bytes of one column of the weight.
     "linear forward": {32: Block(32, 128, 4, 3), 128: Block(32, 128, 4, 2), 256: Block(32, 64, 4, 2)},
     "linear backward": {32: Block(32, 128, 4, 2), 128: Block(32, 64, 4, 2), 256: Block(16, 64, 4, 2)},
     # These go by the bytes of one head's key or value, for 16-bit data.
-    "attention forward": {128: Block(128, 64, 8, 3), 256: Block(128, 32, 8, 3), 512: Block(64, 32, 4, 1)},
-    "attention queries": {128: Block(128, 64, 8, 3), 256: Block(64, 32, 4, 2), 512: Block(32, 32, 8, 1)},
+    "attention forward": {128: Block(64, 64, 4, 3), 256: Block(128, 32, 8, 3), 512: Block(64, 32, 4, 1)},
+    "attention queries": {128: Block(128, 64, 8, 3), 256: Block(128, 32, 8, 2), 512: Block(32, 32, 8, 1)},
     "attention keys": {128: Block(128, 64, 8, 2), 256: Block(64, 32, 4, 2), 512: Block(32, 32, 8, 1)},
     "attention mask": {256: Block(64, 64, 4, 1), 512: Block(32, 32, 4, 1)},
     # In float32, all four kernels share one table.

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 from numpy import ndarray
 
 from maskless._core import loading
-from maskless._core.layout import Layout, describe, layout_of, overlap
-from maskless._core.mask import Draw, Ints, Where, index_map, is_table
+from maskless._core.layout import Layout, describe, has_addresses, layout_of, overlap
+from maskless._core.mask import Draw, Ints, Where, index_map, is_table, split_table
 from maskless._ops.checks import (
     Neighbours,
     check_operands,
@@ -26,7 +26,8 @@ from maskless._ops.signature import Form, New, Signature
 
 Call = Signature[Any, float]
 Labels = tuple[tuple[str, str], ...]  # Each pair holds an operand and the name that the caller knows it by.
-_BACKENDS = {"cpu": "maskless._cpu.backend", "triton": "maskless._gpu.backend"}
+_BACKENDS = {"cpu": "_cpu.backend", "triton": "_gpu.backend", "portable": "_portable.backend"}
+_BY_DEVICE = {"cpu": "_cpu.backend", "cuda": "_gpu.guard"}
 # Looking up an unset variable in `os.environ` itself raises and catches two exceptions, a tenth of a small call's time.
 _ENVIRONMENT, _BACKEND_VARIABLE = os.environ._data, os.environ.encodekey("MASKLESS_BACKEND")  # type: ignore[attr-defined]
 backend_setting = functools.partial(_ENVIRONMENT.get, _BACKEND_VARIABLE)
@@ -58,16 +59,18 @@ def remember(known: dict[_Identity, _Value], identity: _Identity, value: _Value)
     return value
 
 
-def run(call: Call, draw: Draw, host: Host, labels: Labels = (), shape: Ints | None = None) -> tuple[Plan, Launch]:
+def run(
+    call: Call, draw: Draw, host: Host, labels: Labels = (), shape: Ints | None = None, backend: str | None = None
+) -> tuple[Plan, Launch]:
     """Run one kernel, and put each output that it allocates in its place in `call`.
 
-    `shape` is that of what is dropped, for when no operand gives it.
+    `shape` is that of what is dropped, for when no operand gives it. `backend` takes the place of `MASKLESS_BACKEND`.
     """
-    operands, where, backend = call.operands(call), draw.where, backend_setting()
+    operands, where, backend = call.operands(call), draw.where, backend or backend_setting()
     descriptions = [each if each is None or type(each) is New else describe(each) for each in operands]
     if is_table(draw.key):
-        check_table_ids(draw.key)
-        descriptions.append(describe(draw.key))
+        check_table_ids(table := split_table(draw.key).table)
+        descriptions.append(describe(table))
     choices = call.statics(call), where.shared_axes, where.whole, draw.key is None, backend
     identity = type(call), *choices, shape, labels, host, *descriptions
     plan = _PLANS.get(identity) or remember(_PLANS, identity, _plan(call, draw, host, labels, shape, backend))
@@ -94,12 +97,17 @@ def _checked_addresses(plan: Plan, arrays: Sequence[object]) -> list[int]:
         distance = addresses[other] - addresses[output]
         if nearest < distance < farthest and (distance or not may_coincide):
             layouts = list(plan.layouts.values())
-            if overlap(addresses[output], layouts[output], addresses[other], layouts[other]):
+            is_comparable = has_addresses(layouts[output]) or _share_storage(arrays[output], arrays[other])
+            if is_comparable and overlap(addresses[output], layouts[output], addresses[other], layouts[other]):
                 raise ValueError(
                     f"{plan.labels[output]} must not overlap {plan.labels[other]}, "
                     f"got buffers that start {distance} bytes apart"
                 )
     return addresses
+
+
+def _share_storage(first: Any, second: Any) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def allocate_outputs(call: Call, host: Host) -> None:
@@ -127,35 +135,41 @@ def _plan(call: Call, draw: Draw, host: Host, labels: Labels, shape: Ints | None
     names, ordered = list(layouts), list(layouts.values())
     key_steps, key_width = (0,) * len(shape), 0
     if is_table(draw.key):
-        table = layout_of("rng", describe(draw.key), ("int64",))
+        table = layout_of("rng", describe(split_table(draw.key).table), ("int64",))
         key_steps, key_width = table_steps(table, shape, draw.where, ordered[0].device), table.shape[-1]
     problem = Problem(form, shape, layouts, index_steps, draw.key is not None, host, key_steps, key_width)
     given = [place for place, name in enumerate(names) if type(requests[name]) is not New]
+    neighbours = neighbours_of(list(problem.roles.values()), ordered, given)
+    addressed = given if neighbours or has_addresses(ordered[0]) else []
     return Plan(
-        bind=_backend(_backend_name(backend, ordered[0].device))(problem),
+        bind=_backend(_backend_module(backend, ordered[0]))(problem),
         new_outputs=[(place, each.shape) for place, each in enumerate(ordered) if place not in given],
         extents=[
-            each.span()[1] if at in given and each.is_tensor and each.size else 0 for at, each in enumerate(ordered)
+            each.span()[1] if at in addressed and each.is_tensor and each.size else 0 for at, each in enumerate(ordered)
         ],
-        neighbours=neighbours_of(list(problem.roles.values()), ordered, given),
+        neighbours=neighbours,
         layouts=layouts,
         labels=[label[name] for name in names],
         index_steps=index_steps,
     )
 
 
-def _backend_name(setting: str | bytes | None, device: str) -> str:
-    name = os.fsdecode(setting or "") or ("cpu" if device == "cpu" else "triton")
-    if name not in _BACKENDS:
-        raise ValueError(f"MASKLESS_BACKEND must be 'cpu' or 'triton', got {name!r}")
-    if name == "cpu" and device != "cpu":
-        raise ValueError(f"MASKLESS_BACKEND=cpu needs data on the CPU, got device {device}")
-    return name
+def _backend_module(setting: str | bytes | None, first: Layout) -> str:
+    name = os.fsdecode(setting or "")
+    if name and name not in _BACKENDS:
+        raise ValueError(f"MASKLESS_BACKEND must be 'cpu', 'triton' or 'portable', got {name!r}")
+    if name == "cpu" and first.device != "cpu":
+        raise ValueError(f"MASKLESS_BACKEND=cpu needs data on the CPU, got device {first.device}")
+    if name == "triton" and not has_addresses(first):
+        raise ValueError(f"MASKLESS_BACKEND=triton needs data on a CUDA or ROCm GPU, got device {first.device}")
+    if name == "triton" and importlib.util.find_spec("triton") is None:
+        raise ImportError("the GPU back end needs Triton 3.6 or later: install maskless[gpu]")
+    if name and (name != "portable" or first.is_tensor):
+        return _BACKENDS[name]
+    return _BY_DEVICE.get(first.device.partition(":")[0], _BACKENDS["portable"])
 
 
 @functools.cache
-def _backend(name: str) -> Callable[[Problem], Binder]:
+def _backend(module: str) -> Callable[[Problem], Binder]:
     """Imports a back end on first use, so that a process loads Numba or Triton only if it needs that one."""
-    if name == "triton" and importlib.util.find_spec("triton") is None:
-        raise ImportError("the GPU back end needs Triton 3.6 or later: install maskless[gpu]")
-    return loading.uninterrupted(lambda: importlib.import_module(_BACKENDS[name])).prepare
+    return loading.uninterrupted(lambda: importlib.import_module(f"maskless.{module}")).prepare

@@ -2,6 +2,7 @@
 
 import sys as _sys
 
+from maskless._core.warning import MasklessWarning
 from maskless.torch._family import alpha_dropout, drop_path, dropout1d, dropout2d, dropout3d, feature_alpha_dropout
 from maskless.torch._functional import apply_mask, bias_act_dropout, bias_dropout_add, dropout, keep_mask
 from maskless.torch._install import install, uninstall
@@ -28,7 +29,6 @@ from maskless.torch._transformer import (
     scaled_dot_product_attention,
     softmax_dropout,
 )
-from maskless.torch._warnings import MasklessWarning
 
 __all__ = [
     "AlphaDropout",

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from maskless._core.warning import MasklessWarning
 from maskless.torch import _stand_ins
 from maskless.torch._family import feature_axes
 from maskless.torch._functional import dropout
 from maskless.torch._internals import check_installable, forget_kernel_choices, is_real
 from maskless.torch._runtime.keys import in_backward
-from maskless.torch._warnings import MasklessWarning
 
 # Autograd's key comes first, and inference mode skips it.
 _CPU_KEYS, _GPU_KEYS = ("AutogradCPU", "CPU"), ("AutogradCUDA", "CUDA")

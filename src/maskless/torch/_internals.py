@@ -55,7 +55,7 @@ _has_kernel = _require("torch:_C._dispatch_has_kernel_for_dispatch_key")
 # The only rule that autocast has for any of these is to compute in float32. Which have it depends on the release.
 FLOAT32_UNDER_AUTOCAST = frozenset(
     (device, name)
-    for device in ("cpu", "cuda")
+    for device in ("cpu", "cuda", "mps", "xpu")
     for name in ("softmax.int", "layer_norm", "rms_norm")
     if _has_kernel(f"aten::{name}", f"Autocast{device.upper()}")
 )

@@ -14,7 +14,7 @@ from maskless.torch._functional import dropout_of_checked
 from maskless.torch._internals import PLAIN_TYPES
 from maskless.torch._runtime import ambient
 from maskless.torch._runtime.autocast import autocast
-from maskless.torch._runtime.devices import obstacle, warn_left_to_torch
+from maskless.torch._runtime.devices import is_left_to_torch, obstacle, warn_left_to_torch
 from maskless.torch._runtime.dispatch import dispatch
 from maskless.torch._runtime.draws import usual_draw
 from maskless.torch._runtime.operation import Tensors
@@ -36,7 +36,7 @@ def is_dropping(p: object, training: object) -> bool:
 
 
 def drops(x: object, p: object, training: object = True) -> bool:
-    """Tells whether the call drops anything, and is one that our kernels take."""
+    """Tells whether the call drops anything, and is one that we take."""
     if not is_dropping(p, training) or (type(x) is not Tensor and not isinstance(x, Tensor)):
         if training and isinstance(p, Tensor):
             ambient.chooser.refuse("its rate is a tensor", "Give the rate as a float")
@@ -45,7 +45,7 @@ def drops(x: object, p: object, training: object = True) -> bool:
     reason = "a tensor subclass with its own __torch_function__" if is_foreign else obstacle(x)
     if reason:
         warn_left_to_torch(reason)
-    return not reason
+    return not reason and (x.is_cpu or not is_left_to_torch(x.device))
 
 
 def functional(own: Function, ours: Function, default: bool) -> Function:
@@ -91,12 +91,14 @@ def attention(own: Function) -> Function:
     return stand_in
 
 
+def _takes_attention(query: Tensor) -> bool:
+    """On a GPU, torch's flash kernel already draws its mask in registers, but it takes no key."""
+    return query.is_cpu or ambient.chooser.is_keyed_here(query.device)
+
+
 def _attend(inputs: Tensors, p: float, is_causal: bool, options: dict[str, Any]) -> Tensor | None:
     query, *_, attn_mask = inputs
-    # On a GPU, torch's flash kernel already draws its mask in registers, but it takes no key.
-    if not (
-        isinstance(query, Tensor) and (query.is_cpu or ambient.chooser.is_keyed_here(query.device)) and drops(query, p)
-    ):
+    if not (isinstance(query, Tensor) and _takes_attention(query) and drops(query, p)):
         return None
     if any(map(has_own_functions, inputs)) or (is_causal and attn_mask is not None):
         return None
@@ -107,18 +109,22 @@ def _attend(inputs: Tensors, p: float, is_causal: bool, options: dict[str, Any])
         operation, inputs = check_attention(inputs, is_causal, scale, enable_gqa)
     except (TypeError, ValueError):
         return None  # Torch accepts it after all, or raises its own error.
+    # Torch's GPU kernels save their inputs and keep the query's layout, as ours do. Its other attention with dropout
+    # saves none of them and gives a contiguous result, so models are free to edit the former and to view the latter.
+    is_like_torchs = query.is_cuda and query.dtype is not torch.float64
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in inputs):
-        # Torch's attention with dropout saves none of these, so models are free to edit them afterwards.
         mask = None if attn_mask is None else snapshot(attn_mask, autocast(query, attn_mask.new_empty(0))[0].dtype)
-        inputs = *own_copies(inputs[:3]), mask
+        inputs = *(inputs[:3] if is_like_torchs else own_copies(inputs[:3])), mask
     else:
         inputs = *inputs[:3], *autocast(query, attn_mask)
-    # Torch's result is contiguous, so models are free to view it.
-    return dispatch(operation, inputs, usual_draw(float(p)), None)[0].contiguous()
+    out = dispatch(operation, inputs, usual_draw(float(p)), None)[0]
+    return out if is_like_torchs else out.contiguous()
 
 
 def attend_with_biases(inputs: Sequence[Tensor], biases: list[Tensor], p: float, scale: float) -> Tensor | None:
-    """Runs attention that a model writes out by hand. Returns None if the tensors do not go together."""
+    """Runs attention that a model writes out by hand. Returns None to leave it to the model's own code."""
+    if not _takes_attention(inputs[0]):
+        return None
     try:
         for bias in biases or [None]:  # type: ignore[list-item]
             operation, checked = check_attention((*inputs, bias), False, scale, False)

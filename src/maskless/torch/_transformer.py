@@ -188,7 +188,7 @@ def check_attention(inputs: Tensors, is_causal: bool, scale: object, enable_gqa:
     query, key, value, attn_mask = inputs
     if isinstance(attn_mask, Tensor) and type(attn_mask).__name__ == "CausalBias":  # It has no values, only a rule.
         attn_mask = materialise_causal_bias(attn_mask, query.device)
-    if isinstance(query, Tensor) and torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
+    if isinstance(query, Tensor) and (not query.is_cpu or torch.is_autocast_enabled("cpu")):
         query, key, value = autocast(query, query, key, value)
     shape, is_expanded = _weights_shape((query, key, value, attn_mask), bool(enable_gqa))
     if is_expanded:

@@ -1,16 +1,12 @@
-"""Holds our warning class, and a way to give each warning about a model once."""
+"""Gives each warning about a model once."""
 
 import warnings
 import weakref
 
 from torch import nn
 
+from maskless._core.warning import MasklessWarning
 
-class MasklessWarning(UserWarning):
-    """Something may not be as asked for: a mask is left to torch, is not chosen by the key, or is not drawn."""
-
-
-MasklessWarning.__module__ = "maskless.torch"
 _SAID: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 

@@ -36,10 +36,8 @@ def _by_query(
     matrix: HeadMatrix, column: tl.constexpr, first: tensor, heads: Heads, other: tl.constexpr, FORM: tl.constexpr
 ) -> tensor:
     rows = tl.arange(0, FORM.queries)
-    places = matrix.base + column * matrix.column_step + rows * matrix.row_step
-    return tl.load(
-        places + tl.cast(first, tl.int64) * matrix.row_step, rows < heads.queries.to(tl.int32) - first, other
-    )[:, None]
+    places = matrix.base + column * matrix.column_step + tl.cast(first, tl.int64) * matrix.row_step
+    return tl.load(places + rows * matrix.row_step, rows < heads.queries.to(tl.int32) - first, other)[:, None]
 
 
 @triton.jit
@@ -85,11 +83,12 @@ def attention_queries(
     weighted_keys = tl.full((FORM.queries, FORM.key_lanes), 0, tl.float32)
     mean_keys = tl.full((FORM.queries, FORM.key_lanes), 0, tl.float32)
     ranges = key_ranges(mask, first, heads, FORM)
-    for at_edge in tl.static_range(2):
-        for number in range(ranges[at_edge], ranges[at_edge + 1]):
-            start = number * FORM.keys
-            k = load_rows(ks, start, order, keys if at_edge else None, FORM.key_width, FORM.key_lanes)
-            v = load_rows(vs, start, order, keys if at_edge else None, FORM.value_width, FORM.value_lanes)
+    # Blocks that need no bounds checks have a loop of their own, but not in wide heads, where a second loop spills.
+    for is_checked in tl.static_range(tl.constexpr(FORM.is_wide), 2):
+        for number in range(ranges[is_checked - FORM.is_wide], ranges[is_checked + 1]):
+            start, at_edge = number * FORM.keys, number >= ranges[1] if FORM.is_wide else is_checked
+            k = load_rows(ks, start, order, keys if is_checked else None, FORM.key_width, FORM.key_lanes)
+            v = load_rows(vs, start, order, keys if is_checked else None, FORM.value_width, FORM.value_lanes)
             scores = scores_of(q, k, mask, first, start, heads, factor, at_edge, FORM)
             products = product(upstream, tl.trans(v), None, FORM)
             weights = powers_of(scores, peak, log_total, factor, FORM)
@@ -157,7 +156,7 @@ def attention_keys(
         mask = None if attn_mask is None else head_of(attn_mask, head, heads)
         own_statistics, own_means = head_of(statistics, head, heads), head_of(means, head, heads)
         ranges = _query_ranges(mask, start, heads, FORM)
-        for number in range(ranges[0], ranges[2]):
+        for number in tl.range(ranges[0], ranges[2], disable_licm=FORM.is_wide or attn_mask is not None):
             first = number * FORM.queries
             q = load_rows(qs, first, rows, queries, FORM.key_width, FORM.key_lanes)
             upstream = load_rows(dys, first, rows, queries, FORM.value_width, FORM.value_lanes).to(q.dtype)
@@ -175,6 +174,8 @@ def attention_keys(
             dv = product(tl.trans(upstream), kept.to(q.dtype), dv, FORM)
             dk = product(tl.trans(q), dscores.to(q.dtype), dk, FORM)
     boost = real_number(kept_scale, tl.float32)
+    if FORM.backend == "cuda":  # Without this empty move, offsets for the stores are kept through the loop, and spill.
+        order = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [order], tl.int32, False, 1)
     store_rows(head_of(dkey, leader, heads), start, order, keys, tl.trans(dk) * (factor * boost), FORM.key_width)
     store_rows(head_of(dvalue, leader, heads), start, order, keys, tl.trans(dv) * boost, FORM.value_width)
 

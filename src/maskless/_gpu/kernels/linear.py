@@ -1,18 +1,34 @@
 """Runs a linear layer of low rank on a dropped input. Each direction reads it once, and drops it in registers."""
 
+from typing import cast
+
 import triton
 import triton.language as tl
 from triton.language import tensor
 
 from maskless._gpu.blocks import block_for
 from maskless._gpu.kernels.functions import product
-from maskless._gpu.kernels.memory import Index, Operand, Tile, divide, load, narrow, real_number, row_bases, store
+from maskless._gpu.kernels.memory import (
+    Divisor,
+    Index,
+    Operand,
+    Tile,
+    divide,
+    load,
+    narrow,
+    real_number,
+    row_bases,
+    store,
+)
 from maskless._gpu.kernels.philox import keep_tile, read_decider
-from maskless._gpu.kernels.sums import with_sums
-from maskless._gpu.kernels.walk import Loops, Tiling, blocks_of, element_strides, operand_of, tile_at
+from maskless._gpu.kernels.sums import partial_of, with_sums
+from maskless._gpu.kernels.walk import Grid, Loops, Tiling, blocks_of, element_strides, operand_of, tile_at
 from maskless._gpu.runtime.work import KeyWords, Settings, Stage, Work
 from maskless._ops.linear import LinearBackward
 from maskless._ops.problem import Problem
+
+# Forward splits a row between programs, up to two for each SM of an H100. Each keeps a few blocks to overlap loads.
+_FORWARD_PROGRAMS, _LEAST_BLOCKS = 264, 4
 
 
 def lay_out(problem: Problem, settings: Settings) -> Work:
@@ -27,8 +43,22 @@ def lay_out(problem: Problem, settings: Settings) -> Work:
     if "bias" in layouts:
         arguments["bias"] = operand_of("bias", element_strides(problem, "bias")[-1], 0, [0])
     arguments |= {"RANK": weight.shape[0], "RANKS": ranks}
-    stage = Stage(linear_backward if is_backward else linear_forward, cut.programs, block, arguments)
-    return with_sums(stage, problem, settings, sums, cut.groups)
+    if is_backward:
+        return with_sums(Stage(linear_backward, cut.programs, block, arguments), problem, settings, sums, cut.groups)
+    return _split_forward(problem, settings, cut, arguments)
+
+
+def _split_forward(problem: Problem, settings: Settings, cut: Grid, arguments: dict[str, object]) -> Work:
+    """Each piece of the width leaves a partial result in the layout of `out`, which is new and contiguous."""
+    blocks = triton.cdiv(problem.shape[-1], cut.block.columns)
+    least = 1 if settings.is_interpreted else _LEAST_BLOCKS
+    span = max(least, triton.cdiv(blocks, triton.cdiv(_FORWARD_PROGRAMS, max(1, cut.programs))))
+    pieces = triton.cdiv(blocks, span)
+    arguments |= {"pieces": Divisor.of(pieces), "span": span, "size": problem.layouts["out"].size}
+    if pieces > 1:
+        arguments["out"] = cast(Operand, arguments["out"])._replace(base=partial_of("out"))
+    stage = Stage(linear_forward, cut.programs * pieces, cut.block, arguments)
+    return with_sums(stage, problem, settings, ["out"] if pieces > 1 else [], pieces, "linear sums")
 
 
 @triton.jit
@@ -53,6 +83,18 @@ def _dropped(x: Operand, tile: Tile, keep: tensor, DTYPE: tl.constexpr) -> tenso
 
 
 @triton.jit
+def _pinned(values: tensor, FORM: tl.constexpr) -> tensor:
+    """Where mask rows are misaligned, stop Triton from moving the decisions into a product's layout.
+
+    Triton 3.9 then spills, and 3.6 fails to compile a transposed input.
+    """
+    if FORM.backend == "cuda" and not FORM.is_aligned:
+        PACKED: tl.constexpr = 32 // values.dtype.primitive_bitwidth
+        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, PACKED)
+    return values
+
+
+@triton.jit
 def linear_forward(
     x: Operand,
     weight: Operand,
@@ -61,15 +103,21 @@ def linear_forward(
     rng: KeyWords,
     index: Index,
     walk: Tiling,
+    pieces: Divisor,
+    span: tensor,
+    size: tensor,
     threshold: tensor,
     kept_scale: tensor,
     RANK: tl.constexpr,
     RANKS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> None:
-    decider, block = read_decider(rng, threshold), tl.program_id(0)
+    """A program takes a block of rows, and one piece of their width, which has `span` blocks of columns."""
+    decider = read_decider(rng, threshold)
+    block, piece = divide(tl.program_id(0), pieces)
+    stop = tl.minimum((piece + 1) * span, tl.cdiv(walk.columns, FORM.columns))
     total = tl.full((FORM.rows, RANKS), 0, tl.float32)
-    for number in range(tl.cdiv(walk.columns, FORM.columns).to(tl.int32)):
+    for number in range((piece * span).to(tl.int32), stop.to(tl.int32)):
         tile = tile_at(walk, block, tl.cast(number, tl.int64) * FORM.columns, FORM)
         factor = _load_weight(weight, tile, RANK, RANKS)
         dropped = _dropped(x, tile, keep_tile(index, tile, decider, FORM), factor.dtype)
@@ -77,9 +125,11 @@ def linear_forward(
     total *= real_number(kept_scale, tl.float32)
     if bias is not None:
         ranks = tl.arange(0, RANKS)[None, :]
-        total += tl.load(bias.base + ranks.to(tl.int64) * bias.column_step, ranks < RANK).to(tl.float32)
+        total += tl.load(bias.base + ranks.to(tl.int64) * bias.column_step, (ranks < RANK) & (piece == 0), 0).to(
+            tl.float32
+        )
     places, exists = _narrow_rows(out, tile_at(walk, block, 0, FORM), walk, RANK, RANKS)
-    tl.store(places, total.to(out.base.dtype.element_ty), exists)
+    tl.store(places + piece * size, total.to(out.base.dtype.element_ty), exists)
 
 
 @triton.jit
@@ -106,9 +156,10 @@ def linear_backward(
     for block in range(first, stop):
         tile = tile_at(walk, block, across * FORM.columns, FORM)
         places, exists = _narrow_rows(dy, tile, walk, RANK, RANKS)
-        upstream, keep = narrow(tl.load(places, exists, 0.0), factor.dtype), keep_tile(index, tile, decider, FORM)
+        upstream = narrow(tl.load(places, exists, 0.0), factor.dtype)
+        keep = _pinned(keep_tile(index, tile, decider, FORM).to(tl.int32), FORM) != 0
         if dweight is not None:
-            total = product(tl.trans(upstream), _dropped(x, tile, keep, factor.dtype), total, FORM)
+            total = product(tl.trans(upstream), _pinned(_dropped(x, tile, keep, factor.dtype), FORM), total, FORM)
         if dx is not None:
             gradient = (product(upstream, factor, None, FORM) * scale).to(dx.base.dtype.element_ty)
             store(dx, tile, tl.where(keep, gradient, tl.zeros_like(gradient)))

@@ -52,7 +52,7 @@ def first_entry(index: Index, plane: tensor, planes: tl.tuple) -> tensor:
 
 @triton.jit
 def decider_from_table(decider: Decider, entries: tensor, FORM: tl.constexpr) -> Decider:
-    seed, stream = tl.load(decider.table + entries), tl.load(decider.table + entries + 1)
+    seed, stream = tl.load(decider.table + entries), tl.load(decider.table + entries + 1) ^ decider.stream
     if FORM.table_width == 3:
         words = philox(tl.load(decider.table + entries + 2), stream, seed, 10)
         stream = words[0].to(tl.int64) | (words[1].to(tl.int64) << 32)

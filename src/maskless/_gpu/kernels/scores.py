@@ -46,6 +46,11 @@ class AttentionForm:
     def value_lanes(self) -> int:
         return max(16, triton.next_power_of_2(self.value_width))
 
+    @property
+    def is_wide(self) -> int:
+        """Give 1 if the heads are so wide that backward is short of registers, and otherwise 0."""
+        return int(max(self.key_width, self.value_width) > 64)
+
 
 class Heads(NamedTuple):
     queries: tensor
@@ -114,7 +119,8 @@ def mask_places(
     exists = (columns < heads.keys.to(tl.int32) - start)[None, :]
     if not IS_ROW:
         exists = exists & (rows < heads.queries.to(tl.int32) - first)[:, None]
-    return _places(mask, first, rows, columns) + tl.cast(start, tl.int64) * mask.column_step, exists
+    moved = HeadMatrix(mask.base + tl.cast(start, tl.int64) * mask.column_step, mask.row_step, mask.column_step)
+    return _places(moved, first, rows, columns), exists
 
 
 @triton.jit

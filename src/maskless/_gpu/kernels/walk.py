@@ -18,6 +18,7 @@ from maskless._ops.problem import Problem
 
 # So many fill a large GPU. One that adds to a column sum takes several turns, up to where float32 loses digits.
 _SUMMING_PROGRAMS, _MOST_TURNS = 1024, 32
+_LEAST_SUMMED_ROWS = 4  # With fewer, two rows of float32 partial sums outweigh a program's 16-bit input.
 _INTERPRETED_TILE = 1 << 16  # The interpreter's cost is per tile.
 
 
@@ -148,7 +149,8 @@ class Loops:
         across, down = 1 if whole_rows else triton.cdiv(columns.size, block.columns), triton.cdiv(rows.size, block.rows)
         blocks = down * math.prod(axis.size for axis in planes) if columns.size else 0
         programs = 4 if settings.is_interpreted else _SUMMING_PROGRAMS
-        turns = min(max(1, triton.cdiv(blocks * across, programs)), _MOST_TURNS) if is_summed else 1
+        least = triton.cdiv(_LEAST_SUMMED_ROWS, block.rows)
+        turns = min(max(least, triton.cdiv(blocks * across, programs)), _MOST_TURNS) if is_summed else 1
 
         def steps(place: int) -> tuple[int, int, list[int]]:
             return columns.steps[place], rows.steps[place], [axis.steps[place] for axis in planes]

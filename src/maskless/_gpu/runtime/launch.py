@@ -11,7 +11,8 @@ import triton
 from numpy import ndarray
 
 from maskless._core.layout import address_of
-from maskless._core.mask import Draw, host_key, is_table, signed, threshold_of
+from maskless._core.mask import Draw, host_key, is_table, signed, split_table, threshold_of
+from maskless._gpu.health import KernelError
 from maskless._gpu.runtime import compiling
 from maskless._gpu.runtime.work import Address, Constant, KeyWords, Settings, Short, Stage, Work
 from maskless._ops.problem import Binder, Launch, Problem
@@ -36,7 +37,7 @@ class _Launcher:
         if stage.programs > _MOST_PROGRAMS:
             raise ValueError(f"the input must fit in {_MOST_PROGRAMS} blocks, got {stage.programs}")
         self._stage, self._programs, self._dtypes, self._device = stage, stage.programs, dtypes, device
-        arguments = compiling.arguments_of(stage)
+        self.name, arguments = stage.kernel.fn.__name__, compiling.arguments_of(stage)
         self._template = [compiling.map_leaves(_plain, each) for each in arguments.values()]
         self._key_place = list(arguments).index("rng") if "rng" in arguments else None
         self._slots = []  # Each has an argument's place, its buffer's place, and its other fields.
@@ -57,16 +58,18 @@ class _Launcher:
             arguments[place] = tuple([(addresses[source], *rest) for source, rest in parts])
         if self._key_place is not None:
             arguments[self._key_place] = key
-        (self._runners.get(misaligned) or self._load(addresses, misaligned))(self._programs, arguments)
+        self._runners[misaligned](self._programs, arguments)
 
-    def _load(self, addresses: list[int], misaligned: Misaligned) -> compiling.Runner:
+    def load(self, addresses: list[int], misaligned: Misaligned) -> None:
         pairs = zip(self._dtypes.items(), addresses, strict=True)
         pointers = {name: compiling.Pointer(dtype, address % 16 == 0) for (name, dtype), address in pairs}
         self._runners[misaligned] = compiling.loaded(compiling.variant_of(self._stage, pointers), self._device.index)
-        return self._runners[misaligned]
 
 
 class _Interpreter(_Launcher):
+    def load(self, addresses: list[int], misaligned: Misaligned) -> None:
+        """Nothing is compiled."""
+
     def run(self, arrays: Sequence[Any], addresses: list[int], key: tuple[int, ...], misaligned: Misaligned) -> None:
         tensors = dict(
             zip(map(Address, self._dtypes), map(_as_tensor, arrays, addresses, self._dtypes.values()), strict=True)
@@ -96,7 +99,8 @@ def _as_tensor(array: torch.Tensor | ndarray, address: int, dtype: str) -> torch
 def _key_words(key: Any, device: torch.device) -> tuple[Any, tuple[int, ...]]:
     """Give the tensor to keep alive, and the `KeyWords`. The host never waits for a key that is on the device."""
     if is_table(key):
-        return key, (address_of(key), 0, 0, 0)
+        table, stream = split_table(key)
+        return table, (address_of(table), 0, 0, stream)
     if key is None or key.device != device or (_INTERPRETED and not key.is_cpu):
         if key is not None and key.device != device and not key.is_cpu:
             raise ValueError(f"rng must be on the CPU or on {device} like the input, got {key.device}")
@@ -109,9 +113,9 @@ def _launch_of(work: Work, problem: Problem, device: torch.device) -> Launch:
     dtypes = {name: layout.dtype for name, layout in problem.layouts.items()}
     dtypes |= {name: dtype for name, (_, dtype) in work.scratch.items()}
     kind = _Interpreter if _INTERPRETED else _Launcher
-    stages = [kind(stage, dtypes, device).run for stage in work.stages if stage.programs]
+    stages = [kind(stage, dtypes, device) for stage in work.stages if stage.programs]
     scratch = [(max(1, length), getattr(torch, dtype)) for length, dtype in work.scratch.values()]
-    index = device.index
+    index, loaded = device.index, set()
 
     def launch(arrays: Sequence[Any], addresses: list[int], key: Any) -> None:
         if index is not None and index != torch.cuda.current_device():  # Triton launches on the current device.
@@ -122,8 +126,19 @@ def _launch_of(work: Work, problem: Problem, device: torch.device) -> Launch:
             buffers = [torch.empty(length, dtype=dtype, device=device) for length, dtype in scratch]
             arrays, addresses = [*arrays, *buffers], addresses + [each.data_ptr() for each in buffers]
         misaligned = math.gcd(*addresses) % 16 and tuple(each % 16 > 0 for each in addresses)
-        for run in stages:
-            run(arrays, addresses, words, misaligned)
+        has_written = False
+        try:
+            if misaligned not in loaded:  # All are compiled before any runs, so that a failure leaves the inputs whole.
+                for stage in stages:
+                    stage.load(addresses, misaligned)
+                loaded.add(misaligned)
+            for stage in stages:
+                stage.run(arrays, addresses, words, misaligned)
+                has_written = True
+        except Exception as error:  # Triton's parser, its passes, ptxas and the driver each raise something else.
+            if has_written and len(set(addresses)) < len(addresses):
+                raise
+            raise KernelError(f"{stage.name} could not be compiled or launched ({error!r:.300})") from error
 
     return launch
 

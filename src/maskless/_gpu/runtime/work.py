@@ -45,7 +45,7 @@ class Unsigned(int):
 class KeyWords(NamedTuple):
     """Every kernel takes this as `rng`. The first `words` of the key are read from device memory, at `address`.
 
-    A table of keys is at `address` too, with `words` 0.
+    A table of keys is at `address` too, with `words` 0. Its streams are XORed with `stream`.
     """
 
     address: tensor

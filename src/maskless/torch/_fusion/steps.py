@@ -21,7 +21,7 @@ from maskless.torch._operations.linear import DROPOUT_LINEAR
 from maskless.torch._operations.norm import DropoutAddNorm
 from maskless.torch._runtime import ambient
 from maskless.torch._runtime.autocast import autocast, autocast_widens
-from maskless.torch._runtime.devices import obstacle
+from maskless.torch._runtime.devices import suits_kernels
 from maskless.torch._runtime.dispatch import dispatch
 from maskless.torch._runtime.draws import usual_draw
 from maskless.torch._runtime.operation import Operation
@@ -105,10 +105,12 @@ def _launch(dropped: Step, p: float, operation: Operation, *inputs: Tensor | Non
 
 def _suit_kernels(first: Any, *others: Any) -> bool:
     """Tells whether these are plain tensors on one device that our kernels take. All but the first may be None."""
-    if type(first) not in PLAIN_TYPES or obstacle(first):
+    if type(first) not in PLAIN_TYPES or not suits_kernels(first):
         return False
     for each in others:
-        if each is not None and (type(each) not in PLAIN_TYPES or obstacle(each) or each.device != first.device):
+        if each is not None and (
+            type(each) not in PLAIN_TYPES or not suits_kernels(each) or each.device != first.device
+        ):
             return False
     return True
 

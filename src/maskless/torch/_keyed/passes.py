@@ -47,6 +47,7 @@ class Site(NamedTuple):
     key: tuple[int, int] | None = None
     ids: np.ndarray | None = None
     block: int | None = None  # This is the number of its `KeyedBlock`.
+    tables: dict[object, torch.Tensor] | None = None  # These are its block's ids on the GPUs.
     stamp: int | None = None
 
 
@@ -68,6 +69,7 @@ class KeyedBlock:
     modules: dict[int, tuple[str, int]]  # This maps each module's id to its name and batch axis.
     states: generators.States = field(default_factory=dict)  # The generators stand here unless others have drawn.
     counts: Counter[int] = field(default_factory=Counter)
+    tables: dict[object, torch.Tensor] = field(default_factory=dict)
     has_compiled_sites: bool = False
     has_unkeyed_sites: bool = False  # Those are other models' sites, which draw their keys from the generators.
     number: int = field(default_factory=itertools.count().__next__)
@@ -76,7 +78,8 @@ class KeyedBlock:
         (name, axis), (seed, stream) = self.modules[module], self.key
         digest = hashlib.sha256(f"{stream} {self.counts[module]} {name}".encode()).digest()
         self.counts[module] += 1
-        return Site(module, axis, name, (seed, int.from_bytes(digest[:8], "little")), self.ids, self.number)
+        key = seed, int.from_bytes(digest[:8], "little")
+        return Site(module, axis, name, key, self.ids, self.number, self.tables)
 
 
 class _Thread:

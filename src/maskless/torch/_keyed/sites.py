@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from maskless._core.mask import Draw, Where
-from maskless._front.samples import key_table, padded_where, sample_where
+from maskless._core.warning import MasklessWarning
+from maskless._front.samples import padded_where, sample_where
 from maskless.torch._internals import is_vmapping, runs_while_tracing
 from maskless.torch._keyed import generators, passes
 from maskless.torch._keyed.generators import CPU
@@ -26,9 +27,8 @@ from maskless.torch._keyed.passes import (
     site_label,
 )
 from maskless.torch._runtime.ambient import running
-from maskless.torch._runtime.keys import BySample, Chosen, draw_key, key_tensor
+from maskless.torch._runtime.keys import BySample, Chosen, KeyedIds, draw_key, key_tensor
 from maskless.torch._runtime.schemas import LIBRARY
-from maskless.torch._warnings import MasklessWarning
 
 MARK_ATTRIBUTE = "_maskless_site"
 _OCCURRENCES = itertools.count()
@@ -103,9 +103,11 @@ def _misfit(site: Site, reason: object) -> ValueError:
     )
 
 
-def _key_of(site: Site, axis: int) -> tuple[int, int] | Tensor:
+def _key_of(site: Site, axis: int) -> tuple[int, int] | KeyedIds:
     assert site.key is not None
-    return site.key if axis < 0 or site.ids is None else torch.from_numpy(key_table(site.key, site.ids, axis))
+    if axis < 0 or site.ids is None:
+        return site.key
+    return KeyedIds(site.key, site.ids, axis, {} if site.tables is None else site.tables)
 
 
 def placed(shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inner_axes: int = 0) -> tuple[Draw, Any]:
@@ -122,7 +124,7 @@ def placed(shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inn
 
 def _eager_key(
     module: nn.Module | None, shape: Sequence[int], device: torch.device, where: Where, inner_axes: int, has_ids: bool
-) -> tuple[Where, tuple[int, int] | Tensor | None]:
+) -> tuple[Where, tuple[int, int] | KeyedIds | None]:
     def axis_for(site: Site) -> int:
         return NO_SAMPLES if has_ids else _axis_of(site.axis, where, inner_axes)
 
@@ -181,13 +183,18 @@ def _site_key(
         )
     if site.ids is not None and not fits(site):
         raise _misfit(site, f"there are {len(site.ids)}, and axis {axis} has {count} entries")
-    return key_tensor(_key_of(site, axis), CPU)
+    like = mark.new_empty(0, device=_key_device(device))
+    return key_tensor(draw_key(Chosen(_key_of(site, axis)), like, plain=False), like.device)
+
+
+def _key_device(device: torch.device) -> torch.device:
+    return device if device.type == "cuda" else CPU
 
 
 def _empty_site_key(
     mark: Tensor, device: torch.device, given_axis: int, axis: int, count: int, occurrence: int
 ) -> Tensor:
-    return mark.new_empty((2,) if axis < 0 else (*(1,) * axis, count, 3))
+    return mark.new_empty((2,) if axis < 0 else (*(1,) * axis, count, 3), device=_key_device(device))
 
 
 # The tag makes a compiled checkpoint restore the generator, and with it the cursor, when it calls this again.

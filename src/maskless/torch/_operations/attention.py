@@ -12,9 +12,9 @@ from maskless._core.mask import Draw
 from maskless._ops.attention import LONGEST, WIDEST_HEAD, AttentionBackward, AttentionForward
 from maskless._ops.signature import New
 from maskless._ops.softmax import diagonal_of
-from maskless.torch._operations.attention_tiles import attend_in_tiles
+from maskless._portable.tiles import attend_in_tiles
 from maskless.torch._operations.softmax import composed_softmax
-from maskless.torch._runtime.launch import Run, only_allocate, uses_cpu_kernels
+from maskless.torch._runtime.launch import Run, launch, only_allocate, uses_cpu_kernels
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, working_dtype
 from maskless.torch._runtime.registration import register
 
@@ -74,7 +74,7 @@ def _attend(run: Run, call: AttentionForward[Any, float] | AttentionBackward[Any
         run(call, draw)
     else:
         only_allocate(call, draw)
-        attend_in_tiles(call, draw)
+        attend_in_tiles(call, draw, launch)
 
 
 @dataclass

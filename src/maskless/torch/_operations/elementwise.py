@@ -1,25 +1,16 @@
 """Defines the elementwise operations."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from maskless._core.mask import Activation, Draw
 from maskless._ops.elementwise import AlphaForward, ApplyBits, DropoutBackward, DropoutForward
+from maskless._portable.kernels import ACTIVATIONS, plus
 from maskless.torch._runtime.launch import Run, new, new_contiguous
-from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, plus, promoted
+from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, promoted
 from maskless.torch._runtime.registration import register
-
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
 
 
 @dataclass
@@ -107,7 +98,7 @@ class BiasActDropout(Operation):
         return call.dx, call.dbias
 
     def composed(self, drop: Drop, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
-        return (drop(_ACTIVATIONS[self.activation](plus(*inputs))),)
+        return (drop(ACTIVATIONS[self.activation](plus(*inputs))),)
 
 
 @dataclass

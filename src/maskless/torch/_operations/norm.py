@@ -8,9 +8,10 @@ from torch import Tensor
 
 from maskless._core.mask import Draw
 from maskless._ops.norm import NormBackward, NormForward
+from maskless._portable.kernels import plus, times
 from maskless.torch._runtime.checks import check_axes
 from maskless.torch._runtime.launch import Run, new, new_contiguous
-from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, plus, promoted, times, working_dtype
+from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, promoted, working_dtype
 from maskless.torch._runtime.registration import register
 
 

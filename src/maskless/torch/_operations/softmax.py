@@ -8,17 +8,14 @@ from torch import Tensor
 
 from maskless._core.mask import Draw
 from maskless._ops.softmax import SoftmaxBackward, SoftmaxForward, diagonal_of
+from maskless._portable.kernels import masked_scores
 from maskless.torch._runtime.launch import Run, new
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, promoted, working_dtype
 from maskless.torch._runtime.registration import register
 
 
 def composed_softmax(scores: Tensor, attn_mask: Tensor | None, causal: bool, draw: Draw) -> Tensor:
-    if attn_mask is not None:
-        scores = torch.where(attn_mask, scores, -math.inf) if attn_mask.dtype is torch.bool else scores + attn_mask
-    if causal:
-        seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril(diagonal_of(draw.where))
-        scores = torch.where(seen, scores, -math.inf)
+    scores = masked_scores(scores, attn_mask, causal, diagonal_of(draw.where))
     blind = (scores == -math.inf).all(-1, keepdim=True)
     return torch.where(blind, 0, torch.where(blind, 0, scores).softmax(-1))
 

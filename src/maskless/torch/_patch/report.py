@@ -65,7 +65,7 @@ def _findings_in_patch(
             kinds |= method.kinds
         elif method.kinds:
             yield False, f"{name}: its {method.name} was replaced on the module itself"
-    if kinds - {LORA_LINEAR} and sample is not None and (reason := _obstacle_beside(sample)):
+    if kinds - {LORA_LINEAR} and sample is not None and (reason := _obstacle_beside(sample, is_keyed)):
         yield False, f"{name}: the kernels do not take {reason}"
         return
     if REGISTERED_ATTENTION in kinds and not huggingface.chooses_known_attention(module):
@@ -84,9 +84,9 @@ def _findings_in_patch(
         yield True, role
 
 
-def _obstacle_beside(weight: Tensor) -> str:
+def _obstacle_beside(weight: Tensor, is_keyed: bool) -> str:
     """Activations lie on their weights' device, but quantised weights say nothing of their dtype."""
-    return obstacle(weight) if weight.is_complex() else device_obstacle(weight.device)
+    return obstacle(weight) if weight.is_complex() else "" if is_keyed else device_obstacle(weight.device)
 
 
 def left_to_torch(module: nn.Module, find: Find) -> list[str]:

@@ -16,7 +16,7 @@ def check_tensor(name: str, x: object, like: Tensor | None = None) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch tensor, got {type(x).__name__}")
     if obstacle(x):
-        raise TypeError(f"{name} must be a dense {'/'.join(FLOATS)} tensor on a CPU or GPU, got {obstacle(x)}")
+        raise TypeError(f"{name} must be a dense {'/'.join(FLOATS)} tensor, got {obstacle(x)}")
     if like is not None or type(x) is not Tensor:
         check_beside(name, x, like)
 

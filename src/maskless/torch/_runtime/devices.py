@@ -1,58 +1,41 @@
-"""Says which tensors the kernels take. On a GPU, Triton must be able to launch: being installed is not enough."""
+"""Says which tensors we take, and on which devices our own kernels serve them."""
 
 import functools
-import importlib.util
 import warnings
 
 import torch
 from torch import Tensor
 
 from maskless._core.layout import FLOATS
+from maskless._core.warning import MasklessWarning
+from maskless._gpu import health
 from maskless.torch._internals import runs_while_tracing
 from maskless.torch._runtime import ambient
-from maskless.torch._warnings import MasklessWarning
 
 FLOAT_DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
-_OLDEST_CAPABILITY = 8, 0  # Triton supports no older NVIDIA GPU.
 
 
 @runs_while_tracing
-def triton_trouble(device_index: int) -> str:
-    """Says why Triton cannot launch on this GPU, or returns "" if it can."""
-    return _find_trouble(device_index)
-
-
-@functools.cache
-def _find_trouble(device_index: int) -> str:
-    if importlib.util.find_spec("triton") is None:
-        return "Triton is not installed"
-    if not torch.cuda.is_available():  # The tensors are fake, and nothing will be launched.
-        return ""
-    capability = torch.cuda.get_device_capability(device_index)
-    if torch.version.hip is None and capability < _OLDEST_CAPABILITY:
-        return f"Triton does not support compute capability {capability[0]}.{capability[1]}"
-    try:
-        import triton
-
-        triton.runtime.driver.active  # noqa: B018  (making the driver compiles a C extension)
-    except Exception as error:  # A missing compiler, header or library each raise something else.
-        return f"Triton cannot start ({error})"
-    return ""
+def _gpu_trouble(device_index: int) -> str:
+    return health.trouble(torch.device("cuda", device_index))
 
 
 def obstacle(x: Tensor) -> str:
-    """Says why the kernels cannot take this tensor, whatever its shape, or returns "" if they can."""
+    """Says why no back end takes this tensor, whatever its shape, or returns "" if one does."""
     if x.is_nested or x.layout is not torch.strided:
         return "a nested tensor" if x.is_nested else f"a tensor of layout {x.layout}"
-    if x.dtype not in FLOAT_DTYPES:
-        return f"a tensor of dtype {x.dtype}"
-    return "" if x.is_cpu else device_obstacle(x.device)
+    return "" if x.dtype in FLOAT_DTYPES else f"a tensor of dtype {x.dtype}"
+
+
+def suits_kernels(x: Tensor) -> bool:
+    return not obstacle(x) and (x.is_cpu or not device_obstacle(x.device))
 
 
 def device_obstacle(device: torch.device) -> str:
+    """Says why this device has only the portable back end, or returns "" if it has kernels."""
     if device.type != "cuda":
         return "" if device.type in ("cpu", "meta") else f"a tensor on {device.type}"
-    trouble = triton_trouble(device.index or 0)
+    trouble = _gpu_trouble(device.index or 0)
     return f"a tensor on cuda, where {trouble}" if trouble else ""
 
 
@@ -65,3 +48,15 @@ def warn_left_to_torch(reason: str) -> None:
     ambient.chooser.refuse(f"it drops {reason}", "Drop a plain float tensor there, or set the rate to 0")
     if not torch.compiler.is_compiling():
         _warn_once(f"maskless leaves dropout on {reason} to torch")
+
+
+def is_left_to_torch(device: torch.device) -> bool:
+    """Tells whether a patched call on this device stays with torch, which is faster than the portable back end."""
+    reason = device_obstacle(device)
+    if not reason or ambient.chooser.is_keyed_here(device):
+        return False
+    if device.type != "cuda":
+        warn_left_to_torch(reason)
+    elif not torch.compiler.is_compiling():
+        health.warn_of_trouble(_gpu_trouble(device.index or 0))
+    return True

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from maskless._core.mask import Key, host_key, signed
+from maskless._core.mask import Key, SharedTable, host_key, signed
 from maskless._front.rng import TORCH_WORD_LIMIT, key_from
 from maskless._front.samples import key_table
+from maskless.torch._internals import is_real, without_dispatch_modes
 
 Rng = int | Key | Tensor | torch.Generator | np.random.Generator | None
 Samples = Sequence[int] | np.ndarray | Tensor
@@ -24,7 +25,7 @@ Samples = Sequence[int] | np.ndarray | Tensor
 class Chosen(NamedTuple):
     """Takes the place of `rng`, and holds a key that has been drawn already."""
 
-    key: tuple[int, int] | Tensor | None
+    key: "tuple[int, int] | Tensor | KeyedIds | SharedTable | None"
 
 
 class BySample(NamedTuple):
@@ -32,6 +33,26 @@ class BySample(NamedTuple):
 
     rng: "KeySource"
     ids: np.ndarray | Tensor  # This is a checked array, or a tensor whose values cannot be read yet.
+
+
+class KeyedIds(NamedTuple):
+    """Holds a site's key and a block's ids, as the key of a `Chosen`. All the block's sites share `tables`."""
+
+    key: tuple[int, int]
+    ids: np.ndarray
+    axis: int
+    tables: dict[object, Tensor]
+
+    def on_host(self) -> Tensor:
+        return torch.from_numpy(key_table(self.key, self.ids, self.axis))
+
+    def on_gpu(self, device: torch.device) -> SharedTable:
+        """Copies the ids once for each stream, since one stream does not wait for another's copy."""
+        place = torch.accelerator.current_stream(device.index), self.axis
+        if place not in self.tables:
+            with without_dispatch_modes():  # Selective checkpointing counts on seeing the same operations in both runs.
+                self.tables[place] = self._replace(key=(self.key[0], 0)).on_host().to(device, non_blocking=True)
+        return SharedTable(self.tables[place], self.key[1])
 
 
 KeySource = Rng | Chosen | BySample
@@ -61,18 +82,33 @@ def in_backward() -> bool:
 
 
 def key_tensor(key: Any, device: torch.device) -> Tensor | None:
+    if type(key) is SharedTable:
+        seeds, streams, ids = key.table.split(1, -1)
+        return torch.cat([seeds, streams + signed(key.stream), ids], -1)
+    if type(key) is tuple and device.type == "cuda" and not torch.compiler.is_compiling():
+        # Filling needs no copy, for which the host would wait.
+        return torch.stack([torch.full((), signed(word), dtype=torch.int64, device=device) for word in key])
     if type(key) is tuple:
         return torch.tensor([signed(key[0]), signed(key[1])], dtype=torch.int64, device=device)
     return None if key is None else key.to(device)
 
 
 def _table_of(key: Any, ids: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    is_staged = device.type == "cuda"  # Other devices may read the source of such a copy after it has been freed.
     if type(key) is tuple and not isinstance(ids, Tensor):
-        return torch.from_numpy(key_table(key, ids)).to(device, non_blocking=True)
-    words, ids = key_tensor(key, device), torch.as_tensor(ids).to(device, torch.int64, non_blocking=True)
+        return torch.from_numpy(key_table(key, ids)).to(device, non_blocking=is_staged)
+    words, ids = key_tensor(key, device), torch.as_tensor(ids).to(device, torch.int64, non_blocking=is_staged)
     assert words is not None
     pair = torch.nn.functional.pad(words, (0, 2 - words.shape[0]))
     return torch.cat([pair.expand(ids.shape[0], 2), ids[:, None]], 1)
+
+
+def _chosen_key(key: Any, like: Tensor, plain: bool) -> Any:
+    if type(key) is KeyedIds:
+        key = key.on_gpu(like.device) if like.is_cuda and is_real((like,)) else key.on_host()
+    if type(key) is SharedTable:
+        return key if plain else key_tensor(key, like.device)
+    return key.to(like.device, non_blocking=like.is_cuda) if isinstance(key, Tensor) else key
 
 
 def draw_key(rng: KeySource, like: Tensor, plain: bool) -> Any:
@@ -89,7 +125,7 @@ def draw_key(rng: KeySource, like: Tensor, plain: bool) -> Any:
     if type(rng) is BySample:
         return _table_of(draw_key(rng.rng, like, plain), rng.ids, device)
     if type(rng) is Chosen:
-        return rng.key.to(device, non_blocking=True) if isinstance(rng.key, Tensor) else rng.key
+        return _chosen_key(rng.key, like, plain)
     if isinstance(rng, Tensor):
         if not rng.is_cpu and rng.device != device:
             raise ValueError(f"rng must be on the CPU or on {device} like the input, got {rng.device}")

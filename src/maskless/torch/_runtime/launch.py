@@ -58,12 +58,12 @@ _SHAPES_ONLY = Host(allocate=functools.partial(allocate, is_real=False))
 
 
 def uses_cpu_kernels(x: Tensor) -> bool:
-    return x.is_cpu and not _is_triton_forced()
+    return x.is_cpu and not _is_another_backend_forced()
 
 
 @runs_while_tracing
-def _is_triton_forced() -> bool:
-    return plan.backend_setting() in ("triton", b"triton")
+def _is_another_backend_forced() -> bool:
+    return plan.backend_setting() in ("triton", b"triton", "portable", b"portable")
 
 
 def launch(call: plan.Call, draw: Draw) -> None:

@@ -31,16 +31,6 @@ def promoted(first: Tensor, *others: Tensor | None) -> torch.dtype:
     return dtype
 
 
-def plus(tensor: Tensor, other: Tensor | None) -> Tensor:
-    return tensor if other is None else tensor + other
-
-
-def times(tensor: Tensor, *factors: Tensor | None) -> Tensor:
-    for factor in factors:
-        tensor = tensor if factor is None else tensor * factor
-    return tensor
-
-
 @dataclass
 class Operation:
     """A subclass's fields are its options, which become its operators' arguments."""

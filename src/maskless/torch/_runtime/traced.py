@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 
 from maskless._core.mask import Draw
+from maskless._core.warning import MasklessWarning
 from maskless.torch._internals import in_forward_mode, runs_while_tracing
 from maskless.torch._runtime import flops
 from maskless.torch._runtime.composed import composed_forward
@@ -17,7 +18,6 @@ from maskless.torch._runtime.keys import KeySource, draw_key, key_tensor
 from maskless.torch._runtime.masks import flatten_draw
 from maskless.torch._runtime.operation import Operation, Tensors, Wanted
 from maskless.torch._runtime.schemas import OVERLOAD
-from maskless.torch._warnings import MasklessWarning
 
 # An operator's `wanted` argument spells dtypes by their places here. Exported programs store these numbers.
 WANTED = (None, torch.float32, torch.float64, torch.float16, torch.bfloat16)

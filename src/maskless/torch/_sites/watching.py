@@ -8,7 +8,7 @@ import torch
 from maskless._front.rng import TORCH_WORD_LIMIT
 from maskless.torch._install import is_installed
 from maskless.torch._internals import Args, DispatchMode, Kwargs, Operator, arguments_by_name, is_real
-from maskless.torch._runtime.devices import obstacle
+from maskless.torch._runtime.devices import suits_kernels
 from maskless.torch._runtime.keys import in_backward
 
 # Kinds go by the name of the function that the model calls, since below it torch has only `bernoulli_`.
@@ -63,7 +63,7 @@ def _torchs_draw(name: str, arguments: dict[str, Any]) -> tuple[str, float | Non
 def _is_ours_beneath(name: str, args: Sequence[Any]) -> bool:
     """In inference mode we see torch's operator whole, before it reaches the kernel that `install` gave it."""
     kind = KINDS.get(name.rstrip("_"))
-    if kind is None or not is_installed() or obstacle(args[0]) or not is_real(args[:1]):
+    if kind is None or not is_installed() or not suits_kernels(args[0]) or not is_real(args[:1]):
         return False
     return bool(args[0].is_cpu) or kind not in ("attention", "recurrent dropout")
 
