@@ -10,38 +10,38 @@ import statistics
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from threading import BrokenBarrierError
 from typing import Any
 
 import torch
 import triton
 from torch.profiler import ProfilerActivity, profile
-from triton.runtime.errors import OutOfResources
 
 import gpu_cases
 import reporting
 import variants
 from gpu_cases import Case
-from maskless._gpu import blocks
+from maskless._gpu import blocks, guard
+from maskless.torch import MasklessWarning
 from measuring import OURS, Row, race, row
 
-_COMPILING_SECONDS = 200  # after this, timing starts even if a group is still compiling
-_CALLS = 10
+_COMPILING_SECONDS = 300  # After this, timing starts even if a group is still compiling, and its rows say so.
+_CACHE_BYTES = 256 << 20  # This is several times the L2 cache of any GPU.
 
 
 def device_time(call: Callable[[], Any], device: str) -> float:
-    """The time in kernels alone, without the gaps between them."""
+    """The time in kernels alone, without the gaps between them. Reading other data first empties the L2 cache."""
+    if device != "cpu":
+        torch.empty(_CACHE_BYTES // 4, device=device).sum().item()
     with profile(activities=[ProfilerActivity.CPU if device == "cpu" else ProfilerActivity.CUDA]) as profiled:
-        for _ in range(calls := 1 if device == "cpu" else _CALLS):
-            call()
+        call()
         torch.get_device_module(device).synchronize()
     field = "self_cpu_time_total" if device == "cpu" else "self_device_time_total"
-    return sum(getattr(event, field) for event in profiled.key_averages()) / calls * 1e-6
+    return sum(getattr(event, field) for event in profiled.key_averages()) * 1e-6
 
 
 def host_time(call: Callable[[], Any], device: str) -> float:
@@ -77,7 +77,7 @@ def measure(case: Case, device: str) -> Iterator[Row]:
                 unit="B",
             )
     else:
-        yield row("Device time", case.name, medians(device_time, 3))
+        yield row("Device time", case.name, medians(device_time, 9))
         yield row("Host time", case.name, medians(host_time, 31))
 
 
@@ -106,7 +106,8 @@ def alternatives(case: Case, device: str) -> Iterator[tuple[str, blocks.Block]]:
 def sweep(case: Case, device: str, timer: Callable[..., float] = device_time) -> Iterator[Row]:
     times: dict[str, Row] = {table: {} for table in case.tables}
     for table, block in alternatives(case, device):
-        with suppress(OutOfResources):
+        with suppress(MasklessWarning):
+            guard._has_warned = False  # A block that does not fit must fail each time, and not be timed as portable.
             case.contenders[OURS]()
             times[table][str(tuple(block))] = timer(case.contenders[OURS], device)
     return (row(f"{table}: {case.name}", "device time", found) for table, found in times.items())
@@ -120,22 +121,32 @@ def noted(failures: list[str], name: Any) -> Iterator[None]:
         failures.append(f"{name}\n{traceback.format_exc()}")
 
 
-def run_group(group: Any, device: str, sweeps: bool, compiled: Any, timing: Any) -> tuple[list[Row], list[str]]:
+def run_group(
+    group: Any, own: Any, device: str, sweeps: bool, compiled: list[Any], timing: Any
+) -> tuple[list[Row], list[str]]:
+    """`compiled` has an event for each group, and `own` is this one's."""
     cases, rows, failures = [], [], []
+    warnings.simplefilter("error", MasklessWarning)
     with noted(failures, group):
         for case in group(device):
             with noted(failures, case.name):
+                guard._has_warned = False
+                case.check()
                 if sweeps:
                     sweep(case, device, host_time)
                 else:
-                    for call in case.contenders.values():
+                    for call in [*case.contenders.values()] * (1 if device == "cpu" else 3):  # CUDA graphs take three.
                         call()
                 cases.append(case)
     torch.cuda.empty_cache()
-    with suppress(BrokenBarrierError):
-        compiled.wait(_COMPILING_SECONDS)
+    own.set()
+    deadline = time.monotonic() + _COMPILING_SECONDS
+    for event in compiled:
+        event.wait(max(0, deadline - time.monotonic()))
     with timing:
         for case in cases:
+            if not all(event.is_set() for event in compiled):
+                case = case._replace(name=f"{case.name} (timed while another group compiled)")
             with noted(failures, case.name):
                 rows += (sweep if sweeps else measure)(case, device)
         torch.cuda.empty_cache()
@@ -144,12 +155,13 @@ def run_group(group: Any, device: str, sweeps: bool, compiled: Any, timing: Any)
 
 def run_groups(groups: list[Any], device: str, sweeps: bool) -> tuple[list[Row], list[str]]:
     context, rows, failures = multiprocessing.get_context("spawn"), [], []
-    with context.Manager() as manager:
-        run = partial(
-            run_group, device=device, sweeps=sweeps, compiled=manager.Barrier(len(groups)), timing=manager.Lock()
-        )
-        pools = [ProcessPoolExecutor(1, context) for _ in groups]  # a crash breaks a whole pool
-        for group, future in [(group, pool.submit(run, group)) for group, pool in zip(groups, pools, strict=True)]:
+    with context.Manager() as manager, ExitStack() as pools:
+        compiled, timing, futures = [manager.Event() for _ in groups], manager.Lock(), []
+        for group, own in zip(groups, compiled, strict=True):
+            pool = pools.enter_context(ProcessPoolExecutor(1, context))  # A crash breaks a whole pool.
+            futures.append(pool.submit(run_group, group, own, device, sweeps, compiled, timing))
+            futures[-1].add_done_callback(lambda _, own=own: own.set())  # Nobody waits for a group that has crashed.
+        for group, future in zip(groups, futures, strict=True):
             with noted(failures, group):
                 found, failed = future.result()
                 rows += found

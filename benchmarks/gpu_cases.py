@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,66 +14,81 @@ import maskless.torch as ml
 from measuring import OURS, Contenders, P, both_ways, leaves
 
 BF16 = torch.bfloat16
+_DROP = partial(F.dropout, p=P)
 _TITLES = {"llama": "Llama with LoRA", "bert": "BERT-base", "gpt2": "GPT-2"}
 
 
 class Case(NamedTuple):
     name: str
     contenders: Contenders  # the first is the baseline
+    check: Callable[[], None]  # raises if our result is wrong
     tables: dict[str, int] = {}  # noqa: RUF012  (of block shapes that a sweep varies, each with the size that picks an entry)
     is_model: bool = False
 
 
-def _compiled(function: Any, device: str) -> Any:
-    return torch.compile(function, dynamic=False, backend="eager" if device == "cpu" else "inductor")
+def _compiled(function: Any, device: str, **options: str) -> Any:
+    return torch.compile(function, dynamic=False, **({"backend": "eager"} if device == "cpu" else options))
+
+
+def _assert_near(found: torch.Tensor, expected: torch.Tensor) -> None:
+    """Rounding to bfloat16 gives an error of about 0.002, and a wrong mask one of 0.2."""
+    error = (found.float() - expected).norm() / expected.norm()
+    assert error < 0.02, f"the result is off by {error:.2g} of its norm"
+
+
+def _check(ours: Callable, written_out: Callable, inputs: list[torch.Tensor]) -> None:
+    """Compare the result and the gradients with torch's in float32, around the mask that the CPU draws."""
+
+    def drop(x: torch.Tensor) -> torch.Tensor:
+        return x * ml.keep_mask(x.shape, P, rng=1, device="cpu").to(x.device) / (1 - P)
+
+    wide = [each.detach().float().requires_grad_() for each in inputs]
+    out, expected = ours(*inputs, rng=1), written_out(drop, *wide)
+    dy = torch.randn_like(out)
+    gradients = torch.autograd.grad(out, inputs, dy), torch.autograd.grad(expected, wide, dy.float())
+    for pair in [(out, expected), *zip(*gradients, strict=True)]:
+        _assert_near(*pair)
 
 
 def dropout(device: str) -> Iterator[Case]:
     for size in [1000] if device == "cpu" else [2**17, 2**22, 2**27]:
-        x = torch.randn(size, dtype=BF16, device=device)
-        contenders = {"copy": partial(torch.empty_like(x).copy_, x), OURS: partial(ml.dropout, x, P)}
-        yield Case(
-            f"dropout of {size:,}, forward",
-            contenders | {"torch": partial(F.dropout, x, P)},
-            {"flat": 0} if size >= 2**27 else {},
-        )
-    rows, width = (16, 64) if device == "cpu" else (16384, 4096)
-    dy, *inputs = leaves(BF16, (rows, 16), (rows, width), (16, width), device=device)
-    functions = {
-        "no dropout": F.linear,
-        OURS: partial(ml.dropout_linear, p=P),
-        "torch": lambda x, w: F.linear(F.dropout(x, P), w),
-    }
-    yield Case(
-        f"`dropout_linear`, {rows, width} to rank 16",
-        both_ways(functions, inputs, dy),
-        {"linear forward": 32, "linear backward": 32},
-    )
+        (leaf,) = leaves(BF16, (size,), device=device)
+        x, ours = leaf.detach(), partial(ml.dropout, p=P)
+        contenders = {"copy": partial(torch.empty_like(x).copy_, x), OURS: partial(ours, x), "torch": partial(_DROP, x)}
+        check = partial(_check, ours, lambda drop, x: drop(x), [leaf])
+        yield Case(f"dropout of {size:,}, forward", contenders, check, {"flat": 0} if size >= 2**27 else {})
+    for rows, width in [(16, 64)] if device == "cpu" else [(512, 4096), (2048, 4096), (16384, 4096)]:
+        dy, *inputs = leaves(BF16, (rows, 16), (rows, width), (16, width), device=device)
+        ours, written_out = partial(ml.dropout_linear, p=P), lambda drop, x, weight: F.linear(drop(x), weight)
+        contenders = both_ways({"no dropout": F.linear, OURS: ours, "torch": partial(written_out, _DROP)}, inputs, dy)
+        tables = {"linear forward": 32, "linear backward": 32} if rows in (16, 2048) else {}
+        check = partial(_check, ours, written_out, inputs)
+        yield Case(f"`dropout_linear`, {rows, width} to rank 16", contenders, check, tables)
 
 
-def fusions(width: int, device: str) -> Iterator[Case]:
-    shape = (8, width // 64) if device == "cpu" else (16384, width)
-    row, norm = shape[1:], {"norm": width, "norm backward": width}
+def fusions(shape: tuple[int, int], device: str) -> Iterator[Case]:
+    shape = (8, 16) if device == "cpu" else shape
+    row, width = shape[1:], shape[1]
     operations = {
-        "bias_dropout_add": ([shape, row, shape], lambda x, b, r: F.dropout(x + b, P) + r, {"elementwise": width}),
-        "bias_act_dropout": ([shape, row], lambda x, b: F.dropout(F.gelu(x + b), P), {}),
+        "bias_dropout_add": ([shape, row, shape], lambda drop, x, b, r: drop(x + b) + r, ["elementwise"]),
+        "bias_act_dropout": ([shape, row], lambda drop, x, b: drop(F.gelu(x + b)), []),
         "dropout_add_layer_norm": (
             [shape, shape, row, row],
-            lambda x, r, w, b: F.layer_norm(F.dropout(x, P) + r, row, w, b),
-            norm,
+            lambda drop, x, r, w, b: F.layer_norm(drop(x) + r, row, w, b),
+            ["norm", "norm backward", "sums"],
         ),
-        "dropout_add_rms_norm": (
-            [shape, shape, row],
-            lambda x, r, w: F.rms_norm(F.dropout(x, P) + r, row, w, 1e-6),
-            {},
-        ),
-        "softmax_dropout": ([shape], lambda x: F.dropout(x.softmax(-1), P), {"softmax": width}),
+        "dropout_add_rms_norm": ([shape, shape, row], lambda drop, x, r, w: F.rms_norm(drop(x) + r, row, w, 1e-6), []),
+        "softmax_dropout": ([shape], lambda drop, x: drop(x.softmax(-1)), ["softmax"]),
     }
-    for name, (shapes, theirs, tables) in operations.items():
+    for name, (shapes, written_out, tables) in operations.items():
         ours = partial(getattr(ml, name), p=P, **({"activation": "gelu"} if name == "bias_act_dropout" else {}))
         dy, *inputs = leaves(BF16, shape, *shapes, device=device)
-        functions = {"`torch.compile`": _compiled(theirs, device), OURS: ours, "torch": theirs}
-        yield Case(f"`{name}` {shape}", both_ways(functions, inputs, dy), tables)
+        compiled = partial(_compiled(written_out, device), _DROP)
+        contenders = both_ways(
+            {"`torch.compile`": compiled, OURS: ours, "torch": partial(written_out, _DROP)}, inputs, dy
+        )
+        check = partial(_check, ours, written_out, inputs)
+        yield Case(f"`{name}` {shape}", contenders, check, dict.fromkeys(tables, width))
 
 
 def _with_kernel(backend: SDPBackend, *inputs: torch.Tensor, **options: Any) -> torch.Tensor:
@@ -81,21 +97,33 @@ def _with_kernel(backend: SDPBackend, *inputs: torch.Tensor, **options: Any) -> 
 
 
 def attention(shape: tuple[int, ...], kind: str, device: str) -> Iterator[Case]:
-    """cuDNN's kernel rounds the rate to sixteenths, so it does not drop at this one."""
+    """Torch's default may be cuDNN's kernel, which rounds the rate to sixteenths, and so does not drop at this one."""
     batch, heads, length, size = (2, 1, 16, 8) if device == "cpu" else shape
     dy, *inputs = (each.transpose(1, 2) for each in leaves(BF16, *[(batch, length, heads, size)] * 4, device=device))
-    lengths = torch.linspace(length // 2, length, batch, device=device)
-    padding = (torch.arange(length, device=device) < lengths[:, None])[:, None, None]
-    options = {"dropout_p": P, "is_causal": kind == "causal", "attn_mask": padding if kind == "padded" else None}
+    padding = _padding(batch, length, device)[:, None, None]
+    mask = {"padded": padding, "Hugging Face's mask": padding.repeat(1, 1, length, 1)}.get(kind)
+    options = {"dropout_p": P, "is_causal": kind == "causal", "attn_mask": mask}
     kernels = {"torch, flash": SDPBackend.FLASH_ATTENTION, "torch, efficient": SDPBackend.EFFICIENT_ATTENTION}
-    if kind == "padded":
+    if mask is not None:
         del kernels["torch, flash"]  # it takes no mask
     if device == "cpu":
         kernels = {"torch, math": SDPBackend.MATH}
     functions = {name: partial(_with_kernel, backend, **options) for name, backend in kernels.items()}
+    functions["torch, default"] = partial(F.scaled_dot_product_attention, **options)
     functions[OURS] = partial(ml.scaled_dot_product_attention, **options)
+
+    def written_out(drop: Callable, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        everything = torch.ones(length, length, dtype=torch.bool, device=device)
+        seen = everything.tril() if kind == "causal" else everything if mask is None else mask
+        return drop((query @ key.mT / size**0.5).masked_fill(~seen, -torch.inf).softmax(-1)) @ value
+
     tables = {f"attention {name}": 2 * size for name in ("forward", "queries", "keys")}
-    yield Case(f"attention {shape}, {kind}", both_ways(functions, inputs, dy), tables)
+    check = partial(_check, functions[OURS], written_out, inputs)
+    yield Case(f"attention {shape}, {kind}", both_ways(functions, inputs, dy), check, tables)
+
+
+def _padding(batch: int, length: int, device: str) -> torch.Tensor:
+    return torch.arange(length, device=device) < torch.linspace(length // 2, length, batch, device=device)[:, None]
 
 
 def _model(name: str, is_tiny: bool) -> torch.nn.Module:
@@ -110,30 +138,48 @@ def _model(name: str, is_tiny: bool) -> torch.nn.Module:
     return peft.get_peft_model(model, peft.LoraConfig(r=16, lora_dropout=P)) if name == "llama" else model
 
 
-def _step(model: Any, ids: torch.Tensor) -> None:
+def _output(model: Any, ids: torch.Tensor, attended: torch.Tensor, is_keyed: bool) -> torch.Tensor:
+    with ml.keyed(model, 1, range(len(ids))) if is_keyed else nullcontext():
+        return model(input_ids=ids, attention_mask=attended, use_cache=False).last_hidden_state.float()
+
+
+def _step(model: Any, ids: torch.Tensor, attended: torch.Tensor, is_keyed: bool) -> None:
+    torch.compiler.cudagraph_mark_step_begin()
     with torch.autocast(ids.device.type, BF16):
-        loss = model(input_ids=ids, use_cache=False).last_hidden_state.float().sin().mean()
+        loss = _output(model, ids, attended, is_keyed).sin().mean()
     loss.backward()
     model.zero_grad()
 
 
+def _check_model(model: torch.nn.Module, ids: torch.Tensor, attended: torch.Tensor) -> None:
+    """With one key, the model must give on the device what it gives on the CPU."""
+    inputs = ids[:2, :32], attended[:2, :32]
+    with torch.no_grad():
+        expected = _output(copy.deepcopy(model).cpu(), *(each.cpu() for each in inputs), is_keyed=True)
+        _assert_near(_output(model, *inputs, is_keyed=True).cpu(), expected)
+
+
 def model(name: str, batch: tuple[int, int], device: str) -> Iterator[Case]:
+    """A CUDA graph would repeat one block's masks, so `keyed` does not race with `reduce-overhead`."""
     stock = _model(name, device == "cpu").to(device).train()
-    models = {"stock": stock, OURS: copy.deepcopy(stock)}
-    ml.patch(models[OURS])
+    ml.patch(patched := copy.deepcopy(stock))
     ids = torch.randint(1000, 20000, (2, 4) if device == "cpu" else batch, device=device)
-    for mode, prepare in {"eager": lambda each: each, "compiled": partial(_compiled, device=device)}.items():
-        steps = {who: partial(_step, prepare(each), ids) for who, each in models.items()}
-        yield Case(f"{_TITLES[name]}, {batch[0]} x {batch[1]} tokens, {mode}", steps, is_model=True)
+    inputs = ids, _padding(*ids.shape, device).long()
+    for mode in ("eager", "default", "reduce-overhead"):
+        prepare = (lambda each: each) if mode == "eager" else partial(_compiled, device=device, mode=mode)
+        models = {"stock": stock, OURS: patched} | ({} if mode == "reduce-overhead" else {"`keyed`": patched})
+        steps = {who: partial(_step, prepare(each), *inputs, who == "`keyed`") for who, each in models.items()}
+        title = f"{_TITLES[name]}, {batch[0]} x {batch[1]} tokens, {'compiled' if mode == 'default' else mode}"
+        yield Case(title, steps, partial(_check_model, patched, *inputs), is_model=True)
 
 
 def groups(device: str) -> list[Callable[[str], Iterator[Case]]]:
     """Each gets a process of its own."""
-    shapes = [((32, 12, 512, 64), "padded"), ((32, 12, 512, 64), "plain")]
+    shapes = [((32, 12, 512, 64), kind) for kind in ("Hugging Face's mask", "padded", "plain")]
     shapes += [((8, 12, 1024, 64), "causal"), ((2, 16, 4096, 128), "causal")]
     families = [
         [dropout],
-        [partial(fusions, width) for width in (768, 4096)],
+        [partial(fusions, shape) for shape in ((2048, 768), (16384, 4096))],
         [partial(attention, *each) for each in shapes],
         [partial(model, name, batch) for name in _TITLES for batch in ((16, 128), (32, 512))],
     ]
