@@ -227,4 +227,6 @@ def attention_mask(
     if IS_ROW:
         gradient = tl.sum(gradient, 0, keep_dims=True)
     places, exists = mask_places(head_of(dmask, group * heads.sharing, heads), top, start, heads, FORM, IS_ROW)
-    tl.store(places, tl.load(places, exists) + gradient, exists)
+    gradient += tl.load(places, exists)
+    tl.debug_barrier()  # Several warps read a single row, and all must have done so before one of them writes it.
+    tl.store(places, gradient, exists)
