@@ -30,6 +30,7 @@ class OtherDraws(TorchDispatchMode):
 
 
 def sites(model: nn.Module, run: Run) -> tuple[list[ml.AuditSite], int]:
+    torch.manual_seed(0)  # Which experts of a mixture run, and so which sites draw, depends on the masks before them.
     with OtherDraws() as others:
         found = ml.audit(model, lambda: run(model)).sites
     return sorted(site for site in found if site.rate is not None), others.count
