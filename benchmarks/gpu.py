@@ -177,7 +177,7 @@ def main() -> None:
     options = parser.parse_args()
     groups = gpu_cases.groups(options.device)
     if options.sweep:
-        groups = [group for group in groups if getattr(group, "func", None) is not gpu_cases.model]
+        groups = [group for group in groups if getattr(group, "func", None) not in (gpu_cases.model, gpu_cases.skipped)]
         groups = groups[:1] if options.device == "cpu" else groups
     rows, failures = run_groups(groups, options.device, options.sweep)
 

@@ -16,6 +16,12 @@ from measuring import OURS, Contenders, P, both_ways, leaves
 BF16 = torch.bfloat16
 _DROP = partial(F.dropout, p=P)
 _TITLES = {"llama": "Llama with LoRA", "bert": "BERT-base", "gpt2": "GPT-2"}
+_VIT_S = {"hidden_size": 384, "num_attention_heads": 6, "patch_size": 16}
+_WITH_DROP_PATHS = {
+    "ViT-S, 0.4 in every block": ("dinov2", _VIT_S | {"drop_path_rate": 0.4}),
+    "ViT-S, 0.05 in every block": ("dinov2", _VIT_S | {"drop_path_rate": 0.05}),
+    "ConvNeXt-T, rising to 0.5": ("convnext", {"drop_path_rate": 0.5}),
+}
 
 
 class Case(NamedTuple):
@@ -173,6 +179,35 @@ def model(name: str, batch: tuple[int, int], device: str) -> Iterator[Case]:
         yield Case(title, steps, partial(_check_model, patched, *inputs), is_model=True)
 
 
+def _image_step(model: torch.nn.Module, images: torch.Tensor) -> None:
+    with torch.autocast(images.device.type, BF16):
+        loss = model(images)[0].float().sin().mean()
+    loss.backward()
+    model.zero_grad()
+
+
+def _check_skipping(patched: torch.nn.Module, skipping: torch.nn.Module, images: torch.Tensor) -> None:
+    with torch.no_grad():
+        _assert_near(*(ml.keyed(each, 1, range(len(images)))(each)(images)[0] for each in (skipping, patched)))
+
+
+def skipped(name: str, device: str) -> Iterator[Case]:
+    """These are Hugging Face's models, since a GPU machine may lack timm. Its DINOv2 is a ViT with one rate throughout."""
+    from transformers import AutoConfig, AutoModel
+
+    kind, options = _WITH_DROP_PATHS[name]
+    batches, size = ([8], 28) if device == "cpu" else ([32, 128], 224)
+    options = options | ({"hidden_size": 12, "num_hidden_layers": 1} if device == "cpu" else {})
+    stock = AutoModel.from_config(AutoConfig.for_model(kind, image_size=size, **options)).to(device).train()
+    models = {"stock": stock, OURS: copy.deepcopy(stock), "`skip=True`": copy.deepcopy(stock)}
+    ml.patch(models[OURS]), ml.patch(models["`skip=True`"], skip=True)
+    for batch in batches:
+        images = torch.randn(batch, 3, size, size, device=device)
+        steps = {who: partial(_image_step, each, images) for who, each in models.items()}
+        check = partial(_check_skipping, models[OURS], models["`skip=True`"], images)
+        yield Case(f"{name}, {batch} images", steps, check, is_model=True)
+
+
 def groups(device: str) -> list[Callable[[str], Iterator[Case]]]:
     """Each gets a process of its own."""
     shapes = [((32, 12, 512, 64), kind) for kind in ("Hugging Face's mask", "padded", "plain")]
@@ -182,5 +217,6 @@ def groups(device: str) -> list[Callable[[str], Iterator[Case]]]:
         [partial(fusions, shape) for shape in ((2048, 768), (16384, 4096))],
         [partial(attention, *each) for each in shapes],
         [partial(model, name, batch) for name in _TITLES for batch in ((16, 128), (32, 512))],
+        [partial(skipped, name) for name in _WITH_DROP_PATHS],
     ]
     return [group for family in families for group in (family[:1] if device == "cpu" else family)]

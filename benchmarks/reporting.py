@@ -13,6 +13,7 @@ from tabulate import tabulate
 from measuring import Row, ratios
 
 ROOT = Path(__file__).parent.parent
+_SCALES = {"B": [(1e6, "MB")], "FLOP": [(1e9, "GFLOP")], "s": [(1, "s"), (1e-3, "ms"), (1e-6, "µs")]}
 
 
 def machine() -> str:
@@ -26,7 +27,7 @@ def machine() -> str:
 
 
 def _amount(value: float, unit: str) -> str:
-    scales = [(1e6, "MB")] if unit == "B" else [(1, "s"), (1e-3, "ms"), (1e-6, "µs")]
+    scales = _SCALES[unit]
     scale, name = next((pair for pair in scales if value >= pair[0]), scales[-1])
     return f"{float(f'{value / scale:.3g}'):g} {name}"
 

@@ -9,8 +9,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import any_layout
+import branching
 import cases
 import maskless.torch as ours
 import parallel
@@ -177,6 +179,49 @@ def check_masks_by_sample(mesh):
                 assert_close(model(distribute_tensor(x, mesh, [Shard(axis)])).full_tensor(), expected)
 
 
+def check_skipped_branches(mesh):
+    """On one rank every sample is dropped, and on the other few are. Neither may wait for the other."""
+
+    def gradients(wrap, skip):
+        torch.manual_seed(0)
+        model = nn.ModuleList([branching.Block(), branching.AfterAShortcut()])
+        chain = Chain(model)
+        ours.patch(chain, skip=skip)
+        wrapped, x = wrap(chain), tensor(normal((8, 4, branching.WIDTH), seed=dist.get_rank()))
+        for step, rates in enumerate([(1.0, 0.3), (0.3, 1.0), (1.0, 1.0)]):
+            for block in model:
+                block.path.rate = rates[dist.get_rank()]
+            with FlopCounterMode(display=False) as counter, ours.keyed(wrapped, step, range(8)):
+                out = wrapped(x)
+            out.sin().sum().backward()
+        found = [
+            getattr(each.grad, "full_tensor", each.grad.clone)() for each in chain.parameters() if each.requires_grad
+        ]
+        return torch.cat([each.flatten() for each in found]), counter.get_total_flops()
+
+    def shard(chain):
+        for module in (*chain.blocks, chain):
+            fully_shard(module, mesh=mesh)
+        return chain
+
+    for wrap in (nn.parallel.DistributedDataParallel, shard):
+        (found, work), (expected, all_work) = gradients(wrap, True), gradients(wrap, False)
+        assert_close(found, expected)
+        assert work * 8 == all_work
+
+
+class Chain(nn.Module):
+    def __init__(self, blocks):
+        super().__init__()
+        self.blocks = blocks
+        blocks[0].norm.requires_grad_(False)  # It is not used.
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x, x)
+        return x
+
+
 def check_any_layout():
     import families
 
@@ -209,6 +254,7 @@ if __name__ == "__main__":
         check_models_of_one_class_are_sharded_apart(line)
         parallel.compare(rank)
         check_masks_by_sample(line)
+        check_skipped_branches(line)
         check_any_layout()
     dist.destroy_process_group()
     print("done")

@@ -1,8 +1,12 @@
 """What only a real GPU can show. `make gpu` runs these."""
 
+import copy
+
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
+import branching
 import cases
 import maskless.torch as ours
 from maskless import Shard
@@ -73,6 +77,38 @@ def test_the_host_never_waits(case):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert inputs[0].grad.isfinite().all()
+
+
+def test_a_skipped_branch_sees_few_batch_sizes_and_the_host_never_waits():
+    x, sizes = tensor(normal((64, 4, 8)), grad=True), set()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for step in range(101):
+            ours.drop_branch(lambda x: sizes.add(len(x)) or x.sin(), x, p=step / 100).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sizes == set(range(8, 65, 8))
+
+
+@pytest.mark.parametrize("cls", [branching.AfterAShortcut, branching.WithAttention, branching.WithACheckpoint])
+def test_a_patched_model_skips_and_waits_only_in_its_trial(cls):
+    plain, x = cls().to(DEVICE), tensor(normal((32, 4, branching.WIDTH)), grad=True)
+    ours.patch(skipping := copy.deepcopy(plain), skip=True), ours.patch(plain)
+
+    def step(model):
+        with FlopCounterMode(display=False) as counter, ours.keyed(model, 1, range(32)):
+            out = model(x, x)
+        return out, torch.autograd.grad(out.sin().sum(), x)[0], counter.get_total_flops()
+
+    expected, _ = step(plain), step(skipping)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = step(skipping)
+        skipping(x, x).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_close(found[0], expected[0]), assert_close(found[1], expected[1])
+    assert found[2] < expected[2]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

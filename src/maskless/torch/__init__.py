@@ -3,6 +3,7 @@
 import sys as _sys
 
 from maskless._core.warning import MasklessWarning
+from maskless.torch._branches import drop_branch
 from maskless.torch._family import alpha_dropout, drop_path, dropout1d, dropout2d, dropout3d, feature_alpha_dropout
 from maskless.torch._functional import apply_mask, bias_act_dropout, bias_dropout_add, dropout, keep_mask
 from maskless.torch._install import install, uninstall
@@ -47,6 +48,7 @@ __all__ = [
     "audit",
     "bias_act_dropout",
     "bias_dropout_add",
+    "drop_branch",
     "drop_path",
     "dropout",
     "dropout1d",

@@ -208,6 +208,34 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def has_own_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def global_hooks() -> list[Callable[..., object]]:
+    """Returns the hooks that run for every module."""
+    forward = _modules._global_forward_hooks, _modules._global_forward_pre_hooks
+    backward = _modules._global_backward_hooks, _modules._global_backward_pre_hooks
+    return [hook for hooks in (*forward, *backward) for hook in hooks.values()]
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or is_compiled_wrapper(module)
+
+
+def is_replica(module: nn.Module) -> bool:
+    """`DataParallel` makes such copies for each step, and runs them on threads that share the CPU's generator."""
+    return "_is_replica" in vars(module)
+
+
+def written_by(overload: Operator, arguments: dict[str, Any]) -> list[object]:
+    """Returns the arguments that a call writes to. The schemas of batch norms do not own up to their statistics."""
+    names = [each.name for each in overload._schema.arguments if each.alias_info and each.alias_info.is_write]
+    return [arguments.get(name) for name in (*names, *(["running_mean"] if arguments.get("training") else []))]
+
+
 def hooks_of(module: nn.Module) -> list[Callable[..., object]]:
     """Returns the module's own hooks on its forward pass."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

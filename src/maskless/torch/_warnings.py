@@ -7,11 +7,11 @@ from torch import nn
 
 from maskless._core.warning import MasklessWarning
 
-_SAID: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+_SAID: weakref.WeakKeyDictionary[nn.Module | type, set[str]] = weakref.WeakKeyDictionary()
 
 
-def warn_once(model: nn.Module, topic: str, message: str) -> None:
-    """Warn, unless this model has had a warning on this topic."""
+def warn_once(model: nn.Module | type, topic: str, message: str) -> None:
+    """Warn, unless this model or class has had a warning on this topic."""
     said = _SAID.setdefault(model, set())
     if topic not in said:
         warnings.warn(message, MasklessWarning, stacklevel=2)

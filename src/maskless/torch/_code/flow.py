@@ -1,13 +1,16 @@
 """Reads from a function's syntax tree where its values go. Every answer errs on the safe side."""
 
 import ast
+import inspect
 from collections.abc import Iterator, Sequence
+from types import CodeType
 from typing import NamedTuple
 
 _ARITHMETIC = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp)
 _CASTS = ("view", "reshape", "to", "type_as")
 _METADATA = ("dtype", "device", "shape", "size")
 _CLOSURES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.GeneratorExp)
+_LOOKING_AT_VARIABLES = {"locals", "vars", "eval", "exec", "_getframe", "currentframe"}
 
 
 class Place(NamedTuple):
@@ -20,6 +23,11 @@ class Place(NamedTuple):
     @property
     def statement(self) -> ast.stmt:
         return self.block[self.number]
+
+
+def can_be_edited(code: CodeType) -> bool:
+    """Tells whether nobody else sees the function's variables while it runs."""
+    return not (_LOOKING_AT_VARIABLES & {*code.co_names} or code.co_flags & inspect.CO_GENERATOR)
 
 
 def places(block: list[ast.stmt], after: tuple[ast.AST, ...] = ()) -> Iterator[Place]:

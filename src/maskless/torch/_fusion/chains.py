@@ -5,7 +5,6 @@ variable, from one statement to the very next, if nothing else reads that variab
 """
 
 import ast
-import inspect
 import itertools
 import re
 from collections.abc import Iterable, Iterator
@@ -38,7 +37,6 @@ _OPERATORS = {
     ast.MatMult: ("product", "matmul"),
 }
 _FUNCTIONS = {"dropout": DROPOUT, "softmax": "softmax", "matmul": "product", "bmm": "product"}
-_LOOKING_AT_VARIABLES = {"locals", "vars", "eval", "exec", "_getframe", "currentframe"}
 _LAZY_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -243,8 +241,7 @@ class _Chains(ast.NodeTransformer):
 
 def fuse(definition: ast.FunctionDef, function: FunctionType, parts: Parts, is_opened: bool = False) -> set[str]:
     """Edits the tree, and returns what was found. If `is_opened`, a dropout that is returned stays a step."""
-    code = function.__code__
-    if _LOOKING_AT_VARIABLES & {*code.co_names} or code.co_flags & inspect.CO_GENERATOR:
+    if not flow.can_be_edited(function.__code__):
         return set()
     chains = _Chains(definition, function, parts)
     chains.find(is_opened)

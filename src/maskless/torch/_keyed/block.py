@@ -87,6 +87,6 @@ def keyed(
         number: (name, NO_SAMPLES if ids is None else UNBATCHED if name in without_batch else axis)
         for number, (name, _) in modules.items()
     }
-    block = passes.KeyedBlock(host_key(key_from(rng)), ids, axes)
+    block = passes.KeyedBlock(host_key(key_from(rng)), ids, axes, ids is None or not (axis or without_batch))
     with _marking(modules, survey, block), passes.opened(block), watch(model, modules, survey, block):
         yield

@@ -28,6 +28,7 @@ from maskless.torch._internals import (
     without_dispatch_modes,
 )
 from maskless.torch._keyed import generators
+from maskless.torch._runtime.ambient import running
 
 MOST_PASSES = 1024
 UNBATCHED, NO_SAMPLES = -1, -2  # These take the place of a batch axis.
@@ -67,6 +68,7 @@ class KeyedBlock:
     key: tuple[int, int]
     ids: np.ndarray | None
     modules: dict[int, tuple[str, int]]  # This maps each module's id to its name and batch axis.
+    follows_rows: bool  # This is false if there are ids, and some site does not have them along axis 0.
     states: generators.States = field(default_factory=dict)  # The generators stand here unless others have drawn.
     counts: Counter[int] = field(default_factory=Counter)
     tables: dict[object, torch.Tensor] = field(default_factory=dict)
@@ -79,7 +81,10 @@ class KeyedBlock:
         digest = hashlib.sha256(f"{stream} {self.counts[module]} {name}".encode()).digest()
         self.counts[module] += 1
         key = seed, int.from_bytes(digest[:8], "little")
-        return Site(module, axis, name, key, self.ids, self.number, self.tables)
+        ids, tables, kept = self.ids, self.tables, running.now.rows
+        if ids is not None and kept is not None and kept.batch == len(ids):
+            ids, tables = ids[kept.rows], kept.tables.setdefault(self.number, {})
+        return Site(module, axis, name, key, ids, self.number, tables)
 
 
 class _Thread:
@@ -111,6 +116,7 @@ class _Pass:
     has_stamps: bool = False
     stamps: dict[int, int] = field(default_factory=dict)  # This maps each stamp to its place in `sites`.
     was_seeded: bool = False
+    follows_rows: bool = True
     forks: set[int] = field(default_factory=set)  # At these places, a restored generator went on with another draw.
 
 
@@ -164,6 +170,7 @@ def opened(block: KeyedBlock) -> Iterator[None]:
         with contextlib.nullcontext(live) if live else _new_pass() as current:
             _move_cursor(current, len(current.sites))
             current.blocks.append(block)
+            current.follows_rows &= block.follows_rows
             try:
                 yield
             finally:
@@ -225,6 +232,8 @@ def _disown_nodes() -> None:
 def is_keying() -> bool:
     """Tells whether a draw now may be a keyed one, or repeat one."""
     global _plain_calls
+    if running.now.is_trial:
+        return False
     if _cursor() is not None or _live_pass() or _pass_being_recomputed() or _is_at_stamp():
         return True
     _plain_calls += running_node_number() is None
@@ -297,6 +306,12 @@ def _repeated(earlier: _Pass, place: int, device: torch.device) -> Site:
         _OWN.thread.last_stamped = earlier, _plain_calls
         _move_device_on(device)
     return earlier.sites[place]
+
+
+def follows_rows() -> bool:
+    """Tells whether the pass that is running or being recomputed, if there is one, can key a subset of its batch."""
+    current = _live_pass() or (running_node_number() is not None and (_at_cursor()[0] or _pass_being_recomputed()))
+    return not current or current.follows_rows
 
 
 def name_of(module: int, device: torch.device) -> str | None:

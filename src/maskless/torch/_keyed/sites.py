@@ -60,6 +60,9 @@ def is_keyed_here(device: torch.device) -> bool:
     return _has_mark(module) if is_dynamo_compiling() else passes.name_of(_id_of(module), device) is not None
 
 
+follows_rows = passes.follows_rows
+
+
 def _has_mark(module: nn.Module | None) -> bool:
     return len(getattr(module, MARK_ATTRIBUTE, ())) > 0
 

@@ -21,6 +21,7 @@ from maskless.torch._sites.catalogue import DROP_PATH, is_stock_forward
 from maskless.torch._sites.drop_paths import is_drop_path_forward
 from maskless.torch._sites.reach import calls_our_dropout, reach
 from maskless.torch._sites.trials import Subject, is_worth_trying
+from maskless.torch._skipping.regions import Branch, move_branches
 
 # Pickles hold these strings, and `DROP_PATH`, as roles.
 LORA_DROPOUT, LORA_LINEAR = "LoRA dropout", "LoRA linear"
@@ -34,6 +35,7 @@ class Variant(NamedTuple):
     role: str = ""
     format_1: bool = False  # Format 1 replaced only what a pass in training reaches, and seeds must keep their masks.
     parts: Parts | None = None  # It is None if nothing is fused.
+    gates: tuple[str, ...] | None = None  # These children are drop paths. It is None if no branch is to be skipped.
     overlay: "Overlay | None" = None  # This change lasts for a block, such as `monte_carlo`'s. Pickles leave it out.
 
 
@@ -66,6 +68,28 @@ class _Fusing:
 
 
 @dataclass(frozen=True)
+class _Skipping:
+    """Makes the replacement of a method that has branches to skip. Only pristine source is edited, so it also fuses."""
+
+    gates: tuple[str, ...]
+    parts: Parts | None
+
+    def __call__(self, function: Function) -> Function:
+        return rebind(self.edit(function)[0], None if self.parts is None else _FUSED)
+
+    def edit(self, function: Function) -> tuple[Function, tuple[Branch, ...]]:
+        found: list[Branch] = []
+
+        def edit(definition: ast.FunctionDef, inner: FunctionType) -> bool:
+            is_fused = self.parts is not None and chains.fuse(definition, inner, self.parts)
+            found.extend(move_branches(definition, inner, self.gates))
+            return bool(found or is_fused)
+
+        changed = edited(function, edit)
+        return changed, () if changed is function else tuple(found)
+
+
+@dataclass(frozen=True)
 class _DroppingPaths:
     """Makes the replacement of a drop path's `forward`."""
 
@@ -83,6 +107,7 @@ class Method(NamedTuple):
     replace: Replace
     fused: frozenset[str] = frozenset()
     opened: Replace | None = None  # It makes the twin that `steps.opened` looks for.
+    branches: tuple[Branch, ...] = ()
 
 
 Overlay = Callable[[type, list[Method]], list[Method]]  # It gets a class and the methods that `patch` would replace.
@@ -115,6 +140,8 @@ def replaced_methods(cls: type, variant: Variant) -> list[Method]:
                 found.append(Method(owner, name, kinds, rebind))
     if variant.parts is not None and not variant.role:
         found = _with_fusions(cls, variant.parts, found)
+    if variant.gates is not None and not variant.role:
+        found = _with_skipping(cls, variant.gates, found)
     return found if variant.overlay is None else variant.overlay(cls, found)
 
 
@@ -138,6 +165,17 @@ def _with_fusions(cls: type, parts: Parts, unfused: list[Method]) -> list[Method
         if twin or fused[function] or (owner, name) in kinds:
             found.append(Method(owner, name, kinds.get((owner, name), frozenset()), fusing, fused[function], twin))
     return found
+
+
+def _with_skipping(cls: type, gates: tuple[str, ...], methods: list[Method]) -> list[Method]:
+    found = {(each.owner, each.name): each for each in methods}
+    for owner, name, function in methods_of(cls):
+        method = found.get((owner, name), Method(owner, name, frozenset(), rebind))
+        if names_in(function) & {*gates, "drop_path"} or DROP_PATH in method.kinds:
+            skipping = _Skipping(gates, method.replace.parts if isinstance(method.replace, _Fusing) else None)
+            if branches := skipping.edit(function)[1]:
+                found[owner, name] = method._replace(replace=skipping, branches=branches, opened=None)
+    return list(found.values())
 
 
 def _fused_in_sequence(function: FunctionType, parts: Parts) -> frozenset[str]:

@@ -14,6 +14,7 @@ from maskless.torch._patch import lora
 from maskless.torch._patch.classes import own_class, patch_of, set_patch
 from maskless.torch._patch.methods import LORA_DROPOUT, LORA_LINEAR, Find, Variant, is_drop_path, replaced_methods
 from maskless.torch._patch.report import PatchReport, describe
+from maskless.torch._patch.skip_report import add_branches, gates_of
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._sites.catalogue import DROP_PATH
 
@@ -53,14 +54,16 @@ def patch_module(module: nn.Module, variant: Variant | None, find: Find = replac
                 vars(module)[name] = MethodType(function, module)
 
 
-def patch(model: nn.Module, *, fuse: bool = True) -> PatchReport:
+def patch(model: nn.Module, *, fuse: bool = True, skip: bool = False) -> PatchReport:
     """Send the dropout of `model` to our kernels, in place, and report what was replaced. See docs/patch.md.
 
     With `fuse`, dropout also shares a kernel with the operations around it. The masks are the same either way.
+    With `skip`, a branch is not computed for the samples that its drop path drops. See docs/skipping.md.
     """
     check_model(model)
-    if not isinstance(fuse, bool):
-        raise TypeError(f"fuse must be True or False, got {fuse!r}")
+    for name, flag in (("fuse", fuse), ("skip", skip)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
     roles = {id(module): role for layer in model.modules() for module, role in adapter_roles(layer)}
     find = functools.cache(replaced_methods)
     for module in model.modules():
@@ -68,8 +71,12 @@ def patch(model: nn.Module, *, fuse: bool = True) -> PatchReport:
         role = DROP_PATH if is_drop_path(module, cls) else roles.get(id(module), "")
         adapters = [each for each, its_role in adapter_roles(module) if its_role == LORA_LINEAR]
         is_fused = fuse and not role and not isinstance(module, jit.ScriptModule)
-        patch_module(module, Variant(role, parts=parts_of(module, cls, adapters) if is_fused else None), find)
-    return describe(model, find)
+        parts = parts_of(module, cls, adapters) if is_fused else None
+        patch_module(module, Variant(role, parts=parts, gates=gates_of(module) if skip else None), find)
+    report = describe(model, find)
+    if skip:
+        add_branches(report, model)
+    return report
 
 
 def unpatch(model: nn.Module) -> None:

@@ -22,15 +22,31 @@ from maskless.torch._sites.trials import Subject
 
 @dataclass
 class PatchReport:
-    """Maps module names to the kind of dropout `taken` over there, why it was `left`, and what is `fused` with it."""
+    """Maps module names to the kind of dropout `taken` over there, why it was `left`, and what is `fused` with it.
+
+    With `skip=True`, a drop path's name also maps to the branches that are `skipped`, or to why they are `not_skipped`.
+    """
 
     taken: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
     fused: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    not_skipped: dict[str, str] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, dict[str, str]]) -> None:
+        """A report that an earlier release pickled lacks some fields."""
+        vars(self).update(vars(PatchReport(**state)))
 
     def __str__(self) -> str:
         lines = [] if self.taken else ["Nothing was taken over."]
-        for title, entries in (("Taken over", self.taken), ("Fused", self.fused), ("Left to torch", self.left)):
+        sections = {
+            "Taken over": self.taken,
+            "Fused": self.fused,
+            "Skipped for dropped samples, outside torch.compile, once a trial in the first step agrees": self.skipped,
+            "Not skipped": self.not_skipped,
+            "Left to torch": self.left,
+        }
+        for title, entries in sections.items():
             names = defaultdict(list)
             for name, description in entries.items():
                 names[description].append(name or "the model itself")

@@ -5,8 +5,9 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import ParamSpec, Protocol, TypeVar, cast
+from typing import NamedTuple, ParamSpec, Protocol, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -30,14 +31,27 @@ class KeyChooser(Protocol):
     ) -> tuple[Draw, KeySource]:
         """Give the draw and the `rng` to go on with. A call that has ids of its own keeps them."""
 
+    def follows_rows(self) -> bool:
+        """Tell whether a subset of a batch, taken along axis 0, would get its own part of the batch's keyed masks."""
+
     def refuse(self, reason: str, cure: str) -> None:
         """Raise if the running module is keyed. Call this before torch draws a mask in our place."""
+
+
+class KeptRows(NamedTuple):
+    """Says which samples of a batch the running branch was given."""
+
+    batch: int
+    rows: np.ndarray
+    tables: dict[int, dict[object, torch.Tensor]]  # These are those samples' ids on the GPUs, for each keyed block.
 
 
 class _Surroundings:
     def __init__(self) -> None:
         self.module: nn.Module | None = None
         self.heads = 0  # This counts the heads of attention weights whose first axis holds the batch too.
+        self.rows: KeptRows | None = None
+        self.is_trial = False  # This thread only tries a branch out, so it neither keys nor skips.
 
 
 class _Running(threading.local):

@@ -68,7 +68,7 @@ def _is_ours_beneath(name: str, args: Sequence[Any]) -> bool:
     return bool(args[0].is_cpu) or kind not in ("attention", "recurrent dropout")
 
 
-def _drawn_by(func: Operator, args: Args, kwargs: dict[str, object]) -> Drawn | None:
+def drawn_by(func: Operator, args: Args, kwargs: dict[str, object]) -> Drawn | None:
     name, is_ours = func.overloadpacket.__name__, func.namespace == "maskless"
     arguments = arguments_by_name(func, args, kwargs)
     found = (_our_draw if is_ours else _torchs_draw)(name, arguments)
@@ -86,4 +86,4 @@ class Watcher(DispatchMode):
     def __torch_dispatch__(self, func: Operator, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
         kwargs = kwargs or {}
         may_draw = func.namespace == "maskless" or torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
-        return self.run(func, args, kwargs, _drawn_by(func, args, kwargs) if may_draw and not in_backward() else None)
+        return self.run(func, args, kwargs, drawn_by(func, args, kwargs) if may_draw and not in_backward() else None)

@@ -1,0 +1,79 @@
+"""A training step of timm's models with drop paths: stock, patched, and with dropped branches skipped.
+
+The work of a step varies with its masks, so each figure is a mean over steps.
+"""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import timm
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import maskless.torch as ml
+from measuring import Row, row, saved_bytes
+
+BATCH, SIZE, RUNS, STEPS, COUNTED_STEPS = 32, 224, 3, 3, 8
+SKIPPING = "`skip=True`"
+MODELS = {
+    "ViT-S, 0.4 in every block": ("vit_small_patch16_224", 0.4),
+    "ConvNeXt-T, rising to 0.5": ("convnext_tiny", 0.5),
+    "Swin-T, rising to 0.5": ("swin_tiny_patch4_window7_224", 0.5),
+    "ViT-S, rising to 0.1": ("vit_small_patch16_224", 0.1),
+}
+
+
+def stock_model(title: str) -> nn.Module:
+    name, rate = MODELS[title]
+    model = timm.create_model(name, drop_path_rate=rate).train()
+    for block in model.blocks if "every block" in title else ():
+        block.drop_path1, block.drop_path2 = timm.layers.DropPath(rate), timm.layers.DropPath(rate)
+    return model
+
+
+def seconds_of_step(model: nn.Module, images: Tensor) -> float:
+    start = time.perf_counter()
+    model(images).logsumexp(1).mean().backward()
+    model.zero_grad()
+    return time.perf_counter() - start
+
+
+def _attention_flops(query: torch.Size, key: torch.Size, *rest: object, **options: object) -> int:
+    return 4 * query.numel() * key[-2]
+
+
+def counts(model: nn.Module, images: Tensor) -> tuple[float, float]:
+    """The saved bytes and the FLOPs of a forward pass. Torch's counter has no formula for its attention on the CPU."""
+    formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+        saved = saved_bytes(partial(model, images), model.parameters())
+    return saved, counter.get_total_flops()
+
+
+def mean_of_turns(contenders: dict[str, Callable[[], float]], turns: int) -> Row:
+    found: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(turns):
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            found[name].append(contenders[name]())
+    return {name: statistics.mean(values) for name, values in found.items()}
+
+
+def rows() -> Iterator[Row]:
+    torch.manual_seed(0)
+    images = torch.randn(BATCH, 3, SIZE, SIZE)
+    for title in MODELS:
+        stock = stock_model(title)
+        report = ml.patch(skipping := copy.deepcopy(stock), skip=True)
+        assert not report.not_skipped, report
+        steps = {who: partial(seconds_of_step, each, images) for who, each in (("stock", stock), (SKIPPING, skipping))}
+        yield row("first skipping step", title, mean_of_turns(steps, 1))
+        yield row("skipping step", title, *(mean_of_turns(steps, STEPS) for _ in range(RUNS)))
+        means = map(statistics.mean, zip(*(counts(skipping, images) for _ in range(COUNTED_STEPS)), strict=True))
+        for table, unit, whole, part in zip(
+            ("bytes", "FLOPs"), ("B", "FLOP"), counts(stock, images), means, strict=True
+        ):
+            yield row(f"skipping {table}", title, {"stock": whole, SKIPPING: part}, unit=unit)

@@ -1,0 +1,89 @@
+"""Provides `drop_branch`."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from maskless._core.mask import check_p
+from maskless._front.docstrings import explained
+from maskless.torch._family import drop_path
+from maskless.torch._internals import is_real, version_of
+from maskless.torch._runtime.checks import check_axes, check_tensor
+from maskless.torch._runtime.draws import checked_draw
+from maskless.torch._runtime.keys import Rng, Samples
+from maskless.torch._subsets import Computed, Subset, can_take_subsets, unit_factors
+
+
+def _check_length(name: str, value: object, length: int) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a torch tensor, got {type(value).__name__}")
+    if not value.dim() or value.shape[0] != length:
+        raise ValueError(f"{name} must have {length} samples along axis 0, got shape {tuple(value.shape)}")
+
+
+def _call(branch: Callable[..., Tensor], inputs: Sequence[Tensor | None], residual: Tensor) -> Tensor:
+    """An edit of a subset would not reach the batch. It is always refused, so that no lucky mask hides it."""
+    watched = [each for each in inputs if each is not None] if is_real(inputs) else []
+    versions = list(map(version_of, watched))
+    y = branch(*inputs)
+    if list(map(version_of, watched)) != versions:
+        raise ValueError(f"branch must not change its arguments in place, got {type(branch).__name__} that does")
+    _check_length("the result of branch", y, len(inputs[0]))  # type: ignore[arg-type]
+    check_tensor("the result of branch", y)
+    if y.dim() != residual.dim():
+        raise ValueError(f"the result of branch must have {residual.dim()} axes, got shape {tuple(y.shape)}")
+    return y
+
+
+@explained(
+    branch=(
+        "A function or module that is called with `x` and `batched`. It must treat each sample by itself, as a batch "
+        "norm in training does not, and must be given every tensor that has a batch axis as an argument."
+    ),
+    x="The branch's input, with the samples along axis 0.",
+    batched="Further arguments for the branch. Each is a tensor with the same samples along axis 0, or None.",
+    p="The chance that a sample's branch is dropped, from 0 to 1.",
+    residual="What the branch is added to, if that is not `x`.",
+    scale_by_keep="Multiply kept samples by 1 / (1 - p).",
+)
+def drop_branch(
+    branch: Callable[..., Tensor],
+    x: Tensor,
+    *batched: Tensor | None,
+    p: float,
+    training: bool = True,
+    residual: Tensor | None = None,
+    scale_by_keep: bool = True,
+    rng: Rng = None,
+    samples: Samples | None = None,
+) -> Tensor:
+    """Compute `x + drop_path(branch(x, *batched), p)`, and run the branch only on kept samples. See docs/skipping.md.
+
+    >>> drop_branch(lambda x: print(len(x), "samples") or x, torch.ones(4), p=0.5, rng=0)
+    3 samples
+    tensor([3., 1., 3., 3.])
+    """
+    if not callable(branch):
+        raise TypeError(f"branch must be a function or a module, got {type(branch).__name__}")
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a torch tensor, got {type(x).__name__}")
+    check_axes("x", x, 1)
+    batch, inputs = x.shape[0], (x, *batched)
+    for place, each in enumerate(batched):
+        if each is not None:
+            _check_length(f"batched[{place}]", each, batch)
+    check_tensor("x" if residual is None else "residual", residual := x if residual is None else residual)
+    _check_length("residual", residual, batch)
+    drops = check_p(p) > 0 and training
+    checked_draw((batch,), p, training, rng, (), "upscale_in_train", None, samples)
+
+    choosing = [each for each in (rng, samples) if isinstance(each, Tensor)]
+    tensors = [each for each in (*inputs, residual, *choosing) if each is not None]
+    if not (drops and can_take_subsets(tensors) and batch > 1 and all(each.is_cpu for each in choosing)):
+        y = _call(branch, inputs, residual)
+        return residual + drop_path(y, p, training, scale_by_keep, rng=rng, samples=samples)
+    ones = unit_factors(batch, residual.dim(), torch.float64)
+    subset = Subset.chosen_by(drop_path(ones, p, True, scale_by_keep, rng=rng, samples=samples), x.device)
+    y = subset.run(_call, branch, [each if each is None else subset.of(each) for each in inputs], residual)
+    return Computed(y, subset).plus(residual, is_first=False)  # type: ignore[no-any-return]

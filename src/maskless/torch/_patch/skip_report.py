@@ -1,0 +1,69 @@
+"""Tells which branches `patch(skip=True)` skips, and why it does not skip the others."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torch import nn
+
+from maskless.torch._code.members import methods_of, names_in
+from maskless.torch._internals import children_of, has_own_hooks, is_compiled_module
+from maskless.torch._modules import DropPath
+from maskless.torch._patch.classes import own_class, patch_of
+from maskless.torch._patch.methods import is_drop_path
+from maskless.torch._patch.report import PatchReport, runs_replacement
+from maskless.torch._sites.catalogue import DROP_PATH
+from maskless.torch._skipping.guard import BATCH_NORM, BATCH_NORMS, COMPILED, HOOKS
+from maskless.torch._skipping.regions import Branch
+from maskless.torch._skipping.steps import refusal_at
+
+_NOT_FOUND = "no code was found that computes its input and nothing else"
+
+
+def gates_of(module: nn.Module) -> tuple[str, ...]:
+    """Returns the names of the module's children that are drop paths, whoever wrote them."""
+    children = children_of(module)
+    return tuple(name for name, each in children if isinstance(each, DropPath) or is_drop_path(each, own_class(each)))
+
+
+def _modules_in(owner: nn.Module, branch: Branch) -> list[nn.Module]:
+    """Guesses from names which modules the branch calls."""
+    names, methods = {*branch.attributes, branch.gate}, list(methods_of(own_class(owner)))
+    while more := {each for _, name, function in methods if name in names for each in names_in(function)} - names:
+        names |= more
+    return [each for name, child in owner.named_children() if name in names for each in child.modules()]
+
+
+def _refusal(owner: nn.Module, branch: Branch) -> str:
+    inside, weight = _modules_in(owner, branch), next(owner.parameters(), None)
+    if any(isinstance(each, BATCH_NORMS) and (each.training or not owner.training) for each in inside):
+        return BATCH_NORM
+    if any(map(is_compiled_module, inside)):
+        return COMPILED
+    if weight is not None and weight.device.type not in ("cpu", "cuda", "meta"):
+        return f"it runs on {weight.device.type}"
+    return HOOKS if any(map(has_own_hooks, inside)) else refusal_at(owner, branch.site) or ""
+
+
+def _branches_of(owner: nn.Module, is_compiled: bool) -> Iterator[tuple[str, str]]:
+    """Yields the child that drops each branch, or "" for a function, and why it runs whole, or "" if it does not."""
+    patch = patch_of(owner)
+    methods = [] if patch is None or patch.variant.role else patch.methods
+    branches = [each for method in methods if runs_replacement(owner, method) for each in method.branches]
+    for branch in branches:
+        yield branch.gate, COMPILED if is_compiled else _refusal(owner, branch)
+    gates = [*gates_of(owner), *([""] if any(DROP_PATH in each.kinds for each in methods) else [])]
+    yield from ((name, _NOT_FOUND) for name in gates if all(each.gate != name for each in branches))
+
+
+def add_branches(report: PatchReport, model: nn.Module) -> None:
+    compiled = {id(each) for module in model.modules() if is_compiled_module(module) for each in module.modules()}
+    for name, owner in model.named_modules():
+        found = defaultdict(list)
+        for gate, refusal in _branches_of(owner, id(owner) in compiled):
+            found[".".join(filter(None, (name, gate)))].append(refusal)
+        title = own_class(owner).__name__
+        for path, refusals in found.items():
+            if count := refusals.count(""):
+                report.skipped[path] = f"{'a branch' if count == 1 else f'{count} branches'} of {title}"
+            if any(refusals):
+                report.not_skipped[path] = f"{title}: {'; '.join(dict.fromkeys(filter(None, refusals)))}"

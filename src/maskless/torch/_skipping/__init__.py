@@ -1,0 +1,1 @@
+"""Implements `patch(skip=True)`, as "Skipping" in docs/architecture.md describes."""

@@ -1,0 +1,139 @@
+"""Holds what edited code calls. A branch runs on the kept samples if a trial has allowed that, or else whole."""
+
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.utils.module_tracker import ModuleTracker
+from torch.utils.weak import WeakIdKeyDictionary
+
+from maskless.torch._fusion.parts import as_in_first_run
+from maskless.torch._internals import global_hooks, is_replica, runs_while_tracing
+from maskless.torch._runtime.keys import in_backward
+from maskless.torch._skipping import situation, trial
+from maskless.torch._skipping.guard import BATCH_NORM, COMPILED
+from maskless.torch._skipping.trial import Subject, Verdict
+from maskless.torch._subsets import Computed, Subset, can_take_subsets, unit_factors
+from maskless.torch._warnings import warn_once
+
+_MOST_VERDICTS = 64  # A branch gets this many in all, since each trial costs about as much as a step of it.
+_MOST_ATTEMPTS = 4  # A refusal that may pass stands after this many trials.
+_NOT_NOW = Verdict(trial.IDLE)
+
+
+class _Choice:
+    """Holds the latest verdict for one kind of input. A checkpoint's second run must follow its first."""
+
+    verdict = _NOT_NOW
+
+
+class _Site:
+    """Holds what is known of one branch of one module."""
+
+    def __init__(self) -> None:
+        self.choices: dict[Hashable, _Choice] = {}
+        self.verdicts: dict[Hashable, Verdict] = {}
+        self.attempts = 0  # This counts the trials in a row that have ended in a refusal that may pass.
+        self.refusal: str | None = None  # This is from the latest verdict that stands.
+
+
+_SITES = WeakIdKeyDictionary()  # This maps a module to its sites by name, so that copies and pickles hold none of it.
+
+
+def refusal_at(owner: nn.Module, name: str) -> str | None:
+    """Returns why running has shown that the branch must run whole, "" if it need not, and None if it has not run."""
+    site = _SITES.get(owner, {}).get(name)
+    return None if site is None else site.refusal
+
+
+def _may_wait(device: torch.device) -> bool:
+    return device.type == "cpu" or not torch.cuda.get_sync_debug_mode()
+
+
+def _verdict(site: _Site, subject: Subject, inputs: Hashable) -> Verdict:
+    # A FLOP counter's hooks only note which module is running.
+    if not all(isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in global_hooks()):
+        return _NOT_NOW
+    kind = subject.device.type
+    autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    key = inputs, autocast, *(situation.state_of(each, subject.batch) for each in subject.modules)
+    verdict = site.verdicts.get(key)
+    if verdict is None and len(site.verdicts) >= _MOST_VERDICTS:
+        verdict = Verdict("its inputs or its modules keep changing")
+    elif verdict is None:
+        if torch.is_anomaly_enabled() or not _may_wait(subject.device):
+            return _NOT_NOW
+        verdict = trial.verdict_on(subject)
+        site.attempts = site.attempts + 1 if verdict.refusal in trial.MAY_PASS else 0
+        if 0 < site.attempts < _MOST_ATTEMPTS:
+            return verdict
+        site.verdicts[key] = verdict
+    if verdict.refusal != trial.IDLE:
+        site.refusal = verdict.refusal
+        if verdict.refusal not in ("", BATCH_NORM):  # The report has told of a batch norm.
+            _warn(type(subject.modules[0]), verdict.refusal)
+    return verdict
+
+
+@runs_while_tracing
+def _warn(cls: type, refusal: str) -> None:
+    warn_once(cls, refusal, f"a branch in {cls.__name__} is not skipped: {refusal}")
+
+
+def branch(
+    owner: nn.Module,
+    name: str,
+    gate: nn.Module,
+    drop: Callable[[Any], Any],
+    compute: Callable[..., Any],
+    *inputs: object,
+) -> Any:
+    """Returns `drop(compute(*inputs))`, or a `Computed` for it. The first tensor among the inputs sets the batch."""
+    if not getattr(gate, "training", False):
+        return drop(compute(*inputs))
+    if is_dynamo_compiling():
+        _warn(type(owner), COMPILED)
+        return drop(compute(*inputs))
+    leaves = situation.leaves_of(inputs)
+    tensors = [each for each in leaves if isinstance(each, Tensor)]
+    first = next((each for each in tensors if each.dim()), None)
+    if first is None or not can_take_subsets(tensors) or (batch := len(first)) < 2 or is_replica(owner):
+        return drop(compute(*inputs))
+
+    site = _SITES.setdefault(owner, {}).setdefault(name, _Site())
+    given = min(batch, 3), situation.summary_of(inputs, batch)
+    choice = site.choices.setdefault(given, _Choice())
+    if not in_backward():
+        modules = list(situation.modules_around(owner, leaves))
+        choice.verdict = _verdict(site, Subject(compute, inputs, batch, first.device, drop, gate, modules), given)
+    verdict = as_in_first_run(choice, choice.verdict)
+    if verdict.refusal:
+        return drop(compute(*inputs))
+
+    subset = Subset.chosen_by(drop(unit_factors(batch, verdict.rank, verdict.dtype)), first.device)
+    taken = {id(each): subset.of(each) for each in tensors if situation.is_batched(each, batch)}
+    y = subset.run(compute, *situation.map_leaves(lambda each: taken.get(id(each), each), inputs))  # type: ignore[misc]
+    if not situation.is_batched(y, len(subset.rows)):
+        raise RuntimeError(
+            f"a branch in {type(owner).__name__} was given {len(subset.rows)} samples, and returned another number, "
+            "as it did not in its trial. Use patch(model, skip=False)"
+        )
+    return Computed(y.to(verdict.dtype), subset)
+
+
+def whole(value: Any) -> Any:
+    return value.whole() if type(value) is Computed else value
+
+
+def add(first: Any, second: Any) -> Any:
+    if type(second) is Computed:
+        return second.plus(whole(first), is_first=False)
+    return first.plus(second, is_first=True) if type(first) is Computed else first + second
+
+
+def iadd(first: Any, second: Any) -> Any:
+    """A drop path's result is new, so adding to it in place differs from a plain sum only in keeping its dtype."""
+    return add(first, second).to(first.y.dtype) if type(first) is Computed else operator.iadd(first, second)

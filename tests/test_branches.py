@@ -1,0 +1,213 @@
+"""`drop_branch`, against the expression that it stands for."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import maskless.torch as ours
+from maskless import Key
+from support import DEVICE, assert_close, assert_equal, assert_share, leaves, normal, tensor
+
+IDS = [40, 7, 9, 3, 11, 2, 85, 6]
+ON_CPU = pytest.mark.skipif(DEVICE != "cpu", reason="other devices round the batch up, or run it whole")
+
+
+def written_out(branch, x, *batched, p, training=True, residual=None, scale_by_keep=True, **options):
+    y = ours.drop_path(branch(x, *batched), p, training, scale_by_keep, **options)
+    return (x if residual is None else residual) + y
+
+
+def results(out, inputs):
+    dy = tensor(normal(out.shape, seed=9)).to(out.dtype)
+    return [out, *torch.autograd.grad(out, inputs, dy)]
+
+
+def assert_same(found, expected, dtype=None):
+    for each, right in zip(found, expected, strict=True):
+        assert each.dtype == right.dtype
+        assert_close(each, right, dtype)
+
+
+@pytest.mark.kernels
+@settings(max_examples=40)
+@given(
+    batch=st.integers(1, 20),
+    inner=st.sampled_from([(), (5,), (3, 4), (2, 4100)]),
+    p=st.sampled_from([0.0, 0.05, 0.5, 0.95, 1.0]),
+    key=st.integers(0, 99),
+    flags=st.tuples(*[st.booleans()] * 4),
+)
+def test_result_and_gradients(batch, inner, p, key, flags):
+    training, scales, has_residual, has_ids = flags
+    x, other, residual, weight = inputs = leaves(*[(batch, *inner)] * 3, (), dtype="float64")
+    options = {"p": p, "training": training or p == 0.5, "scale_by_keep": scales, "rng": key}
+    options |= {"residual": residual if has_residual else None, "samples": range(7, 7 + batch) if has_ids else None}
+    found, expected = (
+        results(call(lambda x, _, y: (x * weight).sin() * y, x, None, other, **options) + 0 * residual, inputs)
+        for call in (ours.drop_branch, written_out)
+    )
+    assert_same(found, expected)
+
+
+@ON_CPU
+@pytest.mark.parametrize("rng", [3, Key(3, 1), torch.tensor([5, 6])])
+def test_the_branch_sees_only_the_kept_samples(rng):
+    x, seen = torch.arange(32.0), []
+    ours.drop_branch(lambda x, y: seen.extend([x, y]) or x, x, x.long(), p=0.4, rng=rng)
+    for each in seen:
+        assert_equal(each, x[ours.keep_mask(32, 0.4, rng=rng)])
+
+
+def test_fresh_masks_follow_the_seed_and_the_rate():
+    x = tensor(normal(4000)) * 0
+    outs = [torch.manual_seed(seed) and ours.drop_branch(lambda x: x + 1, x, p=0.3) for seed in (1, 1, 2)]
+    assert outs[0].equal(outs[1])
+    assert not outs[0].equal(outs[2])
+    assert_share(outs[0] == 0, 0.3)
+
+
+@pytest.mark.parametrize("width", [3, 3000])
+def test_nothing_is_saved_but_the_rows(width):
+    (x,), saved = leaves((8, 4, width)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        ours.drop_branch(torch.neg, x, p=0.5, rng=1)
+    assert sum(each.numel() for each in saved) <= 8
+
+
+def test_every_parameter_has_a_gradient_when_all_samples_are_dropped():
+    layer, (x,) = nn.Linear(4, 4, device=DEVICE), leaves((6, 4))
+    out = ours.drop_branch(layer, x, p=1.0)
+    out.sum().backward()
+    assert_equal(out, x)
+    assert all(each.grad is not None and not each.grad.any() for each in layer.parameters())
+
+
+@ON_CPU
+@pytest.mark.parametrize("size", [2, 64])
+def test_channels_last_stays_so(size):
+    x, seen = torch.randn(8, 3, size, size).contiguous(memory_format=torch.channels_last), []
+    out = ours.drop_branch(lambda x: seen.append(x) or x.contiguous(), x, p=0.5, rng=1)
+    assert out.stride() == seen[0].stride() == x.stride()
+
+
+@ON_CPU
+@pytest.mark.parametrize("width", [4, 9000])
+def test_second_derivatives(width):
+    x = torch.randn(6, 1, dtype=torch.float64, requires_grad=True)
+
+    def call(x):
+        return ours.drop_branch(torch.sin, x.expand(6, width), p=0.5, rng=1)[:, :2]
+
+    assert torch.autograd.gradcheck(call, x, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(call, x)
+
+
+@ON_CPU
+@pytest.mark.parametrize("shape", [(8, 16), (8, 600, 16)])
+def test_autocast(shape):
+    layer, inputs = nn.Linear(16, 16), leaves(shape)
+    with torch.autocast("cpu"):
+        outs = [call(layer, *inputs, p=0.5, rng=1) for call in (ours.drop_branch, written_out)]
+    assert_same(*(results(out, inputs) for out in outs), "bfloat16")
+
+
+def test_a_result_that_broadcasts_and_an_input_of_integers():
+    table, residual = inputs = leaves((9, 1, 5), (8, 3, 5))
+    tokens = torch.arange(8, device=DEVICE)
+    outs = [
+        call(table.__getitem__, tokens, p=0.5, residual=residual, rng=1) for call in (ours.drop_branch, written_out)
+    ]
+    assert_same(*(results(out, inputs) for out in outs))
+
+
+class Inner(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.call, self.drop = call, nn.Dropout(0.3)
+
+    def forward(self, x):
+        if self.call is written_out:
+            return x + ours.drop_path(self.drop(x.sin()), 0.4, True)
+        return ours.drop_branch(lambda x: self.drop(x.sin()), x, p=0.4)
+
+
+class Outer(nn.Module):
+    def __init__(self, call, wrap):
+        super().__init__()
+        self.call, self.wrap, self.drop, self.inner = call, wrap, nn.Dropout(0.3), Inner(call)
+
+    def forward(self, x):
+        return self.wrap(self.block, x)
+
+    def block(self, x):
+        def branch(x):
+            return self.drop(self.wrap(self.inner, x))
+
+        if self.call is written_out:
+            return x + ours.drop_path(branch(x), 0.4, True)
+        return ours.drop_branch(branch, x, p=0.4)
+
+
+WRAPS = {
+    "plain": lambda function, x: function(x),
+    "checkpoint": lambda function, x: checkpoint(function, x, use_reentrant=False),
+    "reentrant": lambda function, x: checkpoint(function, x, use_reentrant=True),
+}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("options", [{}, {"batch_axis": 1}, {"unbatched": ["inner.drop"]}])
+def test_keyed_dropout_inside_keeps_each_samples_mask(wrap, options):
+    found = []
+    for call in (ours.drop_branch, written_out):
+        (x,), model = leaves((8, 8, 6)), Outer(call, WRAPS[wrap])
+        ours.patch(model)
+        with ours.keyed(model, 5, IDS, **options):
+            out = model(x)
+        out.sin().sum().backward()
+        found.append([out, x.grad])
+    assert_same(*found)
+
+
+@ON_CPU
+def test_compiled_and_transformed_calls_run_whole():
+    (x,) = inputs = leaves((8, 5))
+
+    def call(x):
+        return ours.drop_branch(torch.sin, x, p=0.5, rng=1)
+
+    expected = results(written_out(torch.sin, x, p=0.5, rng=1), inputs)
+    assert_same(results(torch.compile(call, backend="aot_eager", fullgraph=True)(x), inputs), expected)
+    assert_close(torch.func.vjp(call, x)[1](tensor(normal(x.shape, seed=9)))[0], expected[1])
+    assert call(x.to("meta")).shape == x.shape
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"p": 1.5}, ValueError, r"p must.*1\.5"),
+        ({"p": -0.1}, ValueError, r"p must.*-0\.1"),
+        ({"p": float("nan")}, ValueError, "p must.*nan"),
+        ({"branch": 3}, TypeError, "branch must.*int"),
+        ({"x": [1.0]}, TypeError, "x must.*list"),
+        ({"x": torch.ones(())}, ValueError, r"x must.*\(\)"),
+        ({"batched": [None, torch.ones(7)]}, ValueError, r"batched\[1\] must have 8 samples.*\(7,\)"),
+        ({"batched": [2]}, TypeError, r"batched\[0\] must.*int"),
+        ({"residual": torch.ones(1, 4)}, ValueError, r"residual must have 8 samples.*\(1, 4\)"),
+        ({"branch": lambda x: x[1:]}, ValueError, "result of branch must have . samples"),
+        ({"branch": lambda x: x[:, 0]}, ValueError, "result of branch must have 2 axes"),
+        ({"branch": lambda x: (x,)}, TypeError, "result of branch must.*tuple"),
+        ({"branch": torch.relu_}, ValueError, "branch must not change its arguments"),
+        ({"samples": [1, 2]}, ValueError, "samples"),
+        ({"rng": "seed"}, TypeError, "rng"),
+    ],
+)
+def test_bad_input(change, error, message, training):
+    given = {"branch": torch.neg, "x": torch.ones(8, 4), "batched": [], "p": 0.5, "rng": 1} | change
+    with pytest.raises(error, match=message):
+        ours.drop_branch(given.pop("branch"), given.pop("x"), *given.pop("batched"), training=training, **given)
