@@ -192,7 +192,7 @@ def _check_skipping(patched: torch.nn.Module, skipping: torch.nn.Module, images:
 
 
 def skipped(name: str, device: str) -> Iterator[Case]:
-    """These are Hugging Face's models, since a GPU machine may lack timm. Its DINOv2 is a ViT with one rate throughout."""
+    """A GPU machine may lack timm, so these are Hugging Face's. Its DINOv2 is a ViT with one rate throughout."""
     from transformers import AutoConfig, AutoModel
 
     kind, options = _WITH_DROP_PATHS[name]

@@ -122,6 +122,13 @@ class SetOnlySometimes(Block):
         return y + self.path(self.second(h))
 
 
+class ReadsItsSizeFirst(Block):
+    def forward(self, x, other):
+        batch, length, width = x.shape
+        x = x + self.path(self.first(x.view(batch * length, width)).view(batch, length, width))
+        return x.view(batch, -1)
+
+
 class ByAFunction(Block):
     def forward(self, x, other):
         return x + drop_path(self.dropout(self.first(x)), RATE, self.training)
@@ -164,7 +171,7 @@ class Nesting(Block):
 
 SKIPPED = [
     *(Block, AfterAShortcut, AddedInPlace, AddedToInPlace, Fused, WithoutASum, TwoInOneSum, InALoop),
-    *(WithOtherTensors, ReadLater, SetOnlySometimes, ByAFunction, ByOurFunction, ByOurModule),
+    *(WithOtherTensors, ReadLater, SetOnlySometimes, ReadsItsSizeFirst, ByAFunction, ByOurFunction, ByOurModule),
     *(WithAttention, WithACheckpoint, WithAnInstanceNorm, Nesting),
 ]
 
@@ -186,7 +193,7 @@ class ByPlace(Block):
 
 class CentredGradient(Block):
     def inner(self, x):
-        return x.detach() + (x - x.detach()).mean(0).nan_to_num() * 1
+        return x.detach() + (x - x.detach()).mean(0).nan_to_num()
 
 
 class _CentresBackward(torch.autograd.Function):
@@ -205,9 +212,14 @@ class ClampedIfAnyIsLarge(Block):
 
 
 class WithAFixedBatch(Block):
+    def inner(self, x):
+        return x.view(8, 4, WIDTH)
+
+
+class DividedByItsSize(Block):
     def forward(self, x, other):
         batch = len(x)
-        x = x + self.path(self.first(x).view(batch, -1).view(x.shape) * (1 / batch) * len(x))
+        x = x + self.path(self.first(x) / batch)
         return x.view(batch, -1, WIDTH)
 
 
@@ -324,7 +336,8 @@ WHOLE = {
     **dict.fromkeys([EditsItsInput, Averages], "in place"),
     **dict.fromkeys([TossesACoin, WithNoise], "random numbers"),
     ClampedIfAnyIsLarge: "values",
-    WithAFixedBatch: "fails on a part|rest of the batch",
+    WithAFixedBatch: "fails on a part",
+    DividedByItsSize: "rest of the batch",
     WithAHeldBatch: "rest of the batch",
     WithABatchInAnObject: "given a Box",
     AppendsToItsArgument: "list or dict",

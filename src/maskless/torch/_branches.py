@@ -86,4 +86,4 @@ def drop_branch(
     ones = unit_factors(batch, residual.dim(), torch.float64)
     subset = Subset.chosen_by(drop_path(ones, p, True, scale_by_keep, rng=rng, samples=samples), x.device)
     y = subset.run(_call, branch, [each if each is None else subset.of(each) for each in inputs], residual)
-    return Computed(y, subset).plus(residual, is_first=False)  # type: ignore[no-any-return]
+    return Computed(y, subset).plus(residual, is_first=False)

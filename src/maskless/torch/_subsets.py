@@ -32,7 +32,7 @@ def unit_factors(batch: int, rank: int, dtype: torch.dtype) -> Tensor:
 
 
 def _memory_order(x: Tensor) -> list[int]:
-    return sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
+    return sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True)
 
 
 class Subset:
@@ -123,7 +123,7 @@ class Computed(NamedTuple):
     subset: Subset
 
     def whole(self) -> Tensor:
-        return _AddBack.apply(self.y, None, self.subset, _memory_order(self.y))  # type: ignore[no-any-return]
+        return _AddBack.apply(self.y, None, self.subset, _memory_order(self.y))
 
     def plus(self, other: Any, is_first: bool) -> Any:
         """Adds a value to the result. As in torch, the sum is laid out in memory like its first term."""

@@ -94,9 +94,10 @@ class Guard(DispatchMode):
             if arguments["rng"].untyped_storage() not in self._keys:
                 raise Refusal("it drops with a key or ids of its own")
             return {"p": 0.0}
-        if is_drawing and "dropout_p" not in arguments:
+        rate = "p" if name == "native_dropout" else "dropout_p"  # On a GPU, `patch` leaves attention to torch.
+        if is_drawing and rate not in arguments:
             raise Refusal(f"it draws random numbers with {name}")
-        return {"dropout_p": 0.0} if arguments.get("dropout_p") else {}
+        return {rate: 0.0} if arguments.get(rate) else {}
 
     def __torch_dispatch__(self, func: Operator, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}

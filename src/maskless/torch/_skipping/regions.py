@@ -3,11 +3,12 @@
 `h = f(x); h = g(h); x = x + self.drop(h)` becomes
 
     def _maskless_branch(x): h = f(x); h = g(h); return h
-    x = add(x, branch(self, site, self.drop, lambda y: self.drop(y), _maskless_branch, x))
+    x = add(x, branch(self, site, (), self.drop, lambda y: self.drop(y), _maskless_branch, x))
 """
 
 import ast
 import copy
+import re
 from collections.abc import Iterator
 from types import FunctionType
 from typing import NamedTuple
@@ -25,6 +26,9 @@ _RUNTIME, _FUNCTION, _RESULT = "_maskless_skipping", "_maskless_branch", "_maskl
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return)
 _MOVABLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.If, ast.For, ast.With, ast.Assert, ast.Raise, ast.Pass)
 _WITH_OWN_SCOPE = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_READS_A_LENGTH = re.compile(
+    r"\(?(\w+)(?:,.*)?\)? = (?:[\w.]+\.(?:shape|size\(\)|size\(0\))(?:\[(?:0|0?:-?\d)\])?|len\(\w+\))"
+)
 _BEYOND_READING = (ast.Delete, ast.Global, ast.Nonlocal, ast.NamedExpr)
 
 
@@ -136,7 +140,8 @@ def _sum_after(region: _Region) -> ast.AST | None:
     if not isinstance(statement, _SIMPLE) or not _is_sum(node) or flow.later_readers(name, following):
         return None
     terms = [node.target] if isinstance(node, ast.AugAssign) else [node.left, node.right]  # type: ignore[union-attr]
-    return node if flow.reads_of(name, statement) in ([each] for each in terms) else None
+    reads = flow.reads_of(name, statement)
+    return node if len(reads) == 1 and reads[0] in terms else None
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -156,7 +161,13 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
 
-def _move(region: _Region, name: str, site: str) -> ast.expr:
+def _batch_sizes(definition: ast.FunctionDef) -> set[str]:
+    """Guesses which variables hold the batch's size, as `b` does after `b, n, c = x.shape`. A trial checks that."""
+    assignments = (ast.unparse(each) for each in ast.walk(definition) if isinstance(each, ast.Assign))
+    return {found[1] for text in assignments if (found := _READS_A_LENGTH.fullmatch(text))}
+
+
+def _move(region: _Region, name: str, site: str, sizes: set[str]) -> ast.expr:
     """Puts the region's statements into a function of this name, and returns what takes the call's place."""
     call, block = region.call, region.place.block
     definition = ast.parse(f"def {name}({', '.join(region.inputs)}): pass").body[0]
@@ -170,7 +181,8 @@ def _move(region: _Region, name: str, site: str) -> ast.expr:
     gate = copy.copy(call.func) if dotted(call.func)[0] == "self" else module
     names = [ast.Name(each, ast.Load()) for each in (name, *region.inputs)]
     dropping = ast.Lambda(_parameters([_RESULT]), ast.copy_location(drop, call))
-    return ast.copy_location(_runtime("branch", module, ast.Constant(site), gate, dropping, *names), call)
+    places = ast.Tuple([ast.Constant(place) for place, each in enumerate(region.inputs) if each in sizes], ast.Load())
+    return ast.copy_location(_runtime("branch", module, ast.Constant(site), places, gate, dropping, *names), call)
 
 
 def move_branches(definition: ast.FunctionDef, function: FunctionType, gates: tuple[str, ...]) -> list[Branch]:
@@ -183,7 +195,7 @@ def move_branches(definition: ast.FunctionDef, function: FunctionType, gates: tu
         or any(isinstance(x, _BEYOND_READING) for x in ast.walk(definition))
     ):
         return []
-    regions = _Finder(definition, function, gates).regions()
+    regions, sizes = _Finder(definition, function, gates).regions(), _batch_sizes(definition)
     sums, put_off, calls, found = set[ast.AST](), set[ast.AST](), dict[ast.AST, ast.expr](), []
     for region in regions:
         around = (each for each in ast.walk(region.call_statement) if isinstance(each, ast.BinOp) and _is_sum(each))
@@ -196,7 +208,7 @@ def move_branches(definition: ast.FunctionDef, function: FunctionType, gates: tu
         attributes = frozenset(each[1] for each in read if len(each) == 2 and each[0] == "self")
         site = f"{code.co_qualname}:{call.lineno}:{call.col_offset}"
         found.append(Branch(site, path[1] if path[0] == "self" else "", attributes))
-        calls[call] = _move(region, f"{_FUNCTION}_{number}", site)
+        calls[call] = _move(region, f"{_FUNCTION}_{number}", site, sizes)
     if found:
         _Rewriter(calls, sums, put_off).visit(definition)
         function.__globals__[_RUNTIME] = steps

@@ -1,6 +1,6 @@
 """Sums up what a branch is given, and the state of its modules. A trial's verdict holds while both stay the same."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
 from itertools import islice
 from numbers import Number
@@ -33,6 +33,13 @@ def leaves_of(tree: object) -> list[object]:
     return found
 
 
+def inputs_for(
+    count: int, inputs: Sequence[object], sizes: tuple[int, ...], take: Callable[[object], object]
+) -> list[object]:
+    """Returns a branch's inputs for so many samples. `sizes` has the places of those that are the batch's size."""
+    return [count if place in sizes else map_leaves(take, each) for place, each in enumerate(inputs)]
+
+
 def is_batched(value: object, batch: int) -> bool:
     return isinstance(value, Tensor) and value.shape[:1] == (batch,)
 
@@ -43,7 +50,7 @@ def may_hide_a_batch(value: object) -> bool:
     return not (isinstance(value, (Tensor, nn.Module, *_INERT)) or is_plain_function)
 
 
-def summary_of(value: object, batch: int, levels: int = _MOST_LEVELS) -> Hashable:
+def summary_of(value: object, batch: int, levels: int = _MOST_LEVELS) -> object:
     """Leaves out lengths and rates, which may change at every step, but keeps what could change a branch's course."""
     if value is None or isinstance(value, bool | str):
         return value
@@ -65,7 +72,7 @@ def modules_around(owner: nn.Module, leaves: Sequence[object]) -> Iterator[nn.Mo
         yield from root.modules() if isinstance(root, nn.Module) else ()
 
 
-def state_of(module: nn.Module, batch: int) -> Hashable:
+def state_of(module: nn.Module, batch: int) -> object:
     own = [
         summary_of(value, batch)
         for name, value in vars(module).items()

@@ -1,7 +1,7 @@
 """Holds what edited code calls. A branch runs on the kept samples if a trial has allowed that, or else whole."""
 
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,8 +34,8 @@ class _Site:
     """Holds what is known of one branch of one module."""
 
     def __init__(self) -> None:
-        self.choices: dict[Hashable, _Choice] = {}
-        self.verdicts: dict[Hashable, Verdict] = {}
+        self.choices: dict[object, _Choice] = {}
+        self.verdicts: dict[object, Verdict] = {}
         self.attempts = 0  # This counts the trials in a row that have ended in a refusal that may pass.
         self.refusal: str | None = None  # This is from the latest verdict that stands.
 
@@ -49,11 +49,7 @@ def refusal_at(owner: nn.Module, name: str) -> str | None:
     return None if site is None else site.refusal
 
 
-def _may_wait(device: torch.device) -> bool:
-    return device.type == "cpu" or not torch.cuda.get_sync_debug_mode()
-
-
-def _verdict(site: _Site, subject: Subject, inputs: Hashable) -> Verdict:
+def _verdict(site: _Site, subject: Subject, inputs: object) -> Verdict:
     # A FLOP counter's hooks only note which module is running.
     if not all(isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in global_hooks()):
         return _NOT_NOW
@@ -64,9 +60,8 @@ def _verdict(site: _Site, subject: Subject, inputs: Hashable) -> Verdict:
     if verdict is None and len(site.verdicts) >= _MOST_VERDICTS:
         verdict = Verdict("its inputs or its modules keep changing")
     elif verdict is None:
-        if torch.is_anomaly_enabled() or not _may_wait(subject.device):
+        if (verdict := trial.verdict_on(subject)) is None:
             return _NOT_NOW
-        verdict = trial.verdict_on(subject)
         site.attempts = site.attempts + 1 if verdict.refusal in trial.MAY_PASS else 0
         if 0 < site.attempts < _MOST_ATTEMPTS:
             return verdict
@@ -80,18 +75,22 @@ def _verdict(site: _Site, subject: Subject, inputs: Hashable) -> Verdict:
 
 @runs_while_tracing
 def _warn(cls: type, refusal: str) -> None:
-    warn_once(cls, refusal, f"a branch in {cls.__name__} is not skipped: {refusal}")
+    warn_once(cls, refusal.partition(":")[0], f"a branch in {cls.__name__} is not skipped: {refusal}")
 
 
 def branch(
     owner: nn.Module,
     name: str,
+    sizes: tuple[int, ...],
     gate: nn.Module,
     drop: Callable[[Any], Any],
     compute: Callable[..., Any],
     *inputs: object,
 ) -> Any:
-    """Returns `drop(compute(*inputs))`, or a `Computed` for it. The first tensor among the inputs sets the batch."""
+    """Returns `drop(compute(*inputs))`, or a `Computed` for it.
+
+    The first tensor among the inputs sets the batch, and `sizes` has the places of those that may be its size.
+    """
     if not getattr(gate, "training", False):
         return drop(compute(*inputs))
     if is_dynamo_compiling():
@@ -104,18 +103,21 @@ def branch(
         return drop(compute(*inputs))
 
     site = _SITES.setdefault(owner, {}).setdefault(name, _Site())
-    given = min(batch, 3), situation.summary_of(inputs, batch)
+    sizes = tuple(place for place in sizes if type(inputs[place]) is int and inputs[place] == batch)
+    given = min(batch, 3), sizes, situation.summary_of(inputs, batch)
     choice = site.choices.setdefault(given, _Choice())
     if not in_backward():
         modules = list(situation.modules_around(owner, leaves))
-        choice.verdict = _verdict(site, Subject(compute, inputs, batch, first.device, drop, gate, modules), given)
+        choice.verdict = _verdict(
+            site, Subject(compute, inputs, sizes, batch, first.device, drop, gate, modules), given
+        )
     verdict = as_in_first_run(choice, choice.verdict)
     if verdict.refusal:
         return drop(compute(*inputs))
 
     subset = Subset.chosen_by(drop(unit_factors(batch, verdict.rank, verdict.dtype)), first.device)
     taken = {id(each): subset.of(each) for each in tensors if situation.is_batched(each, batch)}
-    y = subset.run(compute, *situation.map_leaves(lambda each: taken.get(id(each), each), inputs))  # type: ignore[misc]
+    y = subset.run(compute, *situation.inputs_for(len(subset.rows), inputs, sizes, lambda x: taken.get(id(x), x)))
     if not situation.is_batched(y, len(subset.rows)):
         raise RuntimeError(
             f"a branch in {type(owner).__name__} was given {len(subset.rows)} samples, and returned another number, "

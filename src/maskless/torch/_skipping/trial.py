@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from maskless.torch._runtime import ambient
 from maskless.torch._skipping.belongings import Belongings
 from maskless.torch._skipping.guard import Guard, Refusal
-from maskless.torch._skipping.situation import is_batched, leaves_of, map_leaves, may_hide_a_batch
+from maskless.torch._skipping.situation import inputs_for, is_batched, leaves_of, may_hide_a_batch
 from maskless.torch._subsets import Subset
 
 IDLE = "its drop path is not dropping"
@@ -39,6 +39,7 @@ class Subject(NamedTuple):
 
     compute: Callable[..., object]
     inputs: Sequence[object]
+    sizes: tuple[int, ...]  # The inputs at these places are the batch's size.
     batch: int
     device: torch.device
     drop: Callable[[Tensor], object]
@@ -80,10 +81,10 @@ def _run(subject: Subject, rows: list[int], guard: Guard) -> list[Tensor]:
         guard.derived.add(copy.untyped_storage())
         return copy
 
-    inputs = map_leaves(taken, list(subject.inputs))
+    inputs = inputs_for(len(rows), subject.inputs, subject.sizes, taken)
     given = list(map(id, leaves_of(inputs)))
     with guard.watching():
-        y = subject.compute(*inputs)  # type: ignore[misc]
+        y = subject.compute(*inputs)
     if given != list(map(id, leaves_of(inputs))):
         raise Refusal("it changes a list or dict that it is given")
     if not isinstance(y, Tensor) or not is_batched(y, len(rows)) or not y.is_floating_point():
@@ -156,14 +157,17 @@ def _generators_kept(device: torch.device) -> Iterator[None]:
             raise Refusal("it draws random numbers with NumPy or `random`")
 
 
-def verdict_on(subject: Subject) -> Verdict:
+def verdict_on(subject: Subject) -> Verdict | None:
+    """Returns None while torch is set to raise at a NaN in backward, or at waiting for a GPU."""
+    if torch.is_anomaly_enabled():
+        return None
     device, default_device = subject.device, torch.get_default_device()
     autocasts = {
         kind: torch.get_autocast_dtype(kind) for kind in ("cpu", device.type) if torch.is_autocast_enabled(kind)
     }
     stream = None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
 
-    def trial() -> Verdict:
+    def trial() -> Verdict | None:
         ambient.running.now.is_trial = True
         try:
             with contextlib.ExitStack() as stack:
@@ -179,6 +183,8 @@ def verdict_on(subject: Subject) -> Verdict:
         except Refusal as refusal:
             return Verdict(str(refusal))
         except Exception as error:  # Code that counts on the whole batch can fail in any way.
+            if "synchronizing" in str(error):
+                return None
             return Verdict(f"it fails on a part of the batch, with {type(error).__name__}: {str(error)[:120]}")
 
     with ThreadPoolExecutor(1, "maskless-trial") as thread:
