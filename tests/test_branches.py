@@ -173,6 +173,21 @@ def test_keyed_dropout_inside_keeps_each_samples_mask(wrap, options):
     assert_same(*found)
 
 
+class OnlyABranch(nn.Module):
+    def forward(self, x):
+        return ours.drop_branch(torch.sin, x, p=0.5, training=self.training)
+
+
+def test_keyed_and_monte_carlo_find_a_module_that_only_calls_it():
+    (x,), model = leaves((8, 3)), OnlyABranch().eval()
+    with ours.monte_carlo(model), ours.keyed(model, 5, IDS):
+        out = model(x)
+    assert 0 < (out == x).all(1).sum() < 8
+    ours.patch(model.train())
+    with ours.keyed(model, 5, IDS[::-1]):
+        assert_close(model(x.flip(0)).flip(0), out)
+
+
 @ON_CPU
 def test_compiled_and_transformed_calls_run_whole():
     (x,) = inputs = leaves((8, 5))

@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -226,6 +227,31 @@ def test_without_a_key_the_distribution_is_the_same():
     branch = (model(x, x) - x).detach()
     assert_share(branch[:, 0, 0] == 0, 0.6)
     assert_close(branch.abs().amax(0), (model.eval()(x, x) - x)[0].abs() / 0.4)
+
+
+def test_without_other_dropout_a_seed_trains_the_same_weights():
+    weights = []
+    for model in pair(branching.AfterAShortcut)[:2]:
+        torch.manual_seed(1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(10):
+            model(torch.randn(8, 4, WIDTH).double(), None).sin().mean().backward()
+            optimizer.step(), optimizer.zero_grad()
+        weights.append(nn.utils.parameters_to_vector(model.parameters()))
+    assert_close(*weights)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [lambda model, inputs: torch.export.export(model, inputs).module(), partial(torch.jit.trace, check_trace=False)],
+)
+@pytest.mark.filterwarnings("ignore:this program is exported")
+def test_a_recorded_program_does_not_freeze_a_subset(record):
+    _, model, _ = pair(branching.AddedInPlace)
+    x = torch.randn(64, 4, WIDTH).double()
+    model(x, x)
+    program = record(model, (x, x.clone()))
+    assert not (program(x, x) == x).equal(program(x, x) == x)
 
 
 def test_compiled_blocks_run_whole_compile_once_and_say_so():

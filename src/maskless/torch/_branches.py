@@ -29,7 +29,7 @@ def _call(branch: Callable[..., Tensor], inputs: Sequence[Tensor | None], residu
     y = branch(*inputs)
     if list(map(version_of, watched)) != versions:
         raise ValueError(f"branch must not change its arguments in place, got {type(branch).__name__} that does")
-    _check_length("the result of branch", y, len(inputs[0]))  # type: ignore[arg-type]
+    _check_length("the result of branch", y, inputs[0].shape[0])  # type: ignore[union-attr]
     check_tensor("the result of branch", y)
     if y.dim() != residual.dim():
         raise ValueError(f"the result of branch must have {residual.dim()} axes, got shape {tuple(y.shape)}")

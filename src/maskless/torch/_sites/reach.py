@@ -113,5 +113,5 @@ def functions_reached(start: object) -> list[FunctionType]:
 
 def calls_our_dropout(start: object) -> bool:
     """Tells whether code calls our own dropout. There is nothing to replace, but `keyed` must know when it runs."""
-    codes = [each.__code__ for each in functions_reached(start)]
-    return any(code.co_filename.startswith(_OUR_FOLDER) and "shard" in code.co_varnames for code in codes)
+    codes = [each.__code__ for each in functions_reached(start) if each.__code__.co_filename.startswith(_OUR_FOLDER)]
+    return any("shard" in code.co_varnames or code.co_name == "drop_branch" for code in codes)
