@@ -183,7 +183,7 @@ class Centred(Block):
 
 class MixedThroughZeros(Block):
     def inner(self, x):
-        return x + 0 * x.flip(0)
+        return x + 0 * x.flip(0).detach()
 
 
 class ByPlace(Block):

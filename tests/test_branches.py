@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import maskless.torch as ours
 from maskless import Key
+from maskless.torch._subsets import Computed, Subset
 from support import DEVICE, assert_close, assert_equal, assert_share, leaves, normal, tensor
 
 IDS = [40, 7, 9, 3, 11, 2, 85, 6]
@@ -112,6 +113,16 @@ def test_autocast(shape):
     with torch.autocast("cpu"):
         outs = [call(layer, *inputs, p=0.5, rng=1) for call in (ours.drop_branch, written_out)]
     assert_same(*(results(out, inputs) for out in outs), "bfloat16")
+
+
+@ON_CPU
+@pytest.mark.parametrize("width", [4, 9000])
+def test_samples_that_only_fill_a_gpus_batch_count_for_nothing(width):
+    inputs, factors = leaves((40, width)), ours.drop_path(torch.ones(40, 1), 0.45, True, rng=1)
+    subset = Subset.chosen_by(factors, torch.device("cuda"))
+    assert subset.kept < len(subset.rows) < 40
+    out = Computed(subset.of(*inputs).sin(), subset).plus(*inputs, is_first=False)
+    assert_same(results(out, inputs), results(written_out(torch.sin, *inputs, p=0.45, rng=1), inputs))
 
 
 def test_a_result_that_broadcasts_and_an_input_of_integers():
