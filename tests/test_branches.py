@@ -118,11 +118,11 @@ def test_autocast(shape):
 @ON_CPU
 @pytest.mark.parametrize("width", [4, 9000])
 def test_samples_that_only_fill_a_gpus_batch_count_for_nothing(width):
-    inputs, factors = leaves((40, width)), ours.drop_path(torch.ones(40, 1), 0.45, True, rng=1)
+    inputs, factors = leaves((40, width)), ours.drop_path(torch.ones(40, 1), 0.45, True, rng=2)
     subset = Subset.chosen_by(factors, torch.device("cuda"))
     assert subset.kept < len(subset.rows) < 40
     out = Computed(subset.of(*inputs).sin(), subset).plus(*inputs, is_first=False)
-    assert_same(results(out, inputs), results(written_out(torch.sin, *inputs, p=0.45, rng=1), inputs))
+    assert_same(results(out, inputs), results(written_out(torch.sin, *inputs, p=0.45, rng=2), inputs))
 
 
 def test_a_result_that_broadcasts_and_an_input_of_integers():
