@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import branching
 import maskless.torch as ours
 from branching import WIDTH, Block
-from maskless.torch._skipping.steps import _SITES
+from maskless.torch._skipping.steps import _HISTORIES
 from support import assert_close, assert_equal, assert_share, leaves
 
 IDS = [40, 7, 9, 3, 11, 2, 85, 6]
@@ -122,7 +122,7 @@ def test_global_hooks_see_the_whole_batch_and_audit_finds_the_same_sites():
     assert ours.audit(skipping, lambda: skipping(x, x)) == ours.audit(plain, lambda: plain(x, x))
 
 
-def test_a_verdict_does_not_outlive_a_change_of_the_model():
+def test_a_ruling_does_not_outlive_a_change_of_the_model():
     plain, skipping, _ = pair(branching.MixesOnRequest)
     assert share_of_work(plain, skipping) < 1
     plain.mixing = skipping.mixing = 0.5
@@ -152,8 +152,8 @@ def test_a_schedule_of_rates_and_sizes_needs_few_trials():
     for number in range(40):
         model.path.rate = number / 40
         model(*[torch.randn(7 + number, 50 + number, WIDTH).double()] * 2)
-    (site,) = _SITES[model].values()
-    assert len(site.verdicts) == 2
+    (site,) = _HISTORIES[model].values()
+    assert len(site.rulings) == 2
 
 
 @pytest.mark.parametrize("rate", [0.0, 1e-9, 1.0])

@@ -1,4 +1,4 @@
-"""Sums up what a branch is given, and the state of its modules. A trial's verdict holds while both stay the same."""
+"""Sums up what a branch is given, and the state of its modules. A trial's ruling holds while both stay the same."""
 
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum

@@ -15,62 +15,64 @@ from maskless.torch._internals import global_hooks, is_replica, runs_while_traci
 from maskless.torch._runtime.keys import in_backward
 from maskless.torch._skipping import situation, trial
 from maskless.torch._skipping.guard import BATCH_NORM, COMPILED
-from maskless.torch._skipping.trial import Subject, Verdict
+from maskless.torch._skipping.trial import BranchCall, Ruling
 from maskless.torch._subsets import Computed, Subset, can_take_subsets, unit_factors
 from maskless.torch._warnings import warn_once
 
-_MOST_VERDICTS = 64  # A branch gets this many in all, since each trial costs about as much as a step of it.
+_MOST_RULINGS = 64  # A branch gets this many in all, since each trial costs about as much as a step of it.
 _MOST_ATTEMPTS = 4  # A refusal that may pass stands after this many trials.
-_NOT_NOW = Verdict(trial.IDLE)
+_NOT_NOW = Ruling(trial.IDLE)
 
 
 class _Choice:
-    """Holds the latest verdict for one kind of input. A checkpoint's second run must follow its first."""
+    """Holds the latest ruling for one kind of input. A checkpoint's second run must follow its first."""
 
-    verdict = _NOT_NOW
+    ruling = _NOT_NOW
 
 
-class _Site:
+class _History:
     """Holds what is known of one branch of one module."""
 
     def __init__(self) -> None:
         self.choices: dict[object, _Choice] = {}
-        self.verdicts: dict[object, Verdict] = {}
+        self.rulings: dict[object, Ruling] = {}
         self.attempts = 0  # This counts the trials in a row that have ended in a refusal that may pass.
-        self.refusal: str | None = None  # This is from the latest verdict that stands.
+        self.refusal: str | None = None  # This is from the latest ruling that stands.
 
 
-_SITES = WeakIdKeyDictionary()  # This maps a module to its sites by name, so that copies and pickles hold none of it.
+_HISTORIES = (
+    WeakIdKeyDictionary()
+)  # This maps a module to the histories of its branches, so that copies and pickles hold none of it.
 
 
 def refusal_at(owner: nn.Module, name: str) -> str | None:
     """Returns why running has shown that the branch must run whole, "" if it need not, and None if it has not run."""
-    site = _SITES.get(owner, {}).get(name)
-    return None if site is None else site.refusal
+    history = _HISTORIES.get(owner, {}).get(name)
+    return None if history is None else history.refusal
 
 
-def _verdict(site: _Site, subject: Subject, inputs: object) -> Verdict:
+def _ruling(history: _History, call: BranchCall, inputs: object) -> Ruling:
     # A FLOP counter's hooks only note which module is running.
     if not all(isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in global_hooks()):
         return _NOT_NOW
-    kind = subject.device.type
+    kind = call.device.type
     autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-    key = inputs, autocast, *(situation.state_of(each, subject.batch) for each in subject.modules)
-    verdict = site.verdicts.get(key)
-    if verdict is None and len(site.verdicts) >= _MOST_VERDICTS:
-        verdict = Verdict("its inputs or its modules keep changing")
-    elif verdict is None:
-        if (verdict := trial.verdict_on(subject)) is None:
+    key = inputs, autocast, *(situation.state_of(each, call.batch) for each in call.modules)
+    ruling = history.rulings.get(key)
+    if ruling is None and len(history.rulings) >= _MOST_RULINGS:
+        ruling = Ruling("its inputs or its modules keep changing")
+    elif ruling is None:
+        if (ruling := trial.ruling_on(call)) is None:
             return _NOT_NOW
-        site.attempts = site.attempts + 1 if verdict.refusal in trial.MAY_PASS else 0
-        if 0 < site.attempts < _MOST_ATTEMPTS:
-            return verdict
-        site.verdicts[key] = verdict
-    if verdict.refusal != trial.IDLE:
-        site.refusal = verdict.refusal
-        if verdict.refusal not in ("", BATCH_NORM):  # The report has told of a batch norm.
-            _warn(type(subject.modules[0]), verdict.refusal)
-    return verdict
+        history.attempts = history.attempts + 1 if ruling.refusal in trial.MAY_PASS else 0
+        if 0 < history.attempts < _MOST_ATTEMPTS:
+            return ruling
+        history.rulings[key] = ruling
+    if ruling.refusal != trial.IDLE:
+        history.refusal = ruling.refusal
+        if ruling.refusal not in ("", BATCH_NORM):  # The report has told of a batch norm.
+            _warn(type(call.modules[0]), ruling.refusal)
+    return ruling
 
 
 @runs_while_tracing
@@ -102,20 +104,20 @@ def branch(
     if first is None or not can_take_subsets(tensors) or (batch := len(first)) < 2 or is_replica(owner):
         return drop(compute(*inputs))
 
-    site = _SITES.setdefault(owner, {}).setdefault(name, _Site())
+    history = _HISTORIES.setdefault(owner, {}).setdefault(name, _History())
     sizes = tuple(place for place in sizes if type(inputs[place]) is int and inputs[place] == batch)
     given = min(batch, 3), sizes, situation.summary_of(inputs, batch)
-    choice = site.choices.setdefault(given, _Choice())
+    choice = history.choices.setdefault(given, _Choice())
     if not in_backward():
         modules = list(situation.modules_around(owner, leaves))
-        choice.verdict = _verdict(
-            site, Subject(compute, inputs, sizes, batch, first.device, drop, gate, modules), given
+        choice.ruling = _ruling(
+            history, BranchCall(compute, inputs, sizes, batch, first.device, drop, gate, modules), given
         )
-    verdict = as_in_first_run(choice, choice.verdict)
-    if verdict.refusal:
+    ruling = as_in_first_run(choice, choice.ruling)
+    if ruling.refusal:
         return drop(compute(*inputs))
 
-    subset = Subset.chosen_by(drop(unit_factors(batch, verdict.rank, verdict.dtype)), first.device)
+    subset = Subset.chosen_by(drop(unit_factors(batch, ruling.rank, ruling.dtype)), first.device)
     taken = {id(each): subset.of(each) for each in tensors if situation.is_batched(each, batch)}
     y = subset.run(compute, *situation.inputs_for(len(subset.rows), inputs, sizes, lambda x: taken.get(id(x), x)))
     if not situation.is_batched(y, len(subset.rows)):
@@ -123,7 +125,7 @@ def branch(
             f"a branch in {type(owner).__name__} was given {len(subset.rows)} samples, and returned another number, "
             "as it did not in its trial. Use patch(model, skip=False)"
         )
-    return Computed(y.to(verdict.dtype), subset)
+    return Computed(y.to(ruling.dtype), subset)
 
 
 def whole(value: Any) -> Any:

@@ -34,7 +34,7 @@ MAY_PASS = (_CHANGES_STATE, _ALL_ZERO, _NOT_FINITE)
 _IN_FLOAT32, _IN_16_BITS_OR_TF32, _IN_GRADIENTS = 1e-4, 3e-2, 0.2
 
 
-class Subject(NamedTuple):
+class BranchCall(NamedTuple):
     """Describes a call of a branch."""
 
     compute: Callable[..., object]
@@ -47,17 +47,17 @@ class Subject(NamedTuple):
     modules: list[nn.Module]  # The first is the branch's own.
 
 
-class Verdict(NamedTuple):
+class Ruling(NamedTuple):
     refusal: str  # This says why the branch must run whole, and is "" if it need not.
     rank: int = 0  # This and the dtype are those of the drop path's result.
     dtype: torch.dtype = torch.float32
 
 
-def _dropped_dtype(subject: Subject, rank: int, dtype: torch.dtype) -> torch.dtype:
+def _dropped_dtype(call: BranchCall, rank: int, dtype: torch.dtype) -> torch.dtype:
     """Returns the dtype of the drop path's result, having seen it make one call of our dropout, by sample."""
-    x, guard = torch.ones((2,) * rank, dtype=dtype, device="cpu"), Guard(subject.modules, None)
+    x, guard = torch.ones((2,) * rank, dtype=dtype, device="cpu"), Guard(call.modules, None)
     with guard.watching():
-        out = subject.drop(x)
+        out = call.drop(x)
     if not guard.operators:
         raise Refusal(IDLE)
     is_by_sample = len(guard.shared_axes) == 1 and set(range(1, rank)) <= set(guard.shared_axes[0] or ())
@@ -66,12 +66,12 @@ def _dropped_dtype(subject: Subject, rank: int, dtype: torch.dtype) -> torch.dty
     return out.dtype
 
 
-def _run(subject: Subject, rows: list[int], guard: Guard) -> list[Tensor]:
+def _run(call: BranchCall, rows: list[int], guard: Guard) -> list[Tensor]:
     """Returns the result for these samples, and its gradients. If that is all of them, the first is made NaN."""
-    subset, leaves = Subset(subject.batch, np.array(rows), len(rows), 1.0), list[Tensor]()
+    subset, leaves = Subset(call.batch, np.array(rows), len(rows), 1.0), list[Tensor]()
 
     def taken(value: object) -> object:
-        if not (isinstance(value, Tensor) and is_batched(value, subject.batch)):
+        if not (isinstance(value, Tensor) and is_batched(value, call.batch)):
             return value
         copy = subset.of(value.detach()).clone()
         if copy.is_floating_point():
@@ -81,10 +81,10 @@ def _run(subject: Subject, rows: list[int], guard: Guard) -> list[Tensor]:
         guard.derived.add(copy.untyped_storage())
         return copy
 
-    inputs = inputs_for(len(rows), subject.inputs, subject.sizes, taken)
+    inputs = inputs_for(len(rows), call.inputs, call.sizes, taken)
     given = list(map(id, leaves_of(inputs)))
     with guard.watching():
-        y = subject.compute(*inputs)
+        y = call.compute(*inputs)
     if given != list(map(id, leaves_of(inputs))):
         raise Refusal("it changes a list or dict that it is given")
     if not isinstance(y, Tensor) or not is_batched(y, len(rows)) or not y.is_floating_point():
@@ -101,17 +101,17 @@ def _run(subject: Subject, rows: list[int], guard: Guard) -> list[Tensor]:
     return found
 
 
-def _checked_run(subject: Subject, rows: list[int]) -> tuple[list[Tensor], Guard]:
-    guard, belongings = Guard(subject.modules, subject.gate), Belongings(subject.modules)
+def _checked_run(call: BranchCall, rows: list[int]) -> tuple[list[Tensor], Guard]:
+    guard, belongings = Guard(call.modules, call.gate), Belongings(call.modules)
     try:
-        found = _run(subject, rows, guard)
+        found = _run(call, rows, guard)
     finally:
         has_changed = belongings.put_back()
     if guard.derived:
         gc.collect()
     if has_changed or guard.derived:
         raise Refusal(_CHANGES_STATE)
-    if guard.draws_outside_modules and subject.gate is subject.modules[0]:
+    if guard.draws_outside_modules and call.gate is call.modules[0]:
         raise Refusal("it drops by a function, as its drop path does, so their keys would be swapped")
     return found, guard
 
@@ -120,27 +120,27 @@ def _is_close(a: Tensor, b: Tensor, tolerance: float) -> bool:
     return a.shape == b.shape and bool((a.double() - b.double()).norm() <= tolerance * b.double().norm())
 
 
-def _judge(subject: Subject) -> Verdict:
-    leaves, batch = leaves_of(list(subject.inputs)), subject.batch
+def _judge(call: BranchCall) -> Ruling:
+    leaves, batch = leaves_of(list(call.inputs)), call.batch
     first = next(each for each in leaves if isinstance(each, Tensor) and is_batched(each, batch))
     with contextlib.suppress(Exception):  # The branch's result may have a rank that suits it better.
-        _dropped_dtype(subject, first.dim(), torch.float32)
+        _dropped_dtype(call, first.dim(), torch.float32)
     if unknown := next(filter(may_hide_a_batch, leaves), None):
         raise Refusal(f"it is given a {type(unknown).__name__}, which may hold a batch")
     # The subsets come first, so that a branch which keeps something is stopped before it sees NaN.
     subsets = [[batch - 1], *([[1, batch - 1]] if batch > 2 else [])]
-    results = [_checked_run(subject, rows)[0] for rows in subsets]
-    whole, guard = _checked_run(subject, list(range(batch)))
+    results = [_checked_run(call, rows)[0] for rows in subsets]
+    whole, guard = _checked_run(call, list(range(batch)))
     if not all(each.isfinite().all() for found in results for each in found):
         raise Refusal(_NOT_FINITE)
-    tolerance = _IN_16_BITS_OR_TF32 if guard.has_narrow_floats or subject.device.type != "cpu" else _IN_FLOAT32
+    tolerance = _IN_16_BITS_OR_TF32 if guard.has_narrow_floats or call.device.type != "cpu" else _IN_FLOAT32
     for rows, found in zip(subsets, results, strict=True):
         for place, (part, full) in enumerate(zip(found, whole, strict=True)):
             if full[1:].isnan().any() or not _is_close(part, full[rows], _IN_GRADIENTS if place else tolerance):
                 raise Refusal(MIXES)
     if not whole[0][1:].any():
         raise Refusal(_ALL_ZERO)
-    return Verdict("", whole[0].dim(), _dropped_dtype(subject, whole[0].dim(), whole[0].dtype))
+    return Ruling("", whole[0].dim(), _dropped_dtype(call, whole[0].dim(), whole[0].dtype))
 
 
 @contextlib.contextmanager
@@ -157,17 +157,17 @@ def _generators_kept(device: torch.device) -> Iterator[None]:
             raise Refusal("it draws random numbers with NumPy or `random`")
 
 
-def verdict_on(subject: Subject) -> Verdict | None:
+def ruling_on(call: BranchCall) -> Ruling | None:
     """Returns None while torch is set to raise at a NaN in backward, or at waiting for a GPU."""
     if torch.is_anomaly_enabled():
         return None
-    device, default_device = subject.device, torch.get_default_device()
+    device, default_device = call.device, torch.get_default_device()
     autocasts = {
         kind: torch.get_autocast_dtype(kind) for kind in ("cpu", device.type) if torch.is_autocast_enabled(kind)
     }
     stream = None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
 
-    def trial() -> Verdict | None:
+    def trial() -> Ruling | None:
         ambient.running.now.is_trial = True
         try:
             with contextlib.ExitStack() as stack:
@@ -179,13 +179,13 @@ def verdict_on(subject: Subject) -> Verdict | None:
                     stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 stack.enter_context(_generators_kept(device))
-                return _judge(subject)
+                return _judge(call)
         except Refusal as refusal:
-            return Verdict(str(refusal))
+            return Ruling(str(refusal))
         except Exception as error:  # Code that counts on the whole batch can fail in any way.
             if "synchronizing" in str(error):
                 return None
-            return Verdict(f"it fails on a part of the batch, with {type(error).__name__}: {str(error)[:120]}")
+            return Ruling(f"it fails on a part of the batch, with {type(error).__name__}: {str(error)[:120]}")
 
     with ThreadPoolExecutor(1, "maskless-trial") as thread:
         return thread.submit(contextvars.copy_context().run, trial).result()
