@@ -41,7 +41,7 @@ def _refusal(owner: nn.Module, branch: Branch) -> str:
         return COMPILED
     if weight is not None and weight.device.type not in ("cpu", "cuda", "meta"):
         return f"it runs on {weight.device.type}"
-    return HOOKS if any(map(has_own_hooks, inside)) else refusal_at(owner, branch.site) or ""
+    return HOOKS if any(map(has_own_hooks, inside)) else refusal_at(owner, branch.site)
 
 
 def _branches_of(owner: nn.Module, is_compiled: bool) -> Iterator[tuple[str, str]]:

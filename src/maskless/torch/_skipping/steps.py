@@ -37,18 +37,16 @@ class _History:
         self.choices: dict[object, _Choice] = {}
         self.rulings: dict[object, Ruling] = {}
         self.attempts = 0  # This counts the trials in a row that have ended in a refusal that may pass.
-        self.refusal: str | None = None  # This is from the latest ruling that stands.
+        self.refusal = ""  # This is from the latest ruling that stands.
 
 
-_HISTORIES = (
-    WeakIdKeyDictionary()
-)  # This maps a module to the histories of its branches, so that copies and pickles hold none of it.
+# This maps each module to its branches' histories. They are not attributes, so copies and pickles start without any.
+_HISTORIES = WeakIdKeyDictionary()
 
 
-def refusal_at(owner: nn.Module, name: str) -> str | None:
-    """Returns why running has shown that the branch must run whole, "" if it need not, and None if it has not run."""
-    history = _HISTORIES.get(owner, {}).get(name)
-    return None if history is None else history.refusal
+def refusal_at(owner: nn.Module, name: str) -> str:
+    """Returns why running has shown that the branch must run whole, or "" if it has not."""
+    return _HISTORIES.get(owner, {}).get(name, _History()).refusal
 
 
 def _ruling(history: _History, call: BranchCall, inputs: object) -> Ruling:
@@ -110,9 +108,8 @@ def branch(
     choice = history.choices.setdefault(given, _Choice())
     if not in_backward():
         modules = list(situation.modules_around(owner, leaves))
-        choice.ruling = _ruling(
-            history, BranchCall(compute, inputs, sizes, batch, first.device, drop, gate, modules), given
-        )
+        call = BranchCall(compute, inputs, sizes, batch, first.device, drop, gate, modules)
+        choice.ruling = _ruling(history, call, given)
     ruling = as_in_first_run(choice, choice.ruling)
     if ruling.refusal:
         return drop(compute(*inputs))
