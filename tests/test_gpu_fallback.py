@@ -94,10 +94,12 @@ def test_a_gpu_that_is_too_old(monkeypatch):
 def report_without_a_gpu(scenario, folder):
     from maskless._gpu.runtime import launch
     from maskless._ops import plan
+    from maskless.torch._operations import attention
     from stub_driver import StubDriver
 
     StubDriver(folder)
     plan._BY_DEVICE["cpu"] = plan._BY_DEVICE["cuda"]
+    attention.uses_cpu_kernels = lambda x: False
     answers = {"is_available": True, "is_current_stream_capturing": False, "get_device_capability": (9, 0)}
     mock.patch.multiple(torch.cuda, **{name: mock.Mock(return_value=each) for name, each in answers.items()}).start()
     if scenario == "the driver computes nothing":

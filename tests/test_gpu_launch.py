@@ -93,7 +93,8 @@ def test_a_patched_model_stays_with_torch_where_triton_cannot_run(tmp_path, majo
         with FakeTensorMode(), warnings.catch_warnings(record=True) as caught:
             x = torch.empty(8, device="cuda")
             with mock.patch.multiple(
-                torch.cuda, is_available=lambda: True, get_device_capability=lambda index: (int(sys.argv[3]), 0)
+                torch.cuda, is_available=lambda: True, get_device_capability=lambda index: (int(sys.argv[3]), 0),
+                is_current_stream_capturing=lambda: True,  # This puts off the known mask, which the stub cannot draw.
             ), mock.patch("torch.nn.functional._VF") as torchs:
                 torchs.dropout.return_value = x
                 model(x)
