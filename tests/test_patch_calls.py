@@ -220,9 +220,9 @@ def test_timms_drop_path_in_unusual_forms():
 
     older, x = Older(0.3), torch.ones(64, 2)
     del older.scale_by_keep
-    for module in (DropPath(torch.tensor(0.3)), older):
+    for module, like in ([DropPath(torch.tensor(0.3))] * 2, (older, ours.DropPath(0.3))):
         torch.manual_seed(0)
-        expected = module(x)
+        expected = like(x)
         ours.patch(module)
         torch.manual_seed(0)
         assert_equal(module(x), expected)
