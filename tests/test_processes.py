@@ -13,6 +13,7 @@ import maskless.torch
 from support import output_of, run_python, start_python
 
 pytestmark = pytest.mark.heavy
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
 
 NUMPY = """
 import numpy as np, maskless.numpy as ml
@@ -58,6 +59,7 @@ print(kernels(), state() == before, threads() == threads_before)
     assert run_python(code, tmp_path, NUMBA_CACHE_DIR=tmp_path) == "1 True True"
 
 
+@needs_fork
 def test_workers_threads_and_exit(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(f"""{NUMPY}{TORCH}
@@ -134,10 +136,10 @@ def test_raced_damaged_and_stale_caches(own_copy):
 
 def test_the_kernels_compile_to_neon():
     code = """
-import platform, numpy as np
+import numpy as np
 from llvmlite import binding, ir
 import numba
-platform.machine = lambda: "aarch64"
+binding.get_process_triple = lambda: "aarch64-unknown-linux-gnu"
 import maskless.numpy as ml
 from maskless._cpu.codegen import compile, target
 from maskless._cpu.runtime import launch
@@ -160,6 +162,12 @@ call = attention.AttentionForward(query=x, key=x, value=x, out=x.copy(), scale=1
 plan.run(call, Draw((0, 0), 0.1, 1.0), problem.Host())
 """
     assert run_python(code, NUMBA_CPU_NAME="generic").splitlines() == ["NEON True"] * 2
+
+
+@pytest.mark.parametrize("hardware", ["ARM64", "AMD64"])
+def test_a_python_that_runs_emulated_on_another_processor(hardware, tmp_path):
+    code = f"import platform; platform.machine = lambda: {hardware!r}{NUMPY}print(check())"
+    assert run_python(code, NUMBA_CACHE_DIR=tmp_path) == "None"
 
 
 def test_an_upgrade_after_import_leaves_no_old_code_in_the_cache(own_copy):
@@ -186,6 +194,7 @@ def test_machines_and_tools_that_share_a_cache_keep_their_own_kernels(tmp_path):
 
 
 @pytest.mark.parametrize("delay", [0.02, 0.5])  # during the import of Numba, and during a compilation
+@needs_fork
 def test_a_fork_while_another_thread_compiles(tmp_path, delay):
     code = f"""{NUMPY}
 import os, signal, sys, threading, time
@@ -203,6 +212,7 @@ print(os.wait()[1])
     assert run_python(code, delay, NUMBA_CACHE_DIR=tmp_path) == "0"
 
 
+@needs_fork
 def test_ctrl_c_at_any_point_of_a_first_call(tmp_path):
     """Each child interrupts itself at another Python call, LLVM's callbacks included, with a cold or a warm cache."""
     code = f"""{NUMPY}

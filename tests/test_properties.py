@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import math
 import mmap
+import os
 
 import numpy as np
 import pytest
@@ -96,7 +97,7 @@ class Fenced:
 
 
 class Banded(Fenced):
-    """A GPU has no pages to protect, so there are bands on both sides."""
+    """A GPU has no pages to protect, and Windows has no `mprotect`, so there are bands on both sides."""
 
     def __call__(self, like):
         memory = torch.full((like.numel() * like.element_size() + 8192,), 0xA5, dtype=torch.uint8, device=DEVICE)
@@ -106,7 +107,7 @@ class Banded(Fenced):
 
 @pytest.fixture(params=[True, False], ids=["end", "start"])
 def fenced(request):
-    fence = (Fenced if DEVICE == "cpu" else Banded)(request.param)
+    fence = (Fenced if DEVICE == "cpu" and os.name == "posix" else Banded)(request.param)
     yield fence
     fence.check()
 

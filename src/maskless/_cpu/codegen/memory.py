@@ -134,10 +134,19 @@ def _rounded_to_upper_half(bits: Value) -> Value:
     return bits + 0x7FFF + (bits >> 16 & 1)
 
 
+def _rounded_on_neon(first: Value, second: Value, places: list[int]) -> Value:
+    """Rounds the float32 lanes of two vectors to bfloat16, in this order. It takes a third fewer instructions there."""
+    lower, upper = (first.view(I16).shuffle([2 * at + half for at in places], second.view(I16)) for half in (0, 1))
+    return upper + (lower | upper & 1).unsigned_at_least(0x8001).to(I16)
+
+
 def scaled_bfloat16(stored: Value, scale: Value) -> Value:
     """Returns `encode(decode(stored) * scale)`. Taking even and odd elements apart needs no shuffles between lanes."""
     pairs = stored.view(I32)
-    even, odd = (_rounded_to_upper_half((half.view(F32) * scale).view(I32)) for half in (pairs << 16, pairs & -0x10000))
+    even, odd = (half.view(F32) * scale for half in (pairs << 16, pairs & -0x10000))
+    if target.IS_ARM:
+        return _rounded_on_neon(even, odd, [lane // 2 + lane % 2 * pairs.lanes for lane in range(stored.lanes)])
+    even, odd = (_rounded_to_upper_half(half.view(I32)) for half in (even, odd))
     order = [lane + stored.lanes if lane % 2 else lane for lane in range(stored.lanes)]
     return (even >> 16).view(I16).shuffle(order, odd.view(I16))
 
@@ -148,6 +157,9 @@ def encode(value: Value, dtype: str, from_bfloat16: bool = False) -> Value:
         return value.to(STORED_AS[dtype])
     value = value.to(F32)
     bits = value.view(I32)
+    if dtype == "bfloat16" and target.IS_ARM:
+        rounded = _rounded_on_neon(value, value, list(range(value.lanes)))
+        return rounded if from_bfloat16 else select(value.equals(value), rounded, -1)
     if dtype == "bfloat16":
         rounded = _rounded_to_upper_half(bits)
         if not from_bfloat16:

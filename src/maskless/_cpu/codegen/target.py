@@ -1,7 +1,5 @@
 """Describes the processor that Numba compiles for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another one."""
 
-import platform
-
 from llvmlite import binding
 from numba import config
 from numba.core.codegen import get_host_cpu_features
@@ -11,8 +9,9 @@ CPU_NAME: str = config.CPU_NAME or binding.get_host_cpu_name()
 FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
 _enabled = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
-IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
-IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+# The triple describes this process. `platform.machine` describes the hardware, which may be emulating another.
+IS_ARM = TRIPLE.startswith(("aarch64", "arm64"))
+IS_X86 = TRIPLE.startswith("x86_64")
 
 HAS_MASKED_ACCESS = {"avx512bw", "avx512vl"} <= _enabled
 HAS_FLOAT16_CONVERSION = IS_ARM or "f16c" in _enabled

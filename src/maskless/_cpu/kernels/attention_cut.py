@@ -24,6 +24,7 @@ _RESIDENT_BYTES = 1 << 20  # A head's keys beyond this size are read a chunk at 
 _CHUNK = 256
 _ITEMS_WANTED, _LEAST_ITEM_BLOCKS = 64, 4  # Copying a head's keys and values takes 2% of the time of four blocks.
 _ONE_THREAD = 1 << 17  # This many multiplications take about as long as waking the other threads.
+_PRODUCTS_FOR_AN_ELEMENT = 8  # This many take about as long as an element of plain dropout.
 # For the key's and the mask's gradient, an item counts the part that it adds to and the items that do so before it.
 COUNTS = ("index", "entry", "first_query", "dkey_part", "dkey_turn", "dmask_part", "dmask_turn")
 _Part = TypeVar("_Part")
@@ -170,4 +171,5 @@ def attention_binder(problem: Problem, program: Program[AttentionOptions]) -> Bi
     spare = max(1 << 28, sum(layout.span()[1] for layout in layouts.values()))
     is_tiny = math.prod(problem.shape) * (key_width + value_width) <= _ONE_THREAD
     items, most_threads = math.prod(axis.size for axis in loops), 1 if is_tiny else max(2, spare // sum(sizes))
-    return make_binder(problem, program, options, items, cut, loop_table(loops), shared_bytes, sum(sizes), most_threads)
+    table, score_cost = loop_table(loops), 1 + (key_width + value_width) // _PRODUCTS_FOR_AN_ELEMENT
+    return make_binder(problem, program, options, items, cut, table, shared_bytes, sum(sizes), most_threads, score_cost)

@@ -74,6 +74,20 @@ def _add_pair_products(left: Value, right: Value, total: Value) -> Value:
     return halves[0].shuffle(range(32), halves[1])
 
 
+def _left_in_lanes(real: Type, left: Matrix, starts: list[Value], step: Value, count: int) -> list[list[Value]]:
+    """Returns the left factors of `count` steps, for each row. NEON multiplies by any lane of a register.
+
+    So one load serves several factors. Loaded one by one they spill, or take as many instructions as the products.
+    """
+    width, along = panel_width(real), step * left.column_step
+    if isinstance(left.row_step, int):
+        column = load(starts[0] + along, real, ROWS)
+        return [[column.shuffle([row] * width) for row in range(ROWS)]]
+    along = opaque(along)  # LLVM would otherwise step each row's address by itself.
+    rows = [load(start + along, real, count) for start in starts]
+    return [[row.shuffle([k] * width) for row in rows] for k in range(count)]
+
+
 def multiply(
     real: Type, result: Matrix, left: Matrix, right: Matrix, *sizes: Value, add: bool = False, in_pairs: bool = False
 ) -> None:
@@ -103,20 +117,23 @@ def _multiply(
             prefetch(place + 64)
         starts = [left.at(row + i) if is_transposed else opaque(left.at(row + i)) for i in range(ROWS)]
         sums = [Variable(constant(real, 0.0, width)) for _ in range(ROWS)]
-        unrolled = stop - (stop - start) % _UNROLL
-        for first, last, count in ((start, unrolled, _UNROLL), (unrolled, stop, 1)):
+        unrolled = stop - (stop - start) % unroll
+        for first, last, count in [(start, unrolled, unroll), (unrolled, stop, 1)][:unroll]:
             for step in loop(first, last, count):
+                in_lanes = _left_in_lanes(real, left, starts, step, count) if target.IS_ARM else None
                 for k in range(count):
                     factors, along = load(right.at(step + k, column), real, width), (step + k) * left.column_step
                     if is_transposed:  # Each step is on another page, where the processor's prefetcher does not follow.
                         prefetch(starts[0] + along + 64)
-                    for address, total in zip(starts, sums, strict=True):
-                        total.value = step_of_sum(load(address + along, real), factors, total.value)
+                    for i, total in enumerate(sums):
+                        number = in_lanes[k][i] if in_lanes else load(starts[i] + along, real)
+                        total.value = step_of_sum(number, factors, total.value)
         for place, total in zip(places, sums, strict=True):
             added = load(place, real, width) + total.value
             store(place, added if add else select(start > 0, added, total.value))
 
     is_transposed = isinstance(left.row_step, int)
+    unroll = _UNROLL if not target.IS_ARM else 1 if is_transposed else width // 2
     if is_transposed:  # The depth is one block of queries, so all of `right` stays in the first-level cache.
         for row in loop(0, rows, ROWS):
             for column in loop(0, columns, width):

@@ -1,6 +1,7 @@
 """Computes Philox4x32 on vectors, and the keep decisions that it yields."""
 
 import operator
+from collections.abc import Callable, Sequence
 
 from maskless._core.mask import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS
 from maskless._cpu.codegen.simd import (
@@ -65,11 +66,42 @@ def keep_bytes(low: Value, high: Value, seed: Value, stream: Value, threshold: V
     return _four_bytes([_paired(words[pair], words[pair + 2]) for pair in (0, 1)], threshold).view(I8)
 
 
+def _philox_in_32_bit_lanes(
+    first: Value, lanes: Sequence[int], seed: Value, stream: Value, halves: Callable[[Value, int], tuple[Value, Value]]
+) -> list[Value]:
+    """Returns the four words for the counters `first | lanes`. `halves` is `_scalar_halves` for vectors."""
+    words = [first.to(I32) | constant(I32, lanes), *(each.to(I32) for each in (first >> 32, stream, stream >> 32))]
+    keys = [seed.to(I32), (seed >> 32).to(I32)]
+    for _ in range(10):
+        (high_0, low_0), (high_2, low_2) = (
+            (halves if word.lanes else _scalar_halves)(word, factor)
+            for word, factor in zip(words[::2], PHILOX_MULTIPLIERS, strict=True)
+        )
+        words = [high_2 ^ (words[1] ^ keys[0]), low_2, high_0 ^ (words[3] ^ keys[1]), low_0]
+        keys = [key + step for key, step in zip(keys, PHILOX_KEY_STEPS, strict=True)]
+    return words
+
+
+def _scalar_halves(word: Value, factor: int) -> tuple[Value, Value]:
+    """Returns the high and the low half of the product."""
+    product = word.to(I64) * factor
+    return (product >> 32).to(I32), product.to(I32)
+
+
+def _unzipped_halves(word: Value, factor: int) -> tuple[Value, Value]:
+    products = (word.to(I64) * factor).view(I32)
+    return products.shuffle(range(1, products.lanes, 2)), products.shuffle(range(0, products.lanes, 2))
+
+
+def keep_bytes_for_neon(first: Value, seed: Value, stream: Value, threshold: Value) -> Value:
+    """Does `keep_bytes` for consecutive counters. NEON multiplies 32-bit lanes, so wider ones cost a narrowing."""
+    words = _philox_in_32_bit_lanes(first, range(PHILOX_LANES), seed, stream, _unzipped_halves)
+    order = [lane + word for lane in range(PHILOX_LANES) for word in (0, PHILOX_LANES)]
+    return _four_bytes(words[:2], threshold).shuffle(order, _four_bytes(words[2:], threshold)).view(I8)
+
+
 def _halves_of_products(word: Value, factor: int) -> tuple[Value, Value]:
     """Returns the high and low halves in 32-bit lanes. To need one shuffle, each four have the middle two swapped."""
-    if not word.lanes:
-        product = word.to(I64) * factor
-        return (product >> 32).to(I32), product.to(I32)
     even, odd = ((half * factor).view(I32) for half in (word.view(I64) & _LOW, word.view(I64) >> 32))
     low = [four + lane for four in range(0, word.lanes, 4) for lane in (0, 2, word.lanes, word.lanes + 2)]
     return even.shuffle([lane + 1 for lane in low], odd), even.shuffle(low, odd)
@@ -96,12 +128,7 @@ def keep_bytes_for_avx2(first: Value, seed: Value, stream: Value, threshold: Val
     assert PHILOX_LANES == 16, "the shuffles below are written for 16 counters"
     # With this start, the last shuffle moves nothing between the halves of a register, which is slow.
     lanes, swapped = [2 * pair + lane for pair in _middles_swapped(8) for lane in (0, 1)], _middles_swapped(16)
-    words = [first.to(I32) | constant(I32, lanes), *(each.to(I32) for each in (first >> 32, stream, stream >> 32))]
-    keys = [seed.to(I32), (seed >> 32).to(I32)]
-    for _ in range(10):
-        (high_0, low_0), (high_2, low_2) = map(_halves_of_products, words[::2], PHILOX_MULTIPLIERS)
-        words = [high_2 ^ (words[1] ^ keys[0]), low_2, high_0 ^ (words[3] ^ keys[1]), low_0]
-        keys = [key + step for key, step in zip(keys, PHILOX_KEY_STEPS, strict=True)]
+    words = _philox_in_32_bit_lanes(first, lanes, seed, stream, _halves_of_products)
     # An element's own half of its word decides, unless that equals the threshold's upper half: once in 65,536.
     upper = minimum(threshold >> 16, 0xFFFF)
     tie = minimum(upper, 1)  # This is the excess of such a half. Lower ones have 0, and higher ones more.

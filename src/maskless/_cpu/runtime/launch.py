@@ -103,12 +103,14 @@ def make_binder(
     shared_bytes: int = 0,
     thread_bytes: int = 0,
     most_threads: int = 2**31,
+    element_cost: int = 1,
 ) -> Binder:
     """Compiles the program and returns its binder. `table` holds words whose count is not known at compile time.
 
-    Scratch memory starts as zeros: `shared_bytes` for all threads, and `thread_bytes` for each.
+    Scratch memory starts as zeros: `shared_bytes` for all threads, and `thread_bytes` for each. An element takes about
+    `element_cost` times as long as one of plain dropout.
     """
-    compiled, host, size = kernel(program, options), problem.host, math.prod(problem.shape)
+    compiled, host, work = kernel(program, options), problem.host, math.prod(problem.shape) * element_cost
     shared_bytes, thread_bytes = (count + -count % _LINE for count in (shared_bytes, thread_bytes))
     own = array("Q", _words_of((record, table))).tobytes()
     settings = struct.Struct(f"2Q{1 + len(problem.form.signature.NUMBERS)}d5Q")
@@ -128,7 +130,7 @@ def make_binder(
             if is_small:
                 run(pack(caller_flushes(), seed, stream, 0, *addresses, fixed))
                 return
-            threads = 1 if shares == 1 else thread_count(host, size)
+            threads = 1 if shares == 1 else thread_count(host, work)
             scratch, address = None, 0
             if shared_bytes or thread_bytes:
                 scratch = np.zeros(shared_bytes + min(threads, shares) * thread_bytes + _LINE, np.uint8)

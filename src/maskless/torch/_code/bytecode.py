@@ -15,6 +15,26 @@ _LASTING_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL")
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _STATEMENT_ENDS = ("STORE_", "POP_", "RETURN_")
 _MOST_NAMES = 128  # A global's index takes seven bits of one byte.
+_KEEPING_TRUTH = ("TO_BOOL", "COPY", "UNARY_NOT")
+# These are the opcodes that this file relies on, with the minor versions of Python 3 that have them.
+_ALWAYS = range(11, 100)
+OPCODES = {
+    **dict.fromkeys(("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_CONST", "LOAD_FAST", "PUSH_NULL"), _ALWAYS),
+    **dict.fromkeys(("IS_OP", "COMPARE_OP", "CONTAINS_OP", "BINARY_OP", "UNARY_NOT", "COPY", "CALL"), _ALWAYS),
+    **dict.fromkeys((*_LASTING_STORES, "STORE_DEREF", "BUILD_LIST", "IMPORT_NAME", "EXTENDED_ARG"), _ALWAYS),
+    **dict.fromkeys(("LOAD_METHOD", "PRECALL"), range(11, 12)),
+    "BINARY_SUBSCR": range(11, 14),
+    "TO_BOOL": range(13, 100),
+    "LOAD_SMALL_INT": range(14, 100),
+}
+# These take a name too, but none of them is the use of a function that could be replaced.
+OTHER_OPCODES_WITH_NAMES = {
+    *("STORE_NAME", "DELETE_NAME", "LOAD_NAME", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_FROM", "LOAD_SUPER_ATTR"),
+    *("MAKE_CELL", "LOAD_CLOSURE", "DELETE_DEREF", "LOAD_CLASSDEREF"),
+    *("LOAD_FROM_DICT_OR_GLOBALS", "LOAD_FROM_DICT_OR_DEREF"),
+}
+_TAKING_NAMES = {*dis.hasname, *dis.hasfree}
+_MISSING = [name for name, versions in OPCODES.items() if sys.version_info.minor in versions and name not in dis.opmap]
 
 
 class Reference(NamedTuple):
@@ -61,6 +81,27 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
 
 
+def _operation(instruction: dis.Instruction) -> str:
+    is_subscript = (instruction.opname, instruction.argrepr) == ("BINARY_OP", "[]")  # So it is from Python 3.14 on.
+    return "BINARY_SUBSCR" if is_subscript else instruction.opname
+
+
+@functools.lru_cache(maxsize=4096)
+def unknown_opcode(code: CodeType) -> str:
+    """Names an opcode that this Python lacks, or one in the code that could hide the use of a name. Else it is ""."""
+    naming = (step for each in nested(code) for step in _instructions(each) if step.opcode in _TAKING_NAMES)
+    unknown = (step.opname for step in naming if step.opname not in OPCODES.keys() | OTHER_OPCODES_WITH_NAMES)
+    return next(iter((*_MISSING, *unknown)), "")
+
+
+def branches_on(attribute: str, code: CodeType) -> bool:
+    """Tells whether the code jumps by the truth of an attribute of this name."""
+    parts = ([step for step in _instructions(each) if step.opname not in _KEEPING_TRUTH] for each in nested(code))
+    return any(
+        step.argval == attribute and "JUMP" in after.opname for steps in parts for step, after in pairwise(steps)
+    )
+
+
 def tests_identity(code: CodeType) -> bool:
     """Tells whether the code asks if something `is` a variable of an enclosing function."""
     return ("LOAD_DEREF", "IS_OP") in pairwise(each.opname for each in _instructions(code))
@@ -92,7 +133,7 @@ def _starts_with_one_element(after: list[dis.Instruction]) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _own_loads(code: CodeType) -> list[Load]:
     instructions, found = _instructions(code), []
-    operations = [each.opname for each in instructions]
+    operations = list(map(_operation, instructions))
     for place, load in enumerate(instructions):
         is_global, is_enclosed = load.opname == "LOAD_GLOBAL", load.argval in code.co_freevars
         if load.opname == "STORE_DEREF" and is_enclosed:
@@ -131,8 +172,8 @@ def calls_super_of_own_type(code: CodeType) -> bool:
     return ("LOAD_GLOBAL", "type") in arguments or ("LOAD_ATTR", "__class__") in arguments
 
 
-def has_room(code: CodeType, more_names: int) -> bool:
-    return all(len(each.co_names) + more_names <= _MOST_NAMES for each in nested(code))
+def can_redirect(code: CodeType, more_names: int) -> bool:
+    return not unknown_opcode(code) and all(len(each.co_names) + more_names <= _MOST_NAMES for each in nested(code))
 
 
 def redirect(code: CodeType, new_names: Mapping[Reference, str], applies_to: Callable[[Load], bool]) -> CodeType:

@@ -20,6 +20,9 @@ from maskless.torch._patch.live import live_function, live_method
 from maskless.torch._patch.methods import Find, Method, Variant, replaced_methods
 from maskless.torch._sites.naming import PATCH_ATTRIBUTE, original_of
 
+# From Python 3.14 on, a class holds a function that makes its annotations.
+_NOT_INHERITED = ("__doc__", "__annotations__", "__annotate_func__", "__firstlineno__")
+
 
 class Patch(NamedTuple):
     original: type
@@ -115,7 +118,7 @@ def _patched_class(cls: type, variant: Variant, methods: list[Method]) -> type:
         if replacements:
             bases.append(type(f"Patched{owner.__name__}", (), {"__slots__": (), **replacements}))
         bases.append(owner)
-    kept = {name: vars(cls)[name] for name in ("__doc__", "__annotations__", "__firstlineno__") if name in vars(cls)}
+    kept = {name: vars(cls)[name] for name in _NOT_INHERITED if name in vars(cls)}
     patch = Patch(cls, variant, methods)
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, PATCH_ATTRIBUTE: patch}
     _CLASSES[key] = patched = metaclass_for(cls)(cls.__name__, tuple(bases), kept | names)

@@ -2,10 +2,8 @@
 
 import ast
 import copy
-import dis
 import functools
 import inspect
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FunctionType
@@ -209,8 +207,4 @@ def has_other_use(function: FunctionType) -> bool:
     inner = inspect.unwrap(function)
     if any(_OTHER_USERS & {*bytecode.names(each.__code__)} for each in functions_reached(inner)):
         return True
-    for code in bytecode.nested(inner.__code__) if isinstance(inner, FunctionType) else ():
-        steps = [each for each in dis.get_instructions(code) if each.opname not in ("TO_BOOL", "COPY", "UNARY_NOT")]
-        if any(each.argval == "training" and "JUMP" in after.opname for each, after in itertools.pairwise(steps)):
-            return True
-    return False
+    return isinstance(inner, FunctionType) and bytecode.branches_on("training", inner.__code__)

@@ -85,6 +85,9 @@ def _left_in_method(name: str, method: FunctionType, is_in_forward: bool) -> Ite
     replaced, hidden_uses = functions_reached(method), ("passed", "stored") if is_in_forward else ("passed",)
     for function in code_behind(method):
         names = bytecode.names(function.__code__)
+        if any(map(kind_by_name, names)) and (opcode := bytecode.unknown_opcode(function.__code__)):
+            yield f"maskless does not know this Python's bytecode in its {name}, because of {opcode}"
+            continue
         if "torch.nn.functional" in names and any(map(kind_by_name, names)):  # Imports are among the names.
             yield f"its {name} imports torch's dropout as it runs"
         for load in bytecode.loads(function.__code__):

@@ -97,7 +97,7 @@ def _reached(start: object) -> Iterator[object]:
             waiting.append(found.func)
         elif isinstance(found, FunctionType) and not kind_of(found) and not is_opaque(found):
             used = list(used_by(found).values())
-            if bytecode.has_room(found.__code__, len(used)):
+            if bytecode.can_redirect(found.__code__, len(used)):
                 waiting += used + replaceable_defaults(found)
 
 
