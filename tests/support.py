@@ -18,6 +18,7 @@ DEVICE = os.environ.get("MASKLESS_TEST_DEVICE", "cpu")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 PORTABLE = DEVICE == "other" or os.environ.get("MASKLESS_BACKEND") == "portable"
 USES_TRITON = (DEVICE != "cpu" or INTERPRETED) and not PORTABLE
+SAVED_KEY_BYTES = 16 if DEVICE == "other" else 0  # Calls there take the registered operators, whose key is a tensor.
 if DEVICE == "other":
     import other_device  # noqa: F401
 VECTORS = json.loads((Path(__file__).parent / "vectors.json").read_text())

@@ -6,7 +6,7 @@ import maskless.torch as ours
 from maskless import Shard
 from maskless import _reference as reference
 from measuring import saved_bytes
-from support import array, assert_equal, normal, tensor
+from support import DEVICE, array, assert_equal, normal, tensor
 
 pytestmark = pytest.mark.kernels
 SHAPE = (37, 75)
@@ -72,7 +72,8 @@ def test_gradients(is_packed):
     (dx,) = torch.autograd.grad(ours.apply_mask(x, mask, 0.3, packed=is_packed), x, dy, create_graph=True)
     assert_equal(dx, reference.dropout(array(dy), MASK, 0.3))
     assert_equal(torch.autograd.grad(dx, dy, x)[0], reference.dropout(array(x), MASK, 0.3))
-    assert saved_bytes(lambda: ours.apply_mask(x, mask, 0.3, packed=is_packed), excluding=[mask]) == 0
+    unpacked = MASK.size if is_packed and DEVICE == "other" else 0  # Standard operations serve that device.
+    assert saved_bytes(lambda: ours.apply_mask(x, mask, 0.3, packed=is_packed), excluding=[mask]) == unpacked
 
 
 def test_misuse(front):

@@ -9,7 +9,7 @@ import maskless.torch as ours
 from maskless import _reference as reference
 from maskless.torch._operations import linear
 from measuring import saved_bytes
-from support import DEVICE, array, assert_close, assert_equal, leaves, normal, tensor
+from support import DEVICE, SAVED_KEY_BYTES, array, assert_close, assert_equal, leaves, normal, tensor
 
 pytestmark = pytest.mark.kernels
 
@@ -34,7 +34,8 @@ def test_autocast():
             ours.scaled_dot_product_attention(*inputs, None, 0.3, rng=1),
             ours.dropout_linear(x, weight, p=0.3, rng=1),
         )
-        assert saved_bytes(lambda: ours.dropout_linear(x, weight), excluding=[x]) == 2 * weight.numel()
+        saved = saved_bytes(lambda: ours.dropout_linear(x, weight), excluding=[x])
+        assert saved == 2 * weight.numel() + SAVED_KEY_BYTES
     assert attended.dtype == projected.dtype == torch.bfloat16
     assert_equal(attended, ours.scaled_dot_product_attention(*(each.bfloat16() for each in inputs), None, 0.3, rng=1))
     expected = ours.dropout_linear(x, weight, p=0.3, rng=1)

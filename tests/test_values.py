@@ -15,6 +15,7 @@ from support import (
     DTYPES,
     INTERPRETED,
     PORTABLE,
+    SAVED_KEY_BYTES,
     USES_TRITON,
     array,
     assert_close,
@@ -221,8 +222,7 @@ def test_no_mask_is_saved(case):
     inputs = case.inputs((50, 40))
     norm_input = 50 * 40 * 4 if "norm" in case.name else 0
     statistics = 50 * 2 * 4 if case is cases.ATTENTION and (USES_TRITON or PORTABLE) else 0
-    key = 16 if DEVICE == "other" else 0
-    assert saved_bytes(lambda: case.call(*inputs, 0.3), excluding=inputs) == norm_input + statistics + key
+    assert saved_bytes(lambda: case.call(*inputs, 0.3), excluding=inputs) == norm_input + statistics + SAVED_KEY_BYTES
 
 
 def test_in_place():

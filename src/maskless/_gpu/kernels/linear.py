@@ -125,9 +125,8 @@ def linear_forward(
     total *= real_number(kept_scale, tl.float32)
     if bias is not None:
         ranks = tl.arange(0, RANKS)[None, :]
-        total += tl.load(bias.base + ranks.to(tl.int64) * bias.column_step, (ranks < RANK) & (piece == 0), 0).to(
-            tl.float32
-        )
+        is_added = ranks < tl.where(piece == 0, RANK, 0)  # Triton's interpreter cannot take `&` with a scalar here.
+        total += tl.load(bias.base + ranks.to(tl.int64) * bias.column_step, is_added, 0).to(tl.float32)
     places, exists = _narrow_rows(out, tile_at(walk, block, 0, FORM), walk, RANK, RANKS)
     tl.store(places + piece * size, total.to(out.base.dtype.element_ty), exists)
 

@@ -123,7 +123,7 @@ class ApplyMask(Operation):
         if self.packed:
             bits = (mask[:, None] >> torch.arange(8, dtype=torch.uint8, device=mask.device)) & 1
             mask = bits.flatten()[: x.numel()].view(x.shape)
-        return (torch.where(mask != 0, drop(x), 0),)
+        return (torch.where(mask.bool(), drop(x), 0),)
 
     def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
         return torch.zeros_like(grads[0]), saved[0]

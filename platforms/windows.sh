@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Sets up conda-forge's Python for 64-bit Windows, under Wine. It needs micromamba.
+source "$(dirname "$0")/common.sh"
+torch=2.14.1 version=3.12 home=$folder/home
+need_command wine wine wine64
+
+micromamba create -q -y -p "$home" --platform win-64 -c conda-forge "python=$version"
+rm -f "$home/DLLs/_wmi.pyd" # It calls a function that Wine 8 lacks, and Python does without it.
+install_wheels --python-version $version --platform win_amd64
+printf 'Z:%s\n' "$folder/packages" "$project/src" >"$home/Lib/site-packages/maskless.pth"
+
+# Wine 8 also lacks what Intel's OpenMP needs to pin threads, and parts of the C library that conda-forge brings.
+write_launcher <<END
+export WINEPREFIX="$folder/wine" WINEDEBUG=-all WINEPATH="Z:$home;Z:$home/Library/bin" KMP_AFFINITY=disabled
+export WINEDLLOVERRIDES="mscoree,mshtml,winedbg.exe=;ucrtbase=n,b"
+set -o pipefail
+wine "$home/python.exe" "\$@" </dev/null 2>&1 | cat
+END
+WINEPREFIX=$folder/wine WINEDEBUG=-all WINEDLLOVERRIDES=mscoree,mshtml= wine winecfg -v win10
