@@ -10,6 +10,10 @@ KERNEL_TESTS := -m kernels $(shell grep -l mark.kernels tests/test_*.py)
 # What leans on torch's own workings, and so is repeated on a second release.
 TORCH_TESTS := $(wildcard tests/test_patch*.py) $(addprefix tests/test_,$(addsuffix .py,\
 	audit docs edited_keys gpu_launch install internals keyed_names stored stored_format_2 tools transforms))
+# The other platforms have only the packages in requirements/platforms.txt.
+PATCH_TESTS := $(filter-out %_libraries.py,$(wildcard tests/test_patch*.py)) tests/test_keyed_names.py tests/test_threads.py
+ON_PLATFORM := -m pytest $(QUIET) -p no:cacheprovider
+NEWEST_PYTHON ?= cp315
 LAUNCH_TEST := tests/test_gpu_launch.py::test_every_call_reaches_the_driver
 AVX2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c
 # To keep CI under 40 minutes on two cores, `make test-more` repeats only some cases of each test. `make test-all` runs all.
@@ -20,7 +24,7 @@ GPU_OUTPUT ?= build
 # The environments are installed without bytecode, so that only the modules in use are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-more test-all test-latest lint demo bench soak gpu gpu-tests gpu-bench gpu-sweep gpu-rehearsal
+.PHONY: test test-more test-all test-latest test-windows test-arm test-python neon lint demo bench soak gpu gpu-tests gpu-bench gpu-sweep gpu-rehearsal
 
 test: lint
 	$(TEST)/pytest $(QUIET) $(WORKERS) -m "not (heavy or slow or vision)"
@@ -46,6 +50,17 @@ test-latest:
 	$(LATEST)/pip install -q --no-compile -r requirements/tools.txt monai timm torchao -e ".[gpu]"
 	$(LATEST)/pip list | grep -iE "^(torch|triton|transformers|numba) "
 	$(LATEST)/pytest -q $(WORKERS)
+
+test-windows test-arm: test-%: build/%/python
+	$< $(ON_PLATFORM) $(KERNEL_TESTS)
+	$< $(ON_PLATFORM) -m "not (kernels or heavy or slow or vision)" $(PATCH_TESTS)
+
+test-python: build/$(NEWEST_PYTHON)/python
+	$< $(ON_PLATFORM) $(WORKERS) $(KERNEL_TESTS)
+	$< $(ON_PLATFORM) $(WORKERS) -m "not (kernels or heavy or slow or vision)" $(PATCH_TESTS)
+
+neon: .venv-test/ready build/llvm/bin/llvm-mca
+	$(TEST)/python benchmarks/neon.py build/llvm/bin/llvm-mca --write
 
 lint: .venv-test/ready
 	$(TEST)/ruff check .
@@ -83,6 +98,15 @@ gpu-rehearsal: .venv-test/ready
 build/oldest-triton/ready: requirements/oldest-triton.txt .venv-test/ready
 	$(TEST)/pip install -q --no-compile --no-deps --upgrade --target $(@D) -r $<
 	touch $@
+
+build/windows/python build/arm/python: build/%/python: platforms/%.sh platforms/common.sh requirements/platforms.txt
+	PYTHON=$(PYTHON) $< $(@D)
+
+build/cp%/python: platforms/python.sh platforms/common.sh requirements/platforms.txt
+	$< $(@D) cp$*
+
+build/llvm/bin/llvm-mca:
+	micromamba create -q -y -p $(CURDIR)/build/llvm -c conda-forge llvm-tools=22
 
 .PRECIOUS: .venv-%/ready
 .venv-%/ready: $(wildcard requirements/*.txt) pyproject.toml

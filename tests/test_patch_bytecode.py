@@ -50,8 +50,10 @@ def test_a_function_that_is_also_a_key_and_a_class_with_annotations():
 def test_a_python_with_other_opcodes(opcode, left):
     code = f"""
         import dis, torch, torch.nn.functional as F
-        number = dis.opmap["RENAMED"] = dis.opmap.pop({opcode!r})
-        dis.opname[number] = getattr(dis, "_all_opname", dis.opname)[number] = "RENAMED"
+        def renamed(name):
+            return "RENAMED" if name == {opcode!r} else name
+        dis.opmap = {{renamed(name): number for name, number in dis.opmap.items()}}
+        dis.opname = dis._all_opname = list(map(renamed, getattr(dis, "_all_opname", dis.opname)))
         import maskless.torch as ours
 
         class Deletes(torch.nn.Module):

@@ -241,10 +241,12 @@ def test_without_other_dropout_a_seed_trains_the_same_weights():
     assert_close(*weights)
 
 
-@pytest.mark.parametrize(
-    "record",
-    [lambda model, inputs: torch.export.export(model, inputs).module(), partial(torch.jit.trace, check_trace=False)],
-)
+RECORDERS = {"export": lambda model, inputs: torch.export.export(model, inputs).module()}
+if hasattr(torch.jit, "trace"):
+    RECORDERS["trace"] = partial(torch.jit.trace, check_trace=False)
+
+
+@pytest.mark.parametrize("record", RECORDERS.values(), ids=RECORDERS)
 @pytest.mark.filterwarnings("ignore:this program is exported")
 def test_a_recorded_program_does_not_freeze_a_subset(record):
     _, model, _ = pair(branching.AddedInPlace)
