@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import maskless.torch as ours
-from support import leaves, tensor
+from support import assert_close, leaves, tensor
 from test_attention import check_attention
 
 pytestmark = pytest.mark.heavy
@@ -51,3 +51,28 @@ def test_scratch_memory_is_in_proportion_to_the_inputs(heads, queries, keys, siz
     finally:
         tracemalloc.stop()
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("keys", "leading"), [(9000, (2, 3)), (3000, (2, 3)), (9000, (1, 3))])
+def test_shared_keys_of_few_queries_take_turns_with_their_sums(keys, leading):
+    """The last keys are shared by the batch too, along an axis that is not the innermost."""
+    shapes = (2, 24, 8, 64), *[(*leading, keys, 64)] * 2
+    narrow = [torch.randn(shape).bfloat16().requires_grad_() for shape in shapes]
+
+    def gradients(inputs):
+        out = ours.scaled_dot_product_attention(*inputs, None, 0.3, enable_gqa=True, rng=1)
+        return torch.autograd.grad(out.sum(), inputs)
+
+    expected, _ = gradients([each.detach().float().requires_grad_() for each in narrow]), gradients(narrow)
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    tracemalloc.start()
+    try:
+        found, peak = gradients(narrow), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+        torch.set_num_threads(before)
+    for each, right in zip(found, expected, strict=True):
+        assert_close(each, right)
+    if keys == 9000:  # Shorter keys are also copied whole, by each thread.
+        assert peak < 2 * 9000 * 128 * 4

@@ -329,8 +329,10 @@ class _Head:
             return
         shared, turn = self._arguments.shared_scratch, origins["dkey_turn"]
         step = (cut.key_width + cut.value_width) * self._itemsize
-        sums = Matrix(shared + cut.sums_at + origins["dkey_part"] * cut.keys * step, step, self._itemsize)
-        with in_turn(shared + 8 * (origins["dkey_part"] * cut.dkey_counters + keys.start // cut.chunk), turn):
+        earlier_parts, slot = origins["dkey_part"] // cut.dkey_slots, origins["dkey_part"] % cut.dkey_slots
+        sums = Matrix(shared + cut.sums_at + slot * cut.keys * step, step, self._itemsize)
+        counter = shared + 8 * (slot * cut.dkey_counters + keys.start // cut.chunk)
+        with in_turn(counter, earlier_parts * cut.dkey_turns + turn):
             for (operand, width, buffer, scale), column in zip(parts, (0, cut.key_width), strict=True):
                 is_wide = operand.access.dtype == self._working.dtype
                 so_far = operand if is_wide else StoredMatrix(self._working, sums.from_place(0, column))

@@ -22,6 +22,7 @@ _BLOCK = 64  # A block has this many queries. 32 and 128 were no faster while th
 _STREAMED_BLOCK, _MOST_SCORES = 128, 1 << 20
 _RESIDENT_BYTES = 1 << 20  # A head's keys beyond this size are read a chunk at a time, for each block of queries.
 _CHUNK = 256
+_ANY_SUMS = 1 << 21  # Sums of shared keys' gradients may take this many bytes, however few the queries.
 _ITEMS_WANTED, _LEAST_ITEM_BLOCKS = 64, 4  # Copying a head's keys and values takes 2% of the time of four blocks.
 _ONE_THREAD = 1 << 17  # This many multiplications take about as long as waking the other threads.
 _PRODUCTS_FOR_AN_ELEMENT = 8  # This many take about as long as an element of plain dropout.
@@ -70,7 +71,8 @@ class AttentionCut(NamedTuple, Generic[Word]):
     wide_step: Word
     loops: Word
     dkey_turns: Word
-    dkey_counters: Word  # Each part has one counter for each chunk.
+    dkey_slots: Word  # The parts take these in turn. Each has room for 16-bit gradients' sums, if there are any.
+    dkey_counters: Word  # Each slot has one counter for each chunk.
     dmask_counters: Word  # Each part has one counter for each block.
     dmask_counters_at: Word  # This is an offset into the shared scratch memory.
     sums_at: Word  # The 16-bit gradients of a shared key and value are summed at this offset.
@@ -111,7 +113,9 @@ def _blocks(problem: Problem, streams: bool) -> tuple[int, int, int]:
 
 def _item_loops(problem: Problem, strides: dict[str, Ints], item_queries: int) -> tuple[list[Axis], int, int, int]:
     """Give the loops over all items, the parts and turns of the key's gradient, and the parts of the mask's."""
-    loops = [Axis(axis.size, (*axis.steps, 0)) for axis in head_loops(problem, strides)[0]]
+    # The items of a part of the key's gradient come one after another, so a part can wait for an earlier one's slot.
+    heads = itertools.chain(*head_loops(problem, strides, "dkey" if "dkey" in strides else ""))
+    loops = [Axis(axis.size, (*axis.steps, 0)) for axis in heads]
     loops.append(Axis(max(1, -(-problem.shape[-2] // item_queries)), (0,) * len(strides) + (item_queries,)))
 
     def shares(name: str) -> list[bool]:
@@ -139,9 +143,13 @@ def attention_binder(problem: Problem, program: Program[AttentionOptions]) -> Bi
     if problem.form.signature is not AttentionBackward:
         sizes = sizes._replace(upstream=0, dscores=0, value_panels=0, dkey=0, dvalue=0, dmask=0)
     dkey_counters, dmask_counters = max(1, -(-keys // chunk)), -(-item_queries // block) if dmask == "rows" else 1
-    dmask_counters_at = 8 * dkey_parts * dkey_counters if dkey_turns > 1 else 0
-    sums_at = _round_up(dmask_counters_at + (8 * dmask_parts * dmask_counters if dmask else 0), 64)
     has_sums = dkey_turns > 1 and min(layouts["dkey"].itemsize, layouts["dvalue"].itemsize) < itemsize
+    slot_bytes = keys * (key_width + value_width) * itemsize if has_sums else 0
+    # With few queries, sums for every part would take twice as much as the inputs.
+    room = max(_ANY_SUMS, 4 * layouts["query"].span()[1])
+    dkey_slots = max(1, min(dkey_parts, room // slot_bytes) if slot_bytes else dkey_parts)
+    dmask_counters_at = 8 * dkey_slots * dkey_counters if dkey_turns > 1 else 0
+    sums_at = _round_up(dmask_counters_at + (8 * dmask_parts * dmask_counters if dmask else 0), 64)
     cut = AttentionCut(
         queries=queries,
         keys=keys,
@@ -154,6 +162,7 @@ def attention_binder(problem: Problem, program: Program[AttentionOptions]) -> Bi
         wide_step=wide_step,
         loops=len(loops),
         dkey_turns=dkey_turns,
+        dkey_slots=dkey_slots,
         dkey_counters=dkey_counters,
         dmask_counters=dmask_counters,
         dmask_counters_at=dmask_counters_at,
@@ -166,7 +175,7 @@ def attention_binder(problem: Problem, program: Program[AttentionOptions]) -> Bi
     options = AttentionOptions(
         operands, problem.form, problem.drawn, problem.key_width, problem.is_double, streams, dkey_turns > 1, dmask
     )
-    shared_bytes = sums_at + (dkey_parts * keys * (key_width + value_width) * itemsize if has_sums else 0)
+    shared_bytes = sums_at + dkey_slots * slot_bytes
     # Scratch memory may take as much as the operands do, or what any machine can spare.
     spare = max(1 << 28, sum(layout.span()[1] for layout in layouts.values()))
     is_tiny = math.prod(problem.shape) * (key_width + value_width) <= _ONE_THREAD
