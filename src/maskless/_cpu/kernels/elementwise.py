@@ -3,7 +3,7 @@
 from maskless._core.layout import FLOATS, Axis, merge_axes
 from maskless._cpu.codegen.memory import Lanes, Row, biased, decode, encode, scaled_bfloat16
 from maskless._cpu.codegen.simd import I8, Value, constant, loop
-from maskless._cpu.codegen.target import LANES
+from maskless._cpu.codegen.target import LANES, STREAMS_WITH_PREFETCH
 from maskless._cpu.kernels.functions import activate, activation_gradient
 from maskless._cpu.kernels.masks import SCATTERED_ROWS, decisions_for, dropped
 from maskless._cpu.runtime.tiling import COUNTS, Options, Walk, accumulate, loops_of, tiled_binder
@@ -46,7 +46,7 @@ def elementwise(options: Options, block: Value) -> None:
 def _step(walk: Walk, rows: Signature[Row, Value], at: Lanes, keep: Value | None) -> None:
     present = [(role, row) for role, row in zip(rows.ROLES.values(), rows.operands(rows), strict=True) if row]
     for role, row in present:
-        if role.shape is full:
+        if role.shape is full and STREAMS_WITH_PREFETCH:
             row.prefetch(at)
     inputs = [row for role, row in present if role.dtypes is FLOATS and not role.is_written]
     real, scale = walk.real, walk.arguments.scale.to(walk.real)
