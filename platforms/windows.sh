@@ -3,11 +3,16 @@
 source "$(dirname "$0")/common.sh"
 torch=2.14.1 version=3.12 home=$folder/home
 need_command wine wine wine64
+need_command x86_64-w64-mingw32-ld binutils-mingw-w64-x86-64
 
 micromamba create -q -y -p "$home" --platform win-64 -c conda-forge "python=$version"
 rm -f "$home/DLLs/_wmi.pyd" # It calls a function that Wine 8 lacks, and Python does without it.
 install_wheels --python-version $version --platform win_amd64
 printf 'Z:%s\n' "$folder/packages" "$project/src" >"$home/Lib/site-packages/maskless.pth"
+
+# Extensions written in Rust get their random numbers from a library that Wine 8 lacks. This one hands the call on.
+printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$folder/random.def"
+x86_64-w64-mingw32-ld --shared --entry 0 -o "$home/bcryptprimitives.dll" "$folder/random.def"
 
 # Wine 8 also lacks what Intel's OpenMP needs to pin threads, and parts of the C library that conda-forge brings.
 write_launcher <<END
