@@ -27,7 +27,7 @@ def test_every_opcode_that_we_name_is_listed_and_exists():
 
 
 def test_every_opcode_that_takes_a_name_is_known():
-    naming = {dis.opname[number] for number in (*dis.hasname, *dis.hasfree) if number < 256}
+    naming = {name for name, number in dis.opmap.items() if number in (*dis.hasname, *dis.hasfree) and number < 256}
     known = bytecode.OPCODES.keys() | bytecode.OTHER_OPCODES_WITH_NAMES
     assert {name for name in naming if not name.startswith("INSTRUMENTED")} <= known
 
