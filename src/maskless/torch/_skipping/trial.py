@@ -69,13 +69,14 @@ def _dropped_dtype(call: BranchCall, rank: int, dtype: torch.dtype) -> torch.dty
 def _run(call: BranchCall, rows: list[int], guard: Guard) -> list[Tensor]:
     """Returns the result for these samples, and its gradients. If that is all of them, the first is made NaN."""
     subset, leaves = Subset(call.batch, np.array(rows), len(rows), 1.0), list[Tensor]()
+    poisoned = slice(1 if subset.is_everything else 0)
 
     def taken(value: object) -> object:
         if not (isinstance(value, Tensor) and is_batched(value, call.batch)):
             return value
         copy = subset.of(value.detach()).clone()
         if copy.is_floating_point():
-            copy[: subset.is_everything] = torch.nan
+            copy[poisoned] = torch.nan
             leaves.append(copy.requires_grad_())
             copy = copy.clone()  # Autograd would refuse an edit of a leaf in words of its own.
         guard.derived.add(copy.untyped_storage())
@@ -92,9 +93,9 @@ def _run(call: BranchCall, rows: list[int], guard: Guard) -> list[Tensor]:
     found = [y.detach().clone()]
     if y.requires_grad and leaves:
         # A constant would have no gradient through a norm or a softmax.
-        upstream = (torch.arange(y[0].numel(), device=y.device) % 7 - 2.5).view(y.shape[1:]).to(y.dtype).expand_as(y)
-        upstream = upstream.clone()
-        upstream[: subset.is_everything] = torch.nan
+        pattern = torch.arange(y[0].numel(), device=y.device) % 7 - 2.5
+        upstream = pattern.view(y.shape[1:]).to(y.dtype).expand_as(y).clone()
+        upstream[poisoned] = torch.nan
         with guard.watching():
             gradients = torch.autograd.grad(y, leaves, upstream, materialize_grads=True)
         found += [each.clone() for each in gradients]
@@ -123,7 +124,8 @@ def _is_close(a: Tensor, b: Tensor, tolerance: float) -> bool:
 def _judge(call: BranchCall) -> Ruling:
     leaves, batch = leaves_of(list(call.inputs)), call.batch
     first = next(each for each in leaves if isinstance(each, Tensor) and is_batched(each, batch))
-    with contextlib.suppress(Exception):  # The branch's result may have a rank that suits it better.
+    # An idle drop path is refused at once. Any other error waits, since the branch's result may have another rank.
+    with contextlib.suppress(Exception):
         _dropped_dtype(call, first.dim(), torch.float32)
     if unknown := next(filter(may_hide_a_batch, leaves), None):
         raise Refusal(f"it is given a {type(unknown).__name__}, which may hold a batch")
