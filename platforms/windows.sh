@@ -15,9 +15,10 @@ printf 'EXPORTS\nProcessPrng = advapi32.SystemFunction036\n' >"$folder/random.de
 x86_64-w64-mingw32-ld --shared --entry 0 -o "$home/bcryptprimitives.dll" "$folder/random.def"
 
 # Wine 8 also lacks what Intel's OpenMP needs to pin threads, and parts of the C library that conda-forge brings.
+# Its own C++ runtime crashes on some of torch's exceptions.
 write_launcher <<END
 export WINEPREFIX="$folder/wine" WINEDEBUG=-all WINEPATH="Z:$home;Z:$home/Library/bin" KMP_AFFINITY=disabled
-export WINEDLLOVERRIDES="mscoree,mshtml,winedbg.exe=;ucrtbase=n,b"
+export WINEDLLOVERRIDES="mscoree,mshtml,winedbg.exe=;ucrtbase=n,b;vcruntime140,vcruntime140_1,msvcp140=n"
 set -o pipefail
 wine "$home/python.exe" "\$@" </dev/null 2>&1 | cat
 END

@@ -56,7 +56,9 @@ MASKS = {
     "a rounding": _forward(masks_in_steps),
     "coin flips": _forward(lambda self, x: x * torch.randint(2, x.shape)),
     "one decision": _forward(lambda self, x: x * torch.bernoulli(torch.tensor(0.5))),
-    "a recurrent layer": lambda: nn.GRU(8, 8, 2, dropout=0.5),
+    "a recurrent layer outside the model": _forward(
+        lambda self, x: self.held[0](x)[0], held=[nn.GRU(8, 8, 2, dropout=0.5)]
+    ),
 }
 # Only running finds these.
 HIDDEN_MASKS = {

@@ -1,5 +1,6 @@
 """What all tests share: the device, conversions, the one table of tolerances, and the front ends."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -76,6 +77,12 @@ def assert_share(flags, share):
 
 def assert_independent(first, second, p):
     assert_share((array(first) != 0) == (array(second) != 0), p**2 + (1 - p) ** 2)
+
+
+def site_key(key, name, count=0):
+    return maskless.Key(
+        key.seed, int.from_bytes(hashlib.sha256(f"{key.stream} {count} {name}".encode()).digest()[:8], "little")
+    )
 
 
 class Front:

@@ -2,8 +2,6 @@
 
 import contextlib
 import copy
-import hashlib
-import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -23,14 +21,10 @@ from maskless import Key
 from maskless import _reference as reference
 from maskless.torch import keyed
 from maskless.torch._keyed import passes
-from support import assert_close, assert_equal, assert_independent
+from support import assert_close, assert_equal, assert_independent, site_key
 
 IDS = torch.tensor([40, 7, 2**40, 3])
 X = torch.linspace(-20, 20, 384).sin().view(4, 12, 8)
-
-
-def site_key(key, name, count=0):
-    return Key(key.seed, int.from_bytes(hashlib.sha256(f"{key.stream} {count} {name}".encode()).digest()[:8], "little"))
 
 
 class Block(nn.Module):
@@ -364,15 +358,3 @@ def test_a_generator_state_from_inside_a_block_replays_its_masks_outside():
     with keyed(model, 2):
         pass
     assert torch.initial_seed() == 0
-
-
-def test_the_advice_for_ids_that_do_not_fit_keeps_micro_batches_apart():
-    model = patched(nn.Dropout(0.3))
-    with pytest.raises(ValueError, match="each rank then needs a key of its own") as error, keyed(model, 1, IDS):
-        model(X.flatten(0, 1))
-    recipe, masks = re.search(r"such as (Key\(.*\)), or", str(error.value))[1], set()
-    for step, micro_step, rank in itertools.product(range(2), range(4), range(2)):
-        place = {"step": step, "micro_step": micro_step, "rank": rank}
-        with keyed(model, eval(recipe, {"Key": Key, "seed": 0, "micro_steps": 4, "ranks": 2} | place)):
-            masks.add(model(torch.ones(200)).numpy().tobytes())
-    assert len(masks) == 16

@@ -130,17 +130,14 @@ def test_the_advice_is_what_helps():
 
     unpatched = nn.Sequential(nn.Identity(), nn.Dropout(0.3))
     assert "Call patch(model) first" in advice(unpatched)
-    recurrent, by_hand = advice(around(MASKS["a recurrent layer"]())), advice(around(MASKS["a helper"]()))
-    assert "patch(model) first" not in recurrent + by_hand
-    assert "num_layers=1 with nn.Dropout between them" in recurrent
+    recurrent, by_hand = nn.GRU(8, 8, 2, dropout=0.5), advice(around(MASKS["a helper"]()))
+    assert "Call patch(model) first" in advice(recurrent)
+    assert "patch(model) first" not in by_hand
     assert "call F.dropout" in by_hand
     assert "maskless.torch.keep_mask" in by_hand
-    first, second = nn.GRU(8, 8), nn.GRU(8, 8)
-    stacked = module_with(lambda self, x: second(self.drop(first(x)[0]))[0])
-    stacked.drop = nn.Dropout(0.5)
     for cured in (
         patched(unpatched),
-        around(stacked),
+        around(recurrent),
         around(module_with(lambda self, x: x * ours.keep_mask(x.shape, 0.3))),
     ):
         assert_equal(run(cured), run(cured))

@@ -12,6 +12,10 @@ import numpy as np
 PHILOX_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 PHILOX_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 TILE_MASK_ROUNDS = 8
+# An entry of a table of keys has these words, or the first two, three or four of them. See `is_table`.
+SEED_WORD, STREAM_WORD, ID_WORD, EIGHTS_WORD, ONES_WORD = range(5)
+# An offset can put the padding before a sample's first token below index 0, so its row's counters wrap round here.
+LAST_COUNTER = 2**61 - 1
 
 Ints = tuple[int, ...]
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
@@ -93,6 +97,7 @@ class Where(NamedTuple):
     whole: Ints = ()
     start: Ints = ()
     sample_axis: int | None = None  # Kernels may ignore this shared axis, along which the key changes.
+    key_shape: Ints = ()  # The table of a keyed site has this shape. A launch that is recorded holds for only one.
 
 
 class Draw(NamedTuple):
@@ -174,7 +179,7 @@ def signed(word: int) -> int:
 
 
 class SharedTable(NamedTuple):
-    """Holds a table of keys whose streams are 0, and their stream. Many draws can then share one copy on a GPU."""
+    """Holds a table of keys whose streams are 0, and their stream. Many draws can then share one table."""
 
     table: Any
     stream: int
@@ -184,6 +189,8 @@ def is_table(key: object) -> bool:
     """Tells whether this is a table of keys: an int64 array whose leading axes broadcast to the data's first ones.
 
     Its last axis holds a seed and a stream, and for masks by sample an id, from which the kernel derives the stream.
+    For masks by token it goes on with two offsets of the mask index: one that counts eights, and then one that counts
+    ones. A table without the last lets a GPU kernel rely on the index's alignment.
     """
     return getattr(key, "ndim", 0) > 1 or type(key) is SharedTable
 

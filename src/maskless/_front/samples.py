@@ -34,9 +34,13 @@ def checked_ids(samples: object) -> np.ndarray:
     return ids
 
 
+def longest_axis(axes: int) -> int:
+    return min(2 ** (63 // max(1, axes)), _LARGEST)
+
+
 def padded_where(shape: Sequence[int], where: Where, axes: int) -> Where:
     """Returns positions that do not depend on the lengths: the `axes` axes share the index's bits equally."""
-    longest = min(2 ** (63 // max(1, axes)), _LARGEST)
+    longest = longest_axis(axes)
     for axis, size in enumerate(where.whole or shape):
         # A symbolic length is left to the plan, since comparing would put a bound on it.
         if axis != where.sample_axis and type(size) is int and size > longest:
@@ -46,19 +50,18 @@ def padded_where(shape: Sequence[int], where: Where, axes: int) -> Where:
     return where._replace(whole=(longest,) * len(shape), start=where.start or (0,) * len(shape))
 
 
-def sample_where(shape: Sequence[int], where: Where, count: int, axis: int = 0, inner_axes: int = 0) -> Where:
-    """Returns the positions for `count` ids along `axis`. The kernel needs one key along the last `inner_axes` axes."""
-    if len(shape) <= axis + inner_axes:
-        raise ValueError(f"samples needs an input with {axis + inner_axes + 1} or more axes, got shape {tuple(shape)}")
-    if count != shape[axis]:
-        raise ValueError(f"samples must have an id for each index of axis {axis} of shape {tuple(shape)}, got {count}")
-    if axis in where.shared_axes:
-        raise ValueError(f"shared_axes must not hold the axis of samples, {axis}, got {where.shared_axes}")
-    where = where._replace(shared_axes=tuple(sorted((axis, *where.shared_axes))), sample_axis=axis)
-    return padded_where(shape, where, len(shape) - 1)
+def sample_where(shape: Sequence[int], where: Where, count: int, inner_axes: int = 0) -> Where:
+    """Returns the positions for `count` ids along axis 0. The kernel needs one key along the last `inner_axes` axes."""
+    if len(shape) <= inner_axes:
+        raise ValueError(f"samples needs an input with {inner_axes + 1} or more axes, got shape {tuple(shape)}")
+    if count != shape[0]:
+        raise ValueError(f"samples must have an id for each index of axis 0 of shape {tuple(shape)}, got {count}")
+    if 0 in where.shared_axes:
+        raise ValueError(f"shared_axes must not hold the axis of samples, 0, got {where.shared_axes}")
+    return padded_where(shape, where._replace(shared_axes=(0, *where.shared_axes), sample_axis=0), len(shape) - 1)
 
 
-def key_table(key: tuple[int, int], ids: np.ndarray, axis: int = 0) -> np.ndarray:
-    table = np.empty((*(1,) * axis, len(ids), 3), np.int64)
-    table[..., :2], table[..., 2] = (signed(key[0]), signed(key[1])), ids
+def key_table(key: tuple[int, int], ids: np.ndarray) -> np.ndarray:
+    table = np.empty((len(ids), 3), np.int64)
+    table[:, :2], table[:, 2] = (signed(key[0]), signed(key[1])), ids
     return table

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maskless._core.layout import Buffer, Layout
-from maskless._core.mask import Ints, Where
+from maskless._core.mask import EIGHTS_WORD, ID_WORD, Ints, Where
 from maskless._ops.signature import Form, Operands, Role, Signature, per_column
 
 
@@ -62,7 +62,7 @@ def table_steps(table: Layout, shape: Ints, where: Where, device: str) -> Ints:
     """Check a table of keys, and give the step through it along each axis."""
     *leading, width = table.shape
     sizes = zip(leading, shape, strict=False)
-    if width not in (2, 3) or len(leading) > len(shape) or any(size not in (1, whole) for size, whole in sizes):
+    if not 2 <= width <= 5 or len(leading) > len(shape) or any(size not in (1, whole) for size, whole in sizes):
         raise ValueError(f"rng must hold keys for the first axes of shape {shape}, got shape {table.shape}")
     if table.device != device or (table.size and table.strides[-1] != table.itemsize):
         raise ValueError(f"rng must have whole keys on {device}, got byte strides {table.strides} on {table.device}")
@@ -75,7 +75,7 @@ def table_steps(table: Layout, shape: Ints, where: Where, device: str) -> Ints:
 
 def check_table_ids(table: Buffer) -> None:
     """Checks the ids that a traced call could not look at. It skips a GPU's, since looking would make the host wait."""
-    if getattr(table, "is_cpu", True) and (lowest := np.asarray(table)[..., 2:].min(initial=0)) < 0:
+    if getattr(table, "is_cpu", True) and (lowest := np.asarray(table)[..., ID_WORD:EIGHTS_WORD].min(initial=0)) < 0:
         raise ValueError(f"each entry of samples must be in [0, {2**63}), got {lowest}")
 
 

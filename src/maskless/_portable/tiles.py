@@ -39,11 +39,11 @@ def _part(broadcast: Tensor, box: tuple[slice, ...]) -> Tensor:
     return broadcast[tuple(cut if size > 1 else slice(None) for cut, size in cuts)]
 
 
-def _key_of(key: object, heads: tuple[slice, ...]) -> object:
+def _key_of(key: object, box: tuple[slice, ...]) -> object:
     if not is_table(key):
         return key
     table, stream = split_table(key)
-    part = _part(table, (*heads[: table.ndim - 1], slice(None)))
+    part = _part(table, (*box[: table.ndim - 1], slice(None)))
     return SharedTable(part, stream) if stream else part
 
 
@@ -98,7 +98,7 @@ def _attend(call: AttentionCall, draw: Draw, launch: Callable[[Call, Draw], None
                 mask = _part(call.attn_mask, box) if call.attn_mask is not None and reach else None
                 corner = tuple(offset + cut.start for offset, cut in zip(start, box, strict=True))
                 where = Where(draw.where.shared_axes, whole, corner)
-                tile_draw = draw._replace(key=_key_of(draw.key, heads), where=where)
+                tile_draw = draw._replace(key=_key_of(draw.key, box), where=where)
                 shared: dict[str, Any] = {"scale": call.scale, "diagonal": diagonal, "causal": call.causal}
                 if isinstance(call, AttentionForward):
                     if call.statistics is not None:

@@ -8,6 +8,7 @@ from maskless.torch._family import alpha_dropout, drop_path, dropout1d, dropout2
 from maskless.torch._functional import apply_mask, bias_act_dropout, bias_dropout_add, dropout, keep_mask
 from maskless.torch._install import install, uninstall
 from maskless.torch._keyed.block import keyed
+from maskless.torch._keyed.checking import KeyedReport, check_keyed
 from maskless.torch._modules import (
     AlphaDropout,
     Dropout,
@@ -41,6 +42,7 @@ __all__ = [
     "Dropout2d",
     "Dropout3d",
     "FeatureAlphaDropout",
+    "KeyedReport",
     "MasklessWarning",
     "PatchReport",
     "alpha_dropout",
@@ -48,6 +50,7 @@ __all__ = [
     "audit",
     "bias_act_dropout",
     "bias_dropout_add",
+    "check_keyed",
     "drop_branch",
     "drop_path",
     "dropout",

@@ -91,7 +91,6 @@ class _Head:
         counts = dict.fromkeys(COUNTS, constant(I64, 0)) | {"index": arguments.first_index}
         for item in arguments.items():
             self._origins = origins = move(arguments.addresses | counts, item, arguments.table, cut.loops)
-            self._softmax.decisions.choose_key(origins["entry"])
             operands = {
                 name: StoredMatrix(access, Matrix(origins[name], cut.row_steps[name], cut.column_steps[name]))
                 for name, access in self._access.items()
@@ -281,6 +280,7 @@ class _Head:
                 rows = SoftmaxBackward(
                     x=scores, dy=dscores, attn_mask=mask, dx=dscores, out=scores, gradient_scale=self._one, **shared
                 )
+            self._softmax.decisions.choose_key(self._origins["entry"] + query * self._cut.row_steps["entry"])
             index = self._origins["index"] + query * self._cut.row_steps["index"] + seen.start
             visible = end = seen.size
             if call.causal:  # The products read whole vectors.

@@ -1,8 +1,11 @@
 """Provides the keep decisions for the vectors of a row, drawn with Philox or read from a packed mask."""
 
+import functools
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from maskless._core.mask import EIGHTS_WORD, ID_WORD, LAST_COUNTER, ONES_WORD, SEED_WORD, STREAM_WORD
 from maskless._cpu.codegen import target
 from maskless._cpu.codegen.memory import Lanes, Row, load, stack_buffer, store, vectors
 from maskless._cpu.codegen.simd import (
@@ -39,11 +42,28 @@ class PhiloxSource:
     def __init__(self, arguments: Arguments, key_width: int) -> None:
         self.key_width, self._table, self._threshold = key_width, arguments.seed, arguments.threshold
         self._seed, self._stream = Variable(arguments.seed), Variable(arguments.stream)
+        self._shared_stream, self._last_entry = arguments.stream, [Variable(-1) for _ in range(EIGHTS_WORD)]
+        self._offset = Variable(0)
 
     def read_key(self, entry: Value) -> None:
         """Reads the key at this place in the table."""
-        seed, stream, *sample = (load(self._table + 8 * (entry + word), I64) for word in range(self.key_width))
-        self._seed.value, self._stream.value = seed, sample_stream(sample[0], seed, stream) if sample else stream
+        words = [load(self._table + 8 * (entry + word), I64) for word in range(self.key_width)]
+        seed, stream = words[SEED_WORD], words[STREAM_WORD] ^ self._shared_stream
+        if self.key_width <= ID_WORD:
+            self._seed.value, self._stream.value = seed, stream
+            return
+        pairs = list(zip(self._last_entry, words, strict=False))
+        # A sample's tokens follow one another, and share its stream. No id is -1.
+        with when(~functools.reduce(operator.and_, (last.value.equals(word) for last, word in pairs))):
+            self._seed.value, self._stream.value = seed, sample_stream(words[ID_WORD], seed, stream)
+            for last, word in pairs:
+                last.value = word
+        if self.key_width > EIGHTS_WORD:
+            self._offset.value = words[EIGHTS_WORD] * 8 + (words[ONES_WORD] if self.key_width > ONES_WORD else 0)
+
+    def moved(self, index: Value) -> Value:
+        """Adds the offsets of the entry that was read last."""
+        return index + self._offset.value if self.key_width > EIGHTS_WORD else index
 
     def block(self, first_counter: Value) -> Value:
         """Returns a byte for each decision of consecutive counters."""
@@ -53,6 +73,7 @@ class PhiloxSource:
 
     def bits(self, counters: Value) -> Value:
         """Returns each counter's eight decisions, which the product gathers into the low byte of its 64-bit lane."""
+        counters = counters & LAST_COUNTER if self.key_width > ONES_WORD else counters
         return self._bytes(counters, counters >> 32).view(I64) * 0x0102040810204080 >> 56
 
     def _bytes(self, low: Value, high: Value) -> Value:
@@ -64,6 +85,9 @@ class _Packed(NamedTuple):
 
     mask: Row
     length: Value
+
+    def moved(self, index: Value) -> Value:
+        return index
 
     def block(self, first_byte: Value) -> Value:
         at = Lanes(first_byte, minimum(self.length - first_byte, PHILOX_LANES))
@@ -114,7 +138,7 @@ class Consecutive(Decisions):
         return self._bytes + index % _BLOCK
 
     def vectors(self, origin: Value, start: Value, stop: Value) -> Iterator[Decided]:
-        reached = Variable(start)
+        reached, origin = Variable(start), self._source.moved(origin)
         with while_true(lambda: reached.value < stop):
             column = reached.value
             decisions = self._fetch(origin + column) - column
@@ -127,7 +151,7 @@ class _OneForEachRow(Consecutive):
     """Makes one decision for the whole row."""
 
     def vectors(self, origin: Value, start: Value, stop: Value) -> Iterator[Decided]:
-        keep = ~load(self._fetch(origin), I8).broadcast(LANES).equals(0)
+        keep = ~load(self._fetch(self._source.moved(origin)), I8).broadcast(LANES).equals(0)
         for at in vectors(start, stop):
             yield at, keep
 
@@ -143,12 +167,13 @@ class _Scattered(Decisions):
         if isinstance(self._source, PhiloxSource) and self._source.key_width:
             self._source.read_key(strip.origins["entry"])
         self._origin = strip.origins["index"]
-        misaligned = (self._origin | self._column_step) & 7 > 0
+        origin = self._source.moved(self._origin)
+        misaligned = (origin | self._column_step) & 7 > 0
         reach = (strip.rows - 1) * self._row_step + 1 + misaligned.to(I64) * 7
         for start in loop(strip.start, strip.stop, _SCATTERED_COLUMNS):
             stop = minimum(start + _SCATTERED_COLUMNS, strip.stop)
             for column in loop(start, stop, LANES):
-                indices = self._origin + (lane_numbers(LANES) + column) * self._column_step
+                indices = origin + (lane_numbers(LANES) + column) * self._column_step
                 bits = Variable(constant(I64, 0, LANES))
                 for bit in loop(0, reach, 8):
                     bits.value |= self._source.bits((indices >> 3) + (bit >> 3)) << bit

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, get_origin
 import numpy as np
 
 from maskless._core.layout import Buffer, address_of
-from maskless._core.mask import Draw, host_key, threshold_of
+from maskless._core.mask import Draw, host_key, split_table, threshold_of
 from maskless._cpu.codegen.compile import Fixed, Program, kernel
 from maskless._cpu.codegen.memory import fetch_and_add, load
 from maskless._cpu.codegen.simd import F64, I32, I64, Value, Variable, call, constant, select, when, while_true
@@ -93,6 +93,11 @@ def in_turn(counter: Value, turn: Value) -> Iterator[None]:
     fetch_and_add(counter, constant(I64, 1))
 
 
+def _table_words(key: object) -> tuple[int, int]:
+    table, stream = split_table(key)
+    return address_of(table), stream
+
+
 def make_binder(
     problem: Problem,
     program: Program[Fixed],
@@ -118,7 +123,7 @@ def make_binder(
     shares = max(1, min(items, most_threads))
     is_small = shares == 1 and shared_bytes + thread_bytes <= _SMALL_SCRATCH
     pack = struct.Struct(f"{block.format}{shared_bytes + thread_bytes + _LINE}x").pack if is_small else block.pack
-    run, words_of = compiled.call, (lambda table: (address_of(table), 0)) if problem.key_width else host_key
+    run, words_of = compiled.call, _table_words if problem.key_width else host_key
 
     def bind(draw: Draw, index: int, numbers: Sequence[float]) -> Launch:
         sizes = items, shared_bytes, thread_bytes, shares, block.size

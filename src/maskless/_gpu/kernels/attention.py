@@ -12,7 +12,7 @@ from maskless._gpu.kernels.attention_backward import attention_keys, attention_m
 from maskless._gpu.kernels.attention_forward import attention_forward
 from maskless._gpu.kernels.memory import Divisor, Operand
 from maskless._gpu.kernels.scores import AttentionForm, Heads
-from maskless._gpu.kernels.walk import count_of, counter_of, element_strides, index_of, operand_of
+from maskless._gpu.kernels.walk import are_aligned, count_of, counter_of, element_strides, index_of, operand_of
 from maskless._gpu.runtime.work import Address, Constant, Settings, Short, Stage, Work
 from maskless._ops.attention import WIDEST_HEAD, AttentionForward, dmask_kind, head_loops
 from maskless._ops.problem import Problem
@@ -78,9 +78,9 @@ def _stage(kernel: triton.JITFunction, problem: Problem, settings: Settings, sum
 
     operands = dict(_operands(problem, strides, planes, block))
     index, entry = operands["index"]._replace(base=signed(settings.first_index)), operands.pop("entry")
-    arguments: dict[str, object] = {**operands, "index": index_of(problem, index, 0, 0, entry.plane_steps)}
+    arguments: dict[str, object] = {**operands, "index": index_of(problem, index, 0, entry.row_step, entry.plane_steps)}
     arguments |= settings._replace(numbers={"scale": settings.numbers["scale"]}).arguments()
-    is_aligned = not any(step % 8 for step in (index.base, index.row_step, *index.plane_steps))
+    is_aligned = are_aligned(problem, (index.base, index.row_step, *index.plane_steps))
 
     down, across = triton.cdiv(queries, block.rows), triton.cdiv(keys, block.columns)
     blocks = across if kernel is attention_keys else down
@@ -102,6 +102,7 @@ def _stage(kernel: triton.JITFunction, problem: Problem, settings: Settings, sum
         value_width=call.value.shape[-1],
         drops=settings.threshold > 0,
         table_width=problem.key_width,
+        has_key_for_each_query=problem.key_steps[-2] > 0,
         is_aligned=is_aligned or not settings.threshold,
         folds_scale=call.key.itemsize == 2 and not is_additive and settings.numbers["scale"] > 1e-30,
         mask_is_a_row=call.attn_mask is not None and queries > 0 and not strides["attn_mask"][-2],

@@ -17,6 +17,7 @@ from maskless._gpu.kernels.scores import (
     HeadMatrix,
     Heads,
     decider_of_head,
+    decider_of_queries,
     dropped,
     head_of,
     hides_block,
@@ -66,10 +67,8 @@ def attention_queries(
     FORM: tl.constexpr,
 ) -> None:
     head, first = query_block(heads, FORM)
-    decider, factor = (
-        decider_of_head(read_decider(rng, threshold), index, head, heads, FORM),
-        real_number(scale, tl.float32),
-    )
+    of_head = decider_of_head(read_decider(rng, threshold), index, head, heads, FORM)
+    decider, factor = decider_of_queries(of_head, index, head, first, heads, FORM), real_number(scale, tl.float32)
     rows, order = tl.arange(0, FORM.queries), shuffled_columns(FORM.keys)
     queries, keys = heads.queries.to(tl.int32), heads.keys.to(tl.int32)
     ks, vs, indices = head_of(key, head, heads), head_of(value, head, heads), head_of(index, head, heads)
@@ -151,7 +150,7 @@ def attention_keys(
     dk, dv = tl.full((FORM.key_lanes, FORM.keys), 0, tl.float32), tl.full((FORM.value_lanes, FORM.keys), 0, tl.float32)
     for member in tl.range(heads.sharing.to(tl.int32) if IS_SHARED else 1, disable_licm=True):  # Hoisting spills.
         head = leader + member
-        decider = decider_of_head(common, index, head, heads, FORM)
+        of_head = decider_of_head(common, index, head, heads, FORM)
         qs, dys, indices = head_of(query, head, heads), head_of(dy, head, heads), head_of(index, head, heads)
         mask = None if attn_mask is None else head_of(attn_mask, head, heads)
         own_statistics, own_means = head_of(statistics, head, heads), head_of(means, head, heads)
@@ -169,6 +168,7 @@ def attention_keys(
                 powers_of(scores, peak, log_total, factor, FORM),
                 _by_query(own_means, 0, first, heads, 0.0, FORM),
             )
+            decider = decider_of_queries(of_head, index, head, first, heads, FORM)
             kept = dropped(weights, keep_block(scores, indices, first, start, decider, FORM), FORM)
             dscores = kept * products - weights * mean
             dv = product(tl.trans(upstream), kept.to(q.dtype), dv, FORM)
@@ -211,7 +211,7 @@ def attention_mask(
     total = tl.full((FORM.queries, FORM.keys), 0, tl.float32)
     for member in range(heads.sharing.to(tl.int32)):
         head = group * heads.sharing + member
-        decider = decider_of_head(common, index, head, heads, FORM)
+        of_head = decider_of_head(common, index, head, heads, FORM)
         k = load_rows(head_of(key, head, heads), start, order, keys, FORM.key_width, FORM.key_lanes)
         v = load_rows(head_of(value, head, heads), start, order, keys, FORM.value_width, FORM.value_lanes)
         for first in range(tl.maximum(top, unseen), queries if IS_ROW else top + 1, FORM.queries):
@@ -221,6 +221,7 @@ def attention_mask(
             peak, log_total = _softmax_of(head_of(statistics, head, heads), first, heads, FORM)
             weights = powers_of(scores, peak, log_total, factor, FORM)
             mean = _by_query(head_of(means, head, heads), 0, first, heads, 0.0, FORM)
+            decider = decider_of_queries(of_head, index, head, first, heads, FORM)
             keep = keep_block(scores, head_of(index, head, heads), first, start, decider, FORM)
             total += weights * (tl.where(keep, product(upstream.to(q.dtype), tl.trans(v), None, FORM), 0.0) - mean)
     gradient = unshuffle(total) * real_number(kept_scale, tl.float32)

@@ -10,6 +10,7 @@ from maskless._gpu.kernels.philox import read_decider, shuffled_columns
 from maskless._gpu.kernels.scores import (
     Heads,
     decider_of_head,
+    decider_of_queries,
     dropped,
     head_of,
     keep_block,
@@ -47,10 +48,8 @@ def attention_forward(
     FORM: tl.constexpr,
 ) -> None:
     head, first = query_block(heads, FORM)
-    decider, factor = (
-        decider_of_head(read_decider(rng, threshold), index, head, heads, FORM),
-        real_number(scale, tl.float32),
-    )
+    of_head = decider_of_head(read_decider(rng, threshold), index, head, heads, FORM)
+    decider, factor = decider_of_queries(of_head, index, head, first, heads, FORM), real_number(scale, tl.float32)
     rows, order = tl.arange(0, FORM.queries), shuffled_columns(FORM.keys)
     queries, keys = heads.queries.to(tl.int32), heads.keys.to(tl.int32)
     ks, vs, indices = head_of(key, head, heads), head_of(value, head, heads), head_of(index, head, heads)

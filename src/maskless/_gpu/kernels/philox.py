@@ -6,12 +6,13 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from maskless._core.mask import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS
+from maskless._core.mask import EIGHTS_WORD, ID_WORD, LAST_COUNTER, ONES_WORD, PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS
 from maskless._gpu.kernels.memory import Index, Operand, Tile, plane_base, row_bases
 from maskless._gpu.runtime.work import KeyWords
 
 _MULTIPLIER_0, _MULTIPLIER_1 = map(tl.constexpr, PHILOX_MULTIPLIERS)
 _KEY_STEP_0, _KEY_STEP_1 = map(tl.constexpr, PHILOX_KEY_STEPS)
+_ID_WORD, _EIGHTS_WORD, _ONES_WORD, _LAST_COUNTER = map(tl.constexpr, (ID_WORD, EIGHTS_WORD, ONES_WORD, LAST_COUNTER))
 
 
 class Decider(NamedTuple):
@@ -19,6 +20,8 @@ class Decider(NamedTuple):
     stream: tensor
     threshold: tensor
     table: tensor
+    offset: tensor  # This is added to the mask index.
+    counter_bits: tensor
 
 
 @triton.jit
@@ -28,7 +31,7 @@ def read_decider(rng: KeyWords, threshold: tensor) -> Decider:
     words = (zero + rng.address).to(tl.pointer_type(tl.int64))
     seed = tl.load(words, rng.words > 0, (zero + rng.seed).to(tl.int64))
     stream = tl.load(words + 1, rng.words > 1, (zero + rng.stream).to(tl.int64))
-    return Decider(seed, stream, zero + threshold, words)
+    return Decider(seed, stream, zero + threshold, words, zero, zero - 1)
 
 
 @triton.jit
@@ -53,10 +56,20 @@ def first_entry(index: Index, plane: tensor, planes: tl.tuple) -> tensor:
 @triton.jit
 def decider_from_table(decider: Decider, entries: tensor, FORM: tl.constexpr) -> Decider:
     seed, stream = tl.load(decider.table + entries), tl.load(decider.table + entries + 1) ^ decider.stream
-    if FORM.table_width == 3:
-        words = philox(tl.load(decider.table + entries + 2), stream, seed, 10)
+    offset, counter_bits = decider.offset, decider.counter_bits
+    if FORM.table_width > _ID_WORD:
+        words = philox(tl.load(decider.table + entries + _ID_WORD), stream, seed, 10)
         stream = words[0].to(tl.int64) | (words[1].to(tl.int64) << 32)
-    return Decider(seed, stream, decider.threshold, decider.table)
+    if FORM.table_width > _EIGHTS_WORD:
+        offset = tl.load(decider.table + entries + _EIGHTS_WORD) * 8
+    if FORM.table_width > _ONES_WORD:
+        offset, counter_bits = offset + tl.load(decider.table + entries + _ONES_WORD), counter_bits & _LAST_COUNTER
+    return Decider(seed, stream, decider.threshold, decider.table, offset, counter_bits)
+
+
+@triton.jit
+def _words_of(counters: tensor, decider: Decider) -> tl.tuple:
+    return philox(counters & decider.counter_bits, decider.stream, decider.seed, 10)
 
 
 @triton.jit
@@ -106,11 +119,11 @@ def _eight_draws(
     counters: tensor, following: tensor, origins: tensor, decider: Decider, ALIGNED: tl.constexpr
 ) -> tl.tuple:
     """Draw for eight indices that start `origins % 8` into a counter's. The even ones come first, then the odd."""
-    a0, a1, a2, a3 = philox(counters, decider.stream, decider.seed, 10)
+    a0, a1, a2, a3 = _words_of(counters, decider)
     if ALIGNED:
         draws = _swap_halves(a0), _swap_halves(a1), _swap_halves(a2), _swap_halves(a3), a0, a1, a2, a3
     else:
-        b0, b1, b2, b3 = philox(following, decider.stream, decider.seed, 10)
+        b0, b1, b2, b3 = _words_of(following, decider)
         by_4, by_2, by_1 = (origins & 4) != 0, (origins & 2) != 0, (origins & 1) != 0
         c0, c1, c2 = tl.where(by_4, a2, a0), tl.where(by_4, a3, a1), tl.where(by_4, b0, a2)
         c3, c4, c5 = tl.where(by_4, b1, a3), tl.where(by_4, b2, b0), tl.where(by_4, b3, b1)
@@ -131,7 +144,7 @@ def _eight_draws(
 
 @triton.jit
 def _keep_bits(counters: tensor, decider: Decider) -> tensor:
-    words, bits = philox(counters, decider.stream, decider.seed, 10), tl.zeros(counters.shape, tl.int32)
+    words, bits = _words_of(counters, decider), tl.zeros(counters.shape, tl.int32)
     for number in tl.static_range(4):
         bits = tl.where(_reaches(_swap_halves(words[number]), decider), bits | (1 << 2 * number), bits)
         bits = tl.where(_reaches(words[number], decider), bits | (2 << 2 * number), bits)
@@ -144,7 +157,7 @@ def _keep_along(origins: tensor, decider: Decider, FORM: tl.constexpr, LENGTH: t
     eights = tl.arange(0, LENGTH // 8)[None, :]
     counters = counters_of(origins) + eights
     if FORM.is_aligned:
-        w0, w1, w2, w3 = philox(counters, decider.stream, decider.seed, 10)
+        w0, w1, w2, w3 = _words_of(counters, decider)
         words = tl.interleave(tl.interleave(w0, w2), tl.interleave(w1, w3))
         keep = _reaches(tl.interleave(_swap_halves(words), words), decider)
     else:  # Neighbours are seldom in one thread then, and bits are the cheapest to pass on.
@@ -162,15 +175,15 @@ def _keep_along(origins: tensor, decider: Decider, FORM: tl.constexpr, LENGTH: t
 def keep_tile(index: Index, tile: Tile, common: Decider, FORM: tl.constexpr) -> tensor:
     decider = _decider_of_tile(index, tile, common, FORM)
     if FORM.indexing == "along":
-        keep = _keep_along(row_bases(index, tile) + tile.first_column, decider, FORM, FORM.columns)
+        keep = _keep_along(row_bases(index, tile) + tile.first_column + decider.offset, decider, FORM, FORM.columns)
     elif FORM.indexing == "down":
         columns = tile.first_column + tl.arange(0, FORM.columns)[:, None]
         origins = plane_base(index, tile.plane, tile.planes) + tile.first_row + columns * index.column_step
-        keep = tl.trans(_keep_along(origins, decider, FORM, FORM.rows))
+        keep = tl.trans(_keep_along(origins + decider.offset, decider, FORM, FORM.rows))
     elif FORM.indexing == "constant":
-        keep = _keep_each(row_bases(index, tile), decider)
+        keep = _keep_each(row_bases(index, tile) + decider.offset, decider)
     elif FORM.indexing == "scattered":
-        keep = _keep_each(row_bases(index, tile) + tile.columns * index.column_step, decider)
+        keep = _keep_each(row_bases(index, tile) + tile.columns * index.column_step + decider.offset, decider)
     else:
         keep = tl.full((1, 1), 1, tl.int1)
     return keep

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
+from maskless._core.mask import EIGHTS_WORD
 from maskless._gpu.kernels.functions import LOG2_E, product
 from maskless._gpu.kernels.memory import Divisor, Index, Operand, plane_base
 from maskless._gpu.kernels.philox import (
@@ -33,10 +34,15 @@ class AttentionForm:
     value_width: int
     drops: bool
     table_width: int  # It is 0 without a table of keys.
+    has_key_for_each_query: bool
     is_aligned: bool  # Each query's first mask index is a multiple of 8.
     folds_scale: bool  # A positive scale joins the exponent's multiply-add, if there is no additive mask.
     mask_is_a_row: bool  # All queries share it, as they do a padding mask.
     backend: str
+
+    @property
+    def has_offsets(self) -> bool:
+        return self.table_width > EIGHTS_WORD
 
     @property
     def key_lanes(self) -> int:
@@ -76,7 +82,25 @@ def head_of(operand: Operand, head: tensor, heads: Heads) -> HeadMatrix:
 
 @triton.jit
 def decider_of_head(decider: Decider, index: Index, head: tensor, heads: Heads, FORM: tl.constexpr) -> Decider:
-    return decider_from_table(decider, first_entry(index, head, heads.planes), FORM) if FORM.table_width else decider
+    if FORM.table_width and not FORM.has_key_for_each_query:
+        own = decider_from_table(decider, first_entry(index, head, heads.planes), FORM)
+    else:
+        own = decider
+    return own
+
+
+@triton.jit
+def decider_of_queries(
+    decider: Decider, index: Index, head: tensor, first: tensor, heads: Heads, FORM: tl.constexpr
+) -> Decider:
+    """Goes on from the head's decider to that of its block of queries from `first`."""
+    if FORM.has_key_for_each_query:
+        queries = (first + tl.arange(0, FORM.queries)[:, None]).to(tl.int64)
+        entries = first_entry(index, head, heads.planes) + queries * index.entry_row_step
+        own = decider_from_table(decider, tl.minimum(entries, index.last_entry), FORM)
+    else:
+        own = decider
+    return own
 
 
 @triton.jit
@@ -208,6 +232,11 @@ def keep_block(
 ) -> tensor:
     if FORM.drops:
         origins = index.base + (first + tl.arange(0, FORM.queries)).to(tl.int64) * index.row_step
+        origins += (
+            tl.reshape(decider.offset, origins.shape)
+            if FORM.has_key_for_each_query and FORM.has_offsets
+            else decider.offset
+        )
         keep = keep_shuffled(scores, origins, tl.cast(start, tl.int32) >> 3, decider, FORM.is_aligned)
     else:
         keep = tl.full((1, 1), 1, tl.int1)

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language import tensor
 
 from maskless._core.layout import Axis, axes_of, merge_axes
-from maskless._core.mask import Ints, signed
+from maskless._core.mask import ONES_WORD, Ints, signed
 from maskless._gpu.blocks import Block
 from maskless._gpu.kernels.memory import Divisor, Index, Operand, Tile, divide
 from maskless._gpu.runtime.work import Address, Constant, Eights, Settings
@@ -110,6 +110,11 @@ def index_of(problem: Problem, counter: Operand, column_step: int, row_step: int
     return Index(*counter, kind(column_step), kind(row_step), tuple(map(kind, plane_steps)), kind(last))
 
 
+def are_aligned(problem: Problem, starts: Sequence[int]) -> bool:
+    """Tells whether these parts of the mask index, and any offsets in the table of keys, are multiples of 8."""
+    return problem.key_width <= ONES_WORD and not any(start % 8 for start in starts)
+
+
 class Loops:
     """Holds a problem's axes, each with the steps of some operands, the key, the mask index and the causal position."""
 
@@ -129,7 +134,7 @@ class Loops:
         self.indexing = {0: "constant", 1: "along"}.get(self.columns.steps[-2], "scattered")
         if self.indexing == "scattered" and any(axis.steps[-2] == 1 for axis in self.outer):
             self.indexing = "down"
-        if self.columns.steps[-3]:
+        if self.columns.steps[-3] or any(axis.steps[-3] and axis.steps[-2] == 1 for axis in self.outer):
             self.indexing = "scattered"
         if not settings.threshold:
             self.indexing = ""
@@ -157,7 +162,7 @@ class Loops:
 
         run = rows if self.indexing == "down" else columns
         starts = [settings.first_index, *(axis.steps[-2] for axis in (columns, rows, *planes) if axis is not run)]
-        is_aligned = self.indexing in ("along", "down") and not any(start % 8 for start in starts)
+        is_aligned = self.indexing in ("along", "down") and are_aligned(self._problem, starts)
         has_spare = whole_rows and self.indexing == "along" and not is_aligned and columns.size + 7 <= block.columns
         is_even, divisors = columns.size % 8 == 0, tuple(Divisor.of(axis.size) for axis in planes)
         arguments: dict[str, object] = dict(settings.arguments())

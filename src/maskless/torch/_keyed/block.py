@@ -1,18 +1,19 @@
-"""Checks the arguments of `keyed`, and opens its block."""
+"""Opens the block of `keyed`."""
 
 import contextlib
-import fnmatch
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import nn
 
-from maskless._core.mask import Key, check_int, host_key
+from maskless._core.mask import Key, host_key
 from maskless._front.rng import check_rng, key_from
-from maskless._front.samples import checked_ids
 from maskless.torch._keyed import passes, sites
-from maskless.torch._keyed.passes import NO_SAMPLES, UNBATCHED
+from maskless.torch._keyed.batches import Batch, Integers, checked_batch
+from maskless.torch._keyed.options import members_of
+from maskless.torch._keyed.records import TRACED, KeyedBlock, Member
 from maskless.torch._keyed.sites import MARK_ATTRIBUTE, Mark
 from maskless.torch._keyed.survey import Survey, survey_of
 from maskless.torch._keyed.watch import watch
@@ -24,32 +25,25 @@ from maskless.torch._sites.naming import Modules, named_modules
 ambient.chooser = sites
 
 
-def _unbatched_names(patterns: object, modules: Modules, survey: Survey) -> set[str]:
-    if isinstance(patterns, str) or not isinstance(patterns, Sequence | set | frozenset):
-        raise TypeError(f"unbatched must be a sequence of names, got {patterns!r}")
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"each entry of unbatched must be a name, got {pattern!r}")
-        if pattern not in survey.matches:
-            names = [name for name, _ in modules.values()]
-            forms = pattern, f"*.{pattern}"
-            survey.matches[pattern] = {name for name in names for each in forms if fnmatch.fnmatchcase(name, each)}
-        if not survey.matches[pattern]:
-            raise ValueError(f"each entry of unbatched must name a module of the model, got {pattern!r}")
-    return {name for pattern in patterns for name in survey.matches[pattern]}
-
-
 @contextlib.contextmanager
-def _marking(modules: Modules, survey: Survey, block: passes.KeyedBlock) -> Iterator[None]:
+def _marking(
+    model: nn.Module, modules: Modules, survey: Survey, block: KeyedBlock, needs_extent: bool
+) -> Iterator[None]:
     """Marks that compiled code has read stay, since it reads them again when a checkpoint recomputes."""
-    earlier = []
+    earlier, outer = [], TRACED.get(id(model))
+    if needs_extent:
+        TRACED[id(model)] = block.traced
+        if outer is None:
+            weakref.finalize(model, TRACED.pop, id(model))
     for number, tensor in survey.marks.items():
-        attributes = vars(modules[number][1])
+        attributes, member = vars(modules[number][1]), block.members[number]
         earlier.append((number, attributes, attributes.get(MARK_ATTRIBUTE)))
-        attributes[MARK_ATTRIBUTE] = Mark(tensor, block.modules[number][1])
+        attributes[MARK_ATTRIBUTE] = Mark(tensor, member.axis, member.may_fold, id(model) if needs_extent else 0)
     try:
         yield
     finally:
+        if outer is not None and (not block.has_compiled_sites or passes.blocks_of(id(model))):
+            TRACED[id(model)] = outer
         for number, attributes, mark in earlier:
             if mark and (not block.has_compiled_sites or passes.blocks_of(number)):
                 attributes[MARK_ATTRIBUTE] = mark
@@ -58,12 +52,46 @@ def _marking(modules: Modules, survey: Survey, block: passes.KeyedBlock) -> Iter
 
 
 @contextlib.contextmanager
+def open_block(
+    model: nn.Module,
+    key: tuple[int, int],
+    batch: Batch | None,
+    probed: Mapping[int, Member] | None = None,
+    **options: object,
+) -> Iterator[KeyedBlock]:
+    """Does the work of `keyed`. `probed` overrules its `options`. Whoever holds the block can give it another batch."""
+    modules = named_modules(model)
+    survey = survey_of(model, modules)
+    members = members_of(modules, survey.matches, batch is not None, **options)
+    members |= {number: each for number, each in (probed or {}).items() if number in members}
+    has_plain_rows = not any(each.axis or each.may_fold for each in members.values())
+    block = KeyedBlock(key, members, batch is None or (has_plain_rows and not batch.extent.is_packed))
+    block.change_batch(batch)
+    needs_extent = block.traced.lengths is not None or probed is not None  # Whoever probes also changes the batch.
+    with (
+        _marking(model, modules, survey, block, needs_extent),
+        passes.opened(block),
+        watch(model, modules, survey, block),
+    ):
+        yield block
+
+
+def checked_key(rng: object) -> tuple[int, int]:
+    if rng is None:
+        raise TypeError("rng must be an int, a Key, a generator or an int64 tensor, got None")
+    check_rng(rng)
+    return host_key(key_from(rng))
+
+
+@contextlib.contextmanager
 def keyed(
     model: nn.Module,
     rng: int | Key | torch.Tensor | torch.Generator | np.random.Generator,
-    samples: Samples | None = None,
+    samples: Samples | Integers | None = None,
     *,
-    batch_axis: int = 0,
+    positions: Integers | None = None,
+    folded: bool | Sequence[str] = False,
+    batch_axis: int | Mapping[str, int] = 0,
     unbatched: Sequence[str] = (),
 ) -> Iterator[None]:
     """Inside, the masks of a patched model depend only on the key, the site and each sample's id. See docs/samples.md.
@@ -71,22 +99,20 @@ def keyed(
     Args:
         model: A patched model, which may be compiled or wrapped for DDP or FSDP.
         rng: An int, a `Key`, a key tensor, or a generator from which one key is drawn.
-        samples: One integer id in [0, 2**63) for each sample of the batch. Without ids, the key replays a whole pass.
-        batch_axis: Where the batch is in what the model drops. Attention weights always have it first.
+        samples: One integer id in [0, 2**63) for each sample of the batch, or for each token of a packed one. Without
+            ids, the key replays a whole pass.
+        positions: Each token's place in its own sample, as (batch, tokens). Padding may have any.
+        folded: Whether the batch axis may be the batch times something else, or the modules where it may.
+        batch_axis: Where the batch is in what the model drops, or a mapping from modules to that. Attention weights
+            always have it first.
         unbatched: The modules whose dropout has no batch axis: names, their last parts, or shell patterns.
     """
     check_model(model)
-    if rng is None:
-        raise TypeError("rng must be an int, a Key, a generator or an int64 tensor, got None")
-    check_rng(rng)
-    ids, axis = None if samples is None else checked_ids(samples), check_int("batch_axis", batch_axis, 0, 64)
-    modules = named_modules(model)
-    survey = survey_of(model, modules)
-    without_batch = _unbatched_names(unbatched, modules, survey)
-    axes = {
-        number: (name, NO_SAMPLES if ids is None else UNBATCHED if name in without_batch else axis)
-        for number, (name, _) in modules.items()
-    }
-    block = passes.KeyedBlock(host_key(key_from(rng)), ids, axes, ids is None or not (axis or without_batch))
-    with _marking(modules, survey, block), passes.opened(block), watch(model, modules, survey, block):
+    batch = checked_batch(samples, positions)
+    with open_block(model, checked_key(rng), batch, folded=folded, batch_axis=batch_axis, unbatched=unbatched) as block:
         yield
+    if batch and batch.extent.tokens and block.tokenless_shape and not block.has_met_tokens:
+        raise ValueError(
+            f"positions must have a column for each token of what the model drops, such as {block.tokenless_shape}, "
+            f"got shape {batch.extent[:2]}"
+        )

@@ -8,16 +8,13 @@ checkpointed draw is known by its stamp instead: the state of its own device's g
 """
 
 import contextlib
-import hashlib
 import itertools
 import secrets
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from maskless.torch._internals import (
@@ -28,28 +25,16 @@ from maskless.torch._internals import (
     without_dispatch_modes,
 )
 from maskless.torch._keyed import generators
+from maskless.torch._keyed.placing import NO_SAMPLES
+from maskless.torch._keyed.records import KeyedBlock, Site
 from maskless.torch._runtime.ambient import running
 
 MOST_PASSES = 1024
-UNBATCHED, NO_SAMPLES = -1, -2  # These take the place of a batch axis.
 # These take the place of a module's id. A checkpoint that starts inside a method recomputes with no module around it.
 NO_MODULE, OTHER_MODULE = 0, 1
 _DRAW_BITS = 24
 # It is random so that no user's seed, or other process's cursor, passes for one of ours.
 _FIRST_NUMBER = 2**38 + secrets.randbits(38)
-
-
-class Site(NamedTuple):
-    """Records one draw of a pass."""
-
-    module: int  # This is the module's id.
-    axis: int
-    name: str = "a module that is not keyed"
-    key: tuple[int, int] | None = None
-    ids: np.ndarray | None = None
-    block: int | None = None  # This is the number of its `KeyedBlock`.
-    tables: dict[object, torch.Tensor] | None = None  # These are its block's ids on the GPUs.
-    stamp: int | None = None
 
 
 class Request(NamedTuple):
@@ -59,32 +44,6 @@ class Request(NamedTuple):
     device: torch.device
     fits: Callable[[Site], bool]  # It tells whether the tensor suits the ids of an earlier site.
     axis: int = NO_SAMPLES  # Compiled code was traced for this batch axis.
-
-
-@dataclass(eq=False)
-class KeyedBlock:
-    """Holds what one `with keyed` was given."""
-
-    key: tuple[int, int]
-    ids: np.ndarray | None
-    modules: dict[int, tuple[str, int]]  # This maps each module's id to its name and batch axis.
-    follows_rows: bool  # This is false if there are ids, and some site does not have them along axis 0.
-    states: generators.States = field(default_factory=dict)  # The generators stand here unless others have drawn.
-    counts: Counter[int] = field(default_factory=Counter)
-    tables: dict[object, torch.Tensor] = field(default_factory=dict)
-    has_compiled_sites: bool = False
-    has_unkeyed_sites: bool = False  # Those are other models' sites, which draw their keys from the generators.
-    number: int = field(default_factory=itertools.count().__next__)
-
-    def next_site(self, module: int) -> Site:
-        (name, axis), (seed, stream) = self.modules[module], self.key
-        digest = hashlib.sha256(f"{stream} {self.counts[module]} {name}".encode()).digest()
-        self.counts[module] += 1
-        key = seed, int.from_bytes(digest[:8], "little")
-        ids, tables, kept = self.ids, self.tables, running.now.rows
-        if ids is not None and kept is not None and kept.batch == len(ids):
-            ids, tables = ids[kept.rows], kept.tables.setdefault(self.number, {})
-        return Site(module, axis, name, key, ids, self.number, tables)
 
 
 class _Thread:
@@ -175,6 +134,7 @@ def opened(block: KeyedBlock) -> Iterator[None]:
                 yield
             finally:
                 current.blocks.remove(block)
+                block.tables.clear()
     finally:
         if not in_backward:
             _lock.release()
@@ -252,7 +212,7 @@ def __getattr__(name: str) -> bool:
 def blocks_of(module: int) -> list[KeyedBlock]:
     """Returns the open blocks whose model holds this module, from the innermost."""
     live = _live_pass()
-    return [] if live is None else [each for each in reversed(live.blocks) if module in each.modules]
+    return [] if live is None else [each for each in reversed(live.blocks) if module in each.members]
 
 
 def _stamp_of(device: torch.device) -> int:
@@ -317,7 +277,7 @@ def follows_rows() -> bool:
 def name_of(module: int, device: torch.device) -> str | None:
     """Returns the module's name, if it is a keyed one of the pass that is running or being recomputed."""
     if _live_pass():
-        return next((block.modules[module][0] for block in blocks_of(module)), None)
+        return next((block.members[module].name for block in blocks_of(module)), None)
     site = _restored(device)[2]
     return site.name if site and site.key and module in (site.module, NO_MODULE) else None
 
@@ -335,7 +295,7 @@ def next_site(request: Request) -> Site:
         return _recomputed_site(request)
     if live is not None and live.thread is not _OWN.thread:
         if block is not None:
-            name = site_label(block.modules[module][0])
+            name = site_label(block.members[module].name)
             raise RuntimeError(f"{name} runs on another thread than the one that entered keyed")
         return unkeyed
     if live is not None and module == NO_MODULE:

@@ -1,6 +1,8 @@
 """Gives a draw that has no `rng` the key of its site, while a keyed pass runs or is recomputed."""
 
+import functools
 import itertools
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,20 +14,24 @@ from torch.compiler import is_dynamo_compiling
 
 from maskless._core.mask import Draw, Where
 from maskless._core.warning import MasklessWarning
-from maskless._front.samples import padded_where, sample_where
+from maskless._front.samples import key_table
 from maskless.torch._internals import is_vmapping, runs_while_tracing
 from maskless.torch._keyed import generators, passes
 from maskless.torch._keyed.generators import CPU
-from maskless.torch._keyed.passes import (
-    NO_MODULE,
+from maskless.torch._keyed.passes import NO_MODULE, OTHER_MODULE, PASSES, Request, site_label
+from maskless.torch._keyed.placing import (
     NO_SAMPLES,
-    OTHER_MODULE,
-    PASSES,
-    UNBATCHED,
-    Request,
-    Site,
-    site_label,
+    Dropped,
+    Placing,
+    check_placing,
+    has_tokens,
+    placing_of,
+    table_identity,
+    table_of,
+    table_shape,
+    where_of,
 )
+from maskless.torch._keyed.records import TRACED, Site
 from maskless.torch._runtime.ambient import running
 from maskless.torch._runtime.keys import BySample, Chosen, KeyedIds, draw_key, key_tensor
 from maskless.torch._runtime.schemas import LIBRARY
@@ -42,6 +48,8 @@ class Mark(NamedTuple):
 
     module: Tensor
     axis: int
+    may_fold: bool
+    model: int  # This is a key of `TRACED`. It is 0 if no extent is needed, so that models can share a graph too.
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy of the module has another id."""
@@ -80,37 +88,49 @@ def refuse(reason: str, cure: str) -> None:
         )
 
 
-def _axis_of(axis: int, where: Where, inner_axes: int) -> int:
-    if axis < 0:
-        return axis
-    if inner_axes == 2 or running.now.heads:  # Attention weights have the batch first in every layout.
-        return 0
-    return UNBATCHED if axis in where.shared_axes else axis
+def _placing_in(site: Site, dropped: Dropped, has_ids: bool) -> Placing:
+    """Raises a ValueError if the site's batch does not fit."""
+    extent = site.batch.extent if site.batch else None
+    placing = placing_of(dropped, NO_SAMPLES if has_ids else site.axis, site.may_fold, extent)
+    if placing.axis >= 0 and site.batch:
+        check_placing(dropped, placing, site.batch)
+    return placing
 
 
-def _where_of(shape: Sequence[int], where: Where, axis: int, inner_axes: int, count: int | None = None) -> Where:
-    if axis == NO_SAMPLES:
-        return where
-    if axis == UNBATCHED:
-        return padded_where(shape, where, len(shape))
-    own_count = shape[axis] if axis < len(shape) else 0
-    return sample_where(shape, where, own_count if count is None else count, axis, inner_axes)
+def _fits(site: Site, dropped: Dropped, has_ids: bool) -> bool:
+    try:
+        _placing_in(site, dropped, has_ids)
+    except ValueError:
+        return False
+    return True
 
 
-def _misfit(site: Site, reason: object) -> ValueError:
-    return ValueError(
-        f"{site_label(site.name)} does not fit the ids: {reason}. If it has no batch axis, list it in unbatched. "
-        "A model that folds the batch and another axis into one can be keyed only without ids. Each micro-batch "
-        "on each rank then needs a key of its own, such as Key(seed, (step * micro_steps + micro_step) * ranks + "
-        "rank), or they will all get the same masks"
-    )
+class MisfitError(ValueError):
+    """Says that a site's tensor does not have the batch where `keyed` was told."""
+
+    site_name = ""
 
 
-def _key_of(site: Site, axis: int) -> tuple[int, int] | KeyedIds:
+def _misfit(site: Site, reason: ValueError) -> MisfitError:
+    error = MisfitError(f"{site_label(site.name)} does not fit the ids: {reason}")
+    error.site_name = site.name
+    return error
+
+
+def _key_of(site: Site, dropped: Dropped, placing: Placing) -> tuple[int, int] | KeyedIds:
     assert site.key is not None
-    if axis < 0 or site.ids is None:
+    block = next(iter(passes.blocks_of(site.module)), None)
+    if block and block.log is not None:
+        block.log.append((site.module, dropped))
+    if placing.axis < 0 or site.batch is None:
         return site.key
-    return KeyedIds(site.key, site.ids, axis, {} if site.tables is None else site.tables)
+    if block and has_tokens(placing):
+        block.has_met_tokens = True
+    elif block and len(dropped.shape) > 2 and not dropped.shared_axes:
+        block.tokenless_shape = tuple(dropped.shape)
+    make = functools.partial(table_of, dropped, placing, site.batch, site.key[0])
+    keep_alive = block.tables.append if block else lambda table: None
+    return KeyedIds(site.key[1], make, table_identity(dropped, placing), site.batch.tables, keep_alive)
 
 
 def placed(shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inner_axes: int = 0) -> tuple[Draw, Any]:
@@ -119,32 +139,26 @@ def placed(shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inn
     if (rng.rng if has_ids else rng) is not None:
         return draw, rng
     find = _traced_key if is_dynamo_compiling() else _eager_key
-    where, key = find(module, shape, device, draw.where, inner_axes, has_ids)
+    dropped = Dropped(shape, draw.where.shared_axes, inner_axes, inner_axes == 2 or running.now.heads > 0)
+    where, key = find(module, dropped, device, draw.where, has_ids)
     if key is None:
         return draw, rng
     return Draw(None, draw.p, draw.scale, where), BySample(Chosen(key), rng.ids) if has_ids else Chosen(key)
 
 
 def _eager_key(
-    module: nn.Module | None, shape: Sequence[int], device: torch.device, where: Where, inner_axes: int, has_ids: bool
+    module: nn.Module | None, dropped: Dropped, device: torch.device, where: Where, has_ids: bool
 ) -> tuple[Where, tuple[int, int] | KeyedIds | None]:
-    def axis_for(site: Site) -> int:
-        return NO_SAMPLES if has_ids else _axis_of(site.axis, where, inner_axes)
-
-    def fits(site: Site) -> bool:
-        axis = axis_for(site)
-        return axis < 0 or site.ids is None or tuple(shape[axis : axis + 1]) == (len(site.ids),)
-
-    site = passes.next_site(Request(_id_of(module), device, fits))
+    site = passes.next_site(Request(_id_of(module), device, lambda site: _fits(site, dropped, has_ids)))
     if site.key is None:
         return where, None
     if is_vmapping():
         raise RuntimeError(f"keyed cannot choose the mask of {site_label(site.name)} under vmap")
     if device.type == "cuda" and generators.is_capturing():
         warnings.warn(_CAPTURED, MasklessWarning, stacklevel=1)
-    axis = axis_for(site)
     try:
-        return _where_of(shape, where, axis, inner_axes, 0 if site.ids is None else len(site.ids)), _key_of(site, axis)
+        placing = _placing_in(site, dropped, has_ids)
+        return where_of(dropped, placing, where), _key_of(site, dropped, placing)
     except ValueError as error:
         raise _misfit(site, error) from None
 
@@ -156,53 +170,66 @@ def _occurrence() -> int:
 
 
 def _traced_key(
-    module: nn.Module | None, shape: Sequence[int], device: torch.device, where: Where, inner_axes: int, has_ids: bool
+    module: nn.Module | None, dropped: Dropped, device: torch.device, where: Where, has_ids: bool
 ) -> tuple[Where, Tensor]:
     if _has_mark(module):
-        mark, given_axis = getattr(module, MARK_ATTRIBUTE)
+        mark, axis, may_fold, model = getattr(module, MARK_ATTRIBUTE)
+        placing = placing_of(
+            dropped, NO_SAMPLES if has_ids else axis, may_fold, TRACED[model].read() if model else None
+        )
     else:
-        mark, given_axis = torch.full((), NO_MODULE if module is None else OTHER_MODULE, device=CPU), NO_SAMPLES
-    axis = NO_SAMPLES if has_ids else _axis_of(given_axis, where, inner_axes)
-    where, count = _where_of(shape, where, axis, inner_axes), shape[axis] if axis >= 0 else 0
-    return where, torch.ops.maskless.site_key(mark, device, given_axis, axis, count, _occurrence())
+        mark, axis = torch.full((), NO_MODULE if module is None else OTHER_MODULE, device=CPU), NO_SAMPLES
+        placing = Placing(NO_SAMPLES)
+    shape, shared_axes = list(dropped.shape), list(dropped.shared_axes)
+    key = torch.ops.maskless.site_key(
+        mark, device, axis, [int(each) for each in placing], shape, shared_axes, *dropped[2:], _occurrence()
+    )
+    return where_of(dropped, placing, where), key
 
 
-def _site_key(
-    mark: Tensor, device: torch.device, given_axis: int, axis: int, count: int, occurrence: int
-) -> Tensor | None:
-    module = int(mark)
+def _site_key(mark: Tensor, device: torch.device, axis: int, traced: list[Any], *rest: Any) -> Tensor | None:
+    module, placing, dropped = int(mark), Placing(*traced), Dropped(*rest[:-1])
+    has_ids, like = placing.axis == NO_SAMPLES, mark.new_empty(0, device=_key_device(device))
 
     def fits(site: Site) -> bool:
-        return site.axis == given_axis and (axis < 0 or site.ids is None or len(site.ids) == count)
+        return site.axis == axis and _fits(site, dropped, has_ids)
 
-    site = passes.next_site(Request(module, device, fits, given_axis))
-    if site.key is None:  # It may have been keyed earlier, and now run in another model's block.
-        site = site._replace(key=draw_key(None, mark, plain=True), ids=np.arange(count))
+    site = passes.next_site(Request(module, device, fits, axis))
     for block in passes.blocks_of(module):
         block.has_compiled_sites = True
-    if site.axis != given_axis:
+    if site.key is None:  # It may have been keyed earlier, and now run in another model's block.
+        return key_tensor(_unkeyed(draw_key(None, mark, plain=True), table_shape(dropped, placing)), like.device)
+    try:
+        is_as_traced = site.axis == axis and _placing_in(site, dropped, has_ids) == placing
+    except ValueError as error:
+        raise _misfit(site, error) from None
+    if not is_as_traced:
         raise RuntimeError(
             f"{site_label(site.name)} is recomputed in compiled code that was not traced for its keyed pass"
         )
-    if site.ids is not None and not fits(site):
-        raise _misfit(site, f"there are {len(site.ids)}, and axis {axis} has {count} entries")
-    like = mark.new_empty(0, device=_key_device(device))
-    return key_tensor(draw_key(Chosen(_key_of(site, axis)), like, plain=False), like.device)
+    return key_tensor(draw_key(Chosen(_key_of(site, dropped, placing)), like, plain=False), like.device)
+
+
+def _unkeyed(key: tuple[int, int], shape: Sequence[int]) -> tuple[int, int] | Tensor:
+    """Returns the key as a table of this shape, in which each entry has an id of its own."""
+    if len(shape) == 1:
+        return key
+    table = key_table(key, np.arange(math.prod(shape[:-1])))
+    return torch.from_numpy(np.pad(table, ((0, 0), (0, shape[-1] - table.shape[1]))).reshape(shape))
 
 
 def _key_device(device: torch.device) -> torch.device:
     return device if device.type == "cuda" else CPU
 
 
-def _empty_site_key(
-    mark: Tensor, device: torch.device, given_axis: int, axis: int, count: int, occurrence: int
-) -> Tensor:
-    return mark.new_empty((2,) if axis < 0 else (*(1,) * axis, count, 3), device=_key_device(device))
+def _empty_site_key(mark: Tensor, device: torch.device, axis: int, traced: list[Any], *rest: Any) -> Tensor:
+    return mark.new_empty(table_shape(Dropped(*rest[:-1]), Placing(*traced)), device=_key_device(device))
 
 
 # The tag makes a compiled checkpoint restore the generator, and with it the cursor, when it calls this again.
 LIBRARY.define(
-    "site_key(Tensor mark, Device device, int given_axis, int axis, SymInt count, int occurrence) -> Tensor",
+    "site_key(Tensor mark, Device device, int axis, int[] placing, SymInt[] shape, int[] shared_axes, int inner_axes, "
+    "bool is_attention, int occurrence) -> Tensor",
     tags=(torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe),
 )
 LIBRARY.impl("site_key", _site_key, "CompositeExplicitAutograd")

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, jit, nn
 
 from maskless.torch._internals import has_hooks, is_compiled_wrapper
+from maskless.torch._patch import recurrent
 from maskless.torch._patch.classes import own_class, patch_of, refusal
 from maskless.torch._patch.methods import Variant, is_drop_path, replaced_methods
 from maskless.torch._patch.report import describe
-from maskless.torch._sites.catalogue import DROP_PATH
+from maskless.torch._sites.catalogue import DROP_PATH, RECURRENT
 from maskless.torch._sites.leftovers import draws_single_numbers, has_recurrent_dropout, scripted_dropout_in
 from maskless.torch._sites.naming import Modules
 from maskless.torch._warnings import label
@@ -37,21 +38,21 @@ class Survey:
 _SURVEYS: weakref.WeakKeyDictionary[nn.Module, dict[tuple[object, ...], Survey]] = weakref.WeakKeyDictionary()
 
 
-def _is_unpatched(module: nn.Module) -> bool:
+def is_unpatched(module: nn.Module) -> bool:
     """Tells whether the module has dropout that `patch` would have replaced."""
     cls = own_class(module)
+    if has_recurrent_dropout(module) and isinstance(module, recurrent.OWNERS):
+        return (patch := patch_of(module)) is None or patch.variant.role != RECURRENT
     if patch_of(module) or is_compiled_wrapper(module) or cls.__module__.startswith("maskless."):
         return False
     return (any(method.kinds for method in _find(cls, Variant())) or is_drop_path(module, cls)) and not refusal(cls)
 
 
 def _cures(module: nn.Module, reason: str) -> Iterator[str]:
-    if _is_unpatched(module):
+    if is_unpatched(module):
         yield "Call patch(model) first"
     elif isinstance(module, jit.ScriptModule):
         yield "Use the module without TorchScript, and patch that"
-    elif has_recurrent_dropout(module):
-        yield "Stack layers of num_layers=1 with nn.Dropout between them, and patch those; or set its dropout to 0"
     else:
         yield from [f"Reading it shows that {reason.partition(': ')[2]}"] if reason else []
         yield (
@@ -73,12 +74,12 @@ def _new_survey(model: nn.Module, modules: Modules) -> Survey:
     """What is sure to be torch's is refused now, since in compiled code no watcher could tell it from noise."""
     for name, module in modules.values():
         if getattr(module, "training", False) and (
-            scripted_dropout_in(module) or (_is_unpatched(module) and _has_a_rate(module))
+            scripted_dropout_in(module) or (is_unpatched(module) and _has_a_rate(module))
         ):
             raise refusal_of_mask(name, module)
     reasons = describe(model, _find, is_keyed=True).left
     left = {id(module): reasons[name] for name, module in model.named_modules() if name in reasons}
-    left |= {number: "" for number, (_, module) in modules.items() if _is_unpatched(module)}
+    left |= {number: "" for number, (_, module) in modules.items() if is_unpatched(module)}
     with torch.inference_mode(False):
         written = [number for number, (_, each) in modules.items() if not isinstance(each, jit.ScriptModule)]
         marks = {number: torch.tensor(number, device="cpu") for number in written}

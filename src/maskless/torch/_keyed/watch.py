@@ -24,6 +24,7 @@ from maskless.torch._internals import (
 )
 from maskless.torch._keyed import generators, passes
 from maskless.torch._keyed.generators import CPU
+from maskless.torch._keyed.records import KeyedBlock
 from maskless.torch._keyed.survey import Survey, refusal_of_mask
 from maskless.torch._runtime.keys import in_backward
 from maskless.torch._sites.masking import Trail
@@ -47,7 +48,7 @@ def _is_in_compiled_code() -> bool:
 
 
 class _KeyedWatcher(Watcher):
-    def __init__(self, modules: Modules, survey: Survey, block: passes.KeyedBlock) -> None:
+    def __init__(self, modules: Modules, survey: Survey, block: KeyedBlock) -> None:
         super().__init__()
         self.modules, self.survey, self.block = modules, survey, block
         self.trail, self.has_run = Trail[int](), False
@@ -164,6 +165,7 @@ class _KeyedWatcher(Watcher):
         if is_decision or passes.is_undisturbed():  # After seeding, a pattern may well be the same each time.
             self.trail.start(out, module, is_decision or drawn.arguments.get("high") == 2)
         if not is_single:
+            self.block.has_cpu_noise |= isinstance(out, Tensor) and out.is_cpu
             self._doubt("noise", f"{label(*self.modules[module])} draws random numbers with {drawn.kind}")
 
     def _judge_compiled(self, module: int | None) -> None:
@@ -189,7 +191,7 @@ def _move_since(before: generators.States) -> int | None:
 
 
 @contextlib.contextmanager
-def _watched(model: nn.Module, modules: Modules, survey: Survey, block: passes.KeyedBlock) -> Iterator[None]:
+def _watched(model: nn.Module, modules: Modules, survey: Survey, block: KeyedBlock) -> Iterator[None]:
     before = block.states[CPU]
     with _KeyedWatcher(modules, survey, block) as watcher:
         yield
@@ -202,7 +204,7 @@ def _watched(model: nn.Module, modules: Modules, survey: Survey, block: passes.K
 
 
 @contextlib.contextmanager
-def _compared(model: nn.Module, survey: Survey, block: passes.KeyedBlock) -> Iterator[None]:
+def _compared(model: nn.Module, survey: Survey, block: KeyedBlock) -> Iterator[None]:
     yield
     move = _move_since(block.states)
     if move is not None and move not in survey.harmless_moves:
@@ -217,7 +219,7 @@ def _compared(model: nn.Module, survey: Survey, block: passes.KeyedBlock) -> Ite
             warn_once(model, "late", message)
 
 
-def watch(model: nn.Module, modules: Modules, survey: Survey, block: passes.KeyedBlock) -> AbstractContextManager[None]:
+def watch(model: nn.Module, modules: Modules, survey: Survey, block: KeyedBlock) -> AbstractContextManager[None]:
     if in_backward():  # A checkpoint repeats the block, whose first run was watched.
         return contextlib.nullcontext()
     block.states.update(generators.states())

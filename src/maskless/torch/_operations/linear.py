@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maskless._core.mask import EVERYWHERE, Draw, is_table
+from maskless._core.mask import EVERYWHERE, Draw, SharedTable, is_table, split_table
 from maskless._ops.elementwise import DropoutForward
 from maskless._ops.linear import LARGEST_RANK, LinearBackward, LinearForward
 from maskless._ops.signature import New
@@ -110,10 +110,11 @@ def _pieces(draw: Draw, x: Tensor, factor: Tensor) -> Iterator[tuple[slice, Tens
     """Yields ranges of rows, each with its part of `x`, its draw, and a buffer that is still in the cache when read."""
     if _is_thin(factor) and x.numel() > _PIECE and is_table(draw.key) and 0 in draw.where.shared_axes:
         step, rows_each = max(1, _PIECE // x[0].numel()), math.prod(x.shape[1:-1])
-        buffer, keys = _contiguous_like(x[:step], factor.dtype), draw.key.expand(len(x), *draw.key.shape[1:])
+        table, stream = split_table(draw.key)
+        buffer, keys = _contiguous_like(x[:step], factor.dtype), table.expand(len(x), *table.shape[1:])
         for first in range(0, len(x), step):
             rows, part = slice(first * rows_each, (first + step) * rows_each), slice(first, first + step)
-            yield rows, x[part], draw._replace(key=keys[part]), buffer[: len(x) - first]
+            yield rows, x[part], draw._replace(key=SharedTable(keys[part], stream)), buffer[: len(x) - first]
         return
     if not _is_thin(factor) or draw.where != EVERYWHERE or x.numel() <= _PIECE:
         yield slice(None), x, draw, _contiguous_like(x, factor.dtype)

@@ -14,16 +14,16 @@ from maskless.torch._code.members import methods_of, names_in, reached_from_forw
 from maskless.torch._code.source import edited
 from maskless.torch._fusion import chains, steps
 from maskless.torch._fusion.parts import DROPOUT, ENDS_IN_DROPOUT, SEQUENCE_TO_FUSE, Parts
-from maskless.torch._patch import drop_paths, lora
+from maskless.torch._patch import drop_paths, lora, recurrent
 from maskless.torch._patch.live import Function, Replace
 from maskless.torch._patch.rebinding import HelperEdit, rebind
-from maskless.torch._sites.catalogue import DROP_PATH, is_stock_forward
+from maskless.torch._sites.catalogue import DROP_PATH, RECURRENT, is_stock_forward
 from maskless.torch._sites.drop_paths import is_drop_path_forward
 from maskless.torch._sites.reach import calls_our_dropout, reach
 from maskless.torch._sites.trials import Subject, is_worth_trying
 from maskless.torch._skipping.regions import Branch, move_branches
 
-# Pickles hold these strings, and `DROP_PATH`, as roles.
+# Pickles hold these strings, `DROP_PATH` and `RECURRENT` as roles.
 LORA_DROPOUT, LORA_LINEAR = "LoRA dropout", "LoRA linear"
 _FORWARD_OF_ROLE = {LORA_DROPOUT: lora.replace_dropout, LORA_LINEAR: lora.replace_linear}
 _FUSED = HelperEdit("fused", functools.partial(edited, edit=functools.partial(chains.fuse, parts=())))
@@ -132,6 +132,8 @@ def replaced_methods(cls: type, variant: Variant) -> list[Method]:
     for owner, name, function in methods_of(cls):
         if name == "forward" and variant.role in _FORWARD_OF_ROLE:
             found.append(Method(owner, name, frozenset([variant.role]), _FORWARD_OF_ROLE[variant.role]))
+        elif name == "forward" and variant.role == RECURRENT and owner in recurrent.OWNERS:
+            found.append(Method(owner, name, frozenset([RECURRENT]), recurrent.replace_forward))
         elif variant.role == DROP_PATH and Subject(function, cls) in _own_forwards(cls):
             found.append(Method(owner, name, frozenset([DROP_PATH]), _DroppingPaths(cls)))
         elif allowed is None or name in allowed:

@@ -16,7 +16,8 @@ from maskless.torch._patch.methods import LORA_DROPOUT, LORA_LINEAR, Find, Varia
 from maskless.torch._patch.report import PatchReport, describe
 from maskless.torch._patch.skip_report import add_branches, gates_of
 from maskless.torch._runtime.checks import check_model
-from maskless.torch._sites.catalogue import DROP_PATH
+from maskless.torch._sites.catalogue import DROP_PATH, RECURRENT
+from maskless.torch._sites.leftovers import has_recurrent_dropout
 
 _BENEATH_OVERLAYS: dict[int, Variant | None] = {}  # This holds, by id, what each overlaid module goes back to.
 
@@ -68,7 +69,13 @@ def patch(model: nn.Module, *, fuse: bool = True, skip: bool = False) -> PatchRe
     find = functools.cache(replaced_methods)
     for module in model.modules():
         cls = own_class(module)
-        role = DROP_PATH if is_drop_path(module, cls) else roles.get(id(module), "")
+        role = (
+            DROP_PATH
+            if is_drop_path(module, cls)
+            else RECURRENT
+            if has_recurrent_dropout(module)
+            else roles.get(id(module), "")
+        )
         adapters = [each for each, its_role in adapter_roles(module) if its_role == LORA_LINEAR]
         is_fused = fuse and not role and not isinstance(module, jit.ScriptModule)
         parts = parts_of(module, cls, adapters) if is_fused else None

@@ -13,9 +13,16 @@ from maskless.torch._patch import huggingface
 from maskless.torch._patch.classes import Patch, own_class, patch_of, refusal
 from maskless.torch._patch.methods import LORA_DROPOUT, LORA_LINEAR, Find, Method, Variant, is_drop_path
 from maskless.torch._runtime.devices import device_obstacle, obstacle
-from maskless.torch._sites.catalogue import ATTENTION, DROP_PATH, DROPOUT, DROPOUT_MODULES, REGISTERED_ATTENTION
+from maskless.torch._sites.catalogue import (
+    ATTENTION,
+    DROP_PATH,
+    DROPOUT,
+    DROPOUT_MODULES,
+    RECURRENT,
+    REGISTERED_ATTENTION,
+)
 from maskless.torch._sites.drop_paths import is_drop_path_forward
-from maskless.torch._sites.leftovers import held_by, left_in_class, left_in_module
+from maskless.torch._sites.leftovers import has_recurrent_dropout, held_by, left_in_class, left_in_module
 from maskless.torch._sites.naming import PATCH_ATTRIBUTE
 from maskless.torch._sites.trials import Subject
 
@@ -105,7 +112,14 @@ def _obstacle_beside(weight: Tensor, is_keyed: bool) -> str:
     return obstacle(weight) if weight.is_complex() else "" if is_keyed else device_obstacle(weight.device)
 
 
-def left_to_torch(module: nn.Module, find: Find) -> list[str]:
+def keys_recurrent_dropout(module: nn.Module) -> bool:
+    patch = patch_of(module)
+    return patch is not None and any(
+        RECURRENT in each.kinds and runs_replacement(module, each) for each in patch.methods
+    )
+
+
+def left_to_torch(module: nn.Module, find: Find, is_keyed: bool = False) -> list[str]:
     """Says why torch may draw in this module, apart from what stands in the way of a replaced method."""
     cls, patch = own_class(module), patch_of(module)
     if is_compiled_wrapper(module):
@@ -114,7 +128,12 @@ def left_to_torch(module: nn.Module, find: Find) -> list[str]:
         return [refusal(cls)]
     forward = Subject(inspect.getattr_static(cls, "forward"), cls)
     is_whole = patch is not None and patch.variant.role == DROP_PATH and is_drop_path_forward(forward, module)
-    return [*left_in_class(cls, is_whole), *left_in_module(module, cls)]
+    reasons = [*left_in_class(cls, is_whole), *left_in_module(module, cls)]
+    if has_recurrent_dropout(module) and not (is_keyed and keys_recurrent_dropout(module)):
+        reasons.insert(
+            0, "its dropout is inside torch's C++ code" + ", except in `keyed`" * keys_recurrent_dropout(module)
+        )
+    return reasons
 
 
 def describe(model: nn.Module, find: Find, is_keyed: bool = False) -> PatchReport:
@@ -127,7 +146,7 @@ def describe(model: nn.Module, find: Find, is_keyed: bool = False) -> PatchRepor
         if fused := {each for method in methods if runs_replacement(module, method) for each in method.fused}:
             report.fused[name] = "; ".join(sorted(fused))
         findings = [] if patch is None else list(_findings_in_patch(module, patch, samples[name], is_keyed))
-        findings += [(False, f"{cls.__name__}: {reason}") for reason in left_to_torch(module, find)]
+        findings += [(False, f"{cls.__name__}: {reason}") for reason in left_to_torch(module, find, is_keyed)]
         for entries, wanted in ((report.taken, True), (report.left, False)):
             if texts := [text for is_taken, text in findings if is_taken == wanted]:
                 entries[name] = "; ".join(texts)

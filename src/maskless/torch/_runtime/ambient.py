@@ -5,7 +5,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -43,7 +43,7 @@ class KeptRows(NamedTuple):
 
     batch: int
     rows: np.ndarray
-    tables: dict[int, dict[object, torch.Tensor]]  # These are those samples' ids on the GPUs, for each keyed block.
+    subsets: dict[Any, Any]  # This maps each keyed batch to those samples' part of it.
 
 
 class _Surroundings:

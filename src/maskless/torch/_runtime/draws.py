@@ -52,4 +52,4 @@ def checked_draw(
         check_id_array(ids := torch.as_tensor(given))
     else:
         ids = checked_ids(given)  # type: ignore[assignment]
-    return Draw(None, rate, scale, sample_where(shape, where, ids.shape[0], 0, inner_axes)), BySample(rng, ids)
+    return Draw(None, rate, scale, sample_where(shape, where, ids.shape[0], inner_axes)), BySample(rng, ids)

@@ -5,7 +5,7 @@ import functools
 import struct
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from maskless._core.mask import Key, SharedTable, host_key, signed
+from maskless._core.mask import STREAM_WORD, Key, SharedTable, host_key, signed
 from maskless._front.rng import TORCH_WORD_LIMIT, key_from
 from maskless._front.samples import key_table
 from maskless.torch._internals import is_real, without_dispatch_modes
@@ -36,23 +36,27 @@ class BySample(NamedTuple):
 
 
 class KeyedIds(NamedTuple):
-    """Holds a site's key and a block's ids, as the key of a `Chosen`. All the block's sites share `tables`."""
+    """Stands for a site's table of keys, as the key of a `Chosen`. Sites with one `identity` share a table."""
 
-    key: tuple[int, int]
-    ids: np.ndarray
-    axis: int
-    tables: dict[object, Tensor]
+    stream: int
+    make: Callable[[], np.ndarray]  # It makes the table with streams of 0.
+    identity: object
+    tables: MutableMapping[object, Tensor]
+    keep_alive: Callable[[Tensor], None]
 
     def on_host(self) -> Tensor:
-        return torch.from_numpy(key_table(self.key, self.ids, self.axis))
+        table = self.make()
+        table[..., STREAM_WORD] = signed(self.stream)
+        return torch.from_numpy(table)
 
-    def on_gpu(self, device: torch.device) -> SharedTable:
-        """Copies the ids once for each stream, since one stream does not wait for another's copy."""
-        place = torch.accelerator.current_stream(device.index), self.axis
-        if place not in self.tables:
+    def shared_on(self, device: torch.device) -> SharedTable:
+        """Copies the ids once for each of a GPU's streams, since one stream does not wait for another's copy."""
+        place = None if device.type == "cpu" else torch.accelerator.current_stream(device.index), self.identity
+        if (table := self.tables.get(place)) is None:
             with without_dispatch_modes():  # Selective checkpointing counts on seeing the same operations in both runs.
-                self.tables[place] = self._replace(key=(self.key[0], 0)).on_host().to(device, non_blocking=True)
-        return SharedTable(self.tables[place], self.key[1])
+                table = self.tables[place] = torch.from_numpy(self.make()).to(device, non_blocking=True)
+            self.keep_alive(table)
+        return SharedTable(table, self.stream)
 
 
 KeySource = Rng | Chosen | BySample
@@ -83,8 +87,8 @@ def in_backward() -> bool:
 
 def key_tensor(key: Any, device: torch.device) -> Tensor | None:
     if type(key) is SharedTable:
-        seeds, streams, ids = key.table.split(1, -1)
-        return torch.cat([seeds, streams + signed(key.stream), ids], -1)
+        seeds, streams, *others = key.table.split(1, -1)
+        return torch.cat([seeds, streams + signed(key.stream), *others], -1)
     if type(key) is tuple and device.type == "cuda" and not torch.compiler.is_compiling():
         # Filling needs no copy, for which the host would wait.
         return torch.stack([torch.full((), signed(word), dtype=torch.int64, device=device) for word in key])
@@ -105,7 +109,8 @@ def _table_of(key: Any, ids: np.ndarray | Tensor, device: torch.device) -> Tenso
 
 def _chosen_key(key: Any, like: Tensor, plain: bool) -> Any:
     if type(key) is KeyedIds:
-        key = key.on_gpu(like.device) if like.is_cuda and is_real((like,)) else key.on_host()
+        is_shared = is_real((like,)) if like.is_cuda else plain and like.is_cpu
+        key = key.shared_on(like.device) if is_shared else key.on_host()
     if type(key) is SharedTable:
         return key if plain else key_tensor(key, like.device)
     return key.to(like.device, non_blocking=like.is_cuda) if isinstance(key, Tensor) else key

@@ -35,7 +35,10 @@ def apply_sharded(
     start, axis = _start(whole, splits, mesh, coordinate), draw.where.sample_axis
     rng = _common_key(rng, mesh, pieces[0]) if draw.p else None
     if draw.p and axis is not None:
-        rng = Chosen(draw_key(rng, pieces[0], plain=False).narrow(axis, start[axis], pieces[0].shape[axis]))
+        table = draw_key(rng, pieces[0], plain=False)
+        for each in (each for each, size in enumerate(table.shape[:-1]) if size > 1 or each == axis):
+            table = table.narrow(each, start[each], pieces[0].shape[each])
+        rng = Chosen(table)
     draw = draw._replace(where=draw.where._replace(whole=draw.where.whole or whole, start=start))
     outputs = dispatch(operation, pieces, draw, rng)
 

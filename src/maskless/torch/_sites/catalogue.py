@@ -15,6 +15,7 @@ from maskless.torch._internals import runs_while_tracing
 
 DROPOUT, ATTENTION, REGISTERED_ATTENTION, DROP_PATH = "dropout", "attention", "registered attention", "drop path"
 MULTI_HEAD = "multi_head_attention_forward"
+RECURRENT = "recurrent dropout"
 DROPOUT_MODULES = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 ONE_NUMBER = "one number"  # Layer drop draws a single number, which is no mask.
 

@@ -184,8 +184,6 @@ def held_attributes(module: nn.Module, cls: type) -> Iterator[tuple[str, object]
 
 def left_in_module(module: nn.Module, cls: type) -> Iterator[str]:
     """Says why torch may draw in what this very module holds. `cls` is the class that it was made with."""
-    if has_recurrent_dropout(module):
-        yield "its dropout is inside torch's C++ code"
     if any(map(_may_draw, hooks_of(module))):
         yield "one of its hooks draws random numbers"
     for name, value in held_attributes(module, cls):

@@ -39,7 +39,8 @@ def _our_draw(name: str, arguments: dict[str, Any]) -> tuple[str, float | None] 
         return None
     kind = {"alpha_dropout": "alpha dropout", "flash_attention": "attention"}.get(name, name)
     if name == "dropout":
-        sample_axis = arguments["rng"].dim() - 2
+        key = arguments["rng"]  # A table by token may also change along an axis after that of the samples.
+        sample_axis = max((axis for axis in arguments["shared_axes"] if axis < key.dim() - 1), default=None)
         if axes := [axis for axis in arguments["shared_axes"] if axis != sample_axis]:
             kind = "channel dropout" if 1 not in axes else "drop path"
     return kind, arguments["p"]

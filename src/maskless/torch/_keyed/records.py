@@ -1,0 +1,87 @@
+"""Holds what one `with keyed` was given, and gives each of its draws a key."""
+
+import hashlib
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from maskless.torch._keyed import generators
+from maskless.torch._keyed.batches import Batch, Extent
+from maskless.torch._keyed.placing import Dropped
+from maskless.torch._runtime.ambient import running
+
+
+class Member(NamedTuple):
+    """Says what a block knows of one module."""
+
+    name: str
+    axis: int
+    may_fold: bool
+
+
+class Site(NamedTuple):
+    """Records one draw of a pass."""
+
+    module: int  # This is the module's id.
+    axis: int
+    may_fold: bool = False
+    name: str = "a module that is not keyed"
+    key: tuple[int, int] | None = None
+    batch: Batch | None = None
+    block: int | None = None  # This is the number of its `KeyedBlock`.
+    stamp: int | None = None
+
+
+class TracedExtent:
+    """Shows a batch's extent to compiled code. Its lengths are an empty tensor's, which Dynamo can make symbolic."""
+
+    lengths: Tensor | None = None
+    has_tokens = is_packed = False
+
+    def read(self) -> Extent | None:
+        if self.lengths is None:
+            return None
+        return Extent(self.lengths.shape[0], self.lengths.shape[1] if self.has_tokens else 0, self.is_packed)
+
+
+# This holds each model's latest extent, by the model's id. Dynamo makes no length symbolic that a module leads it to.
+TRACED: dict[int, TracedExtent] = {}
+
+
+@dataclass(eq=False)
+class KeyedBlock:
+    key: tuple[int, int]
+    members: dict[int, Member]  # These are the model's modules, by their ids.
+    follows_rows: bool  # This is false if there are ids, and they are not one for each index of every site's axis 0.
+    batch: Batch | None = None
+    traced: TracedExtent = field(default_factory=TracedExtent)
+    states: generators.States = field(default_factory=dict)  # The generators stand here unless others have drawn.
+    counts: Counter[int] = field(default_factory=Counter)
+    tables: list[Tensor] = field(default_factory=list)
+    has_compiled_sites: bool = False
+    has_unkeyed_sites: bool = False  # Those are other models' sites, which draw their keys from the generators.
+    has_cpu_noise: bool = False
+    has_met_tokens: bool = False
+    tokenless_shape: tuple[int, ...] = ()  # A site dropped a tensor of this shape, in which it found no tokens.
+    log: list[tuple[int, Dropped]] | None = None  # If this is a list, it gets each draw's module and tensor.
+    number: int = field(default_factory=itertools.count().__next__)
+
+    def change_batch(self, batch: Batch | None) -> None:
+        self.batch, self.traced.lengths = batch, None
+        if batch and (batch.extent.tokens or any(each.may_fold for each in self.members.values())):
+            rows, tokens, self.traced.is_packed = batch.extent
+            self.traced.lengths, self.traced.has_tokens = torch.empty(rows, tokens, 0, device="cpu"), tokens > 0
+
+    def next_site(self, module: int) -> Site:
+        member, (seed, stream) = self.members[module], self.key
+        digest = hashlib.sha256(f"{stream} {self.counts[module]} {member.name}".encode()).digest()
+        self.counts[module] += 1
+        batch, kept = self.batch, running.now.rows
+        if batch is not None and kept is not None and kept.batch == batch.extent.rows:
+            batch = kept.subsets.get(batch) or kept.subsets.setdefault(batch, batch.subset(kept.rows))
+        key = seed, int.from_bytes(digest[:8], "little")
+        return Site(module, member.axis, member.may_fold, member.name, key, batch, self.number)
