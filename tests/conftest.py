@@ -1,6 +1,4 @@
-import ctypes
 import dataclasses
-import sys
 import zlib
 
 import pytest
@@ -13,10 +11,6 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
-
-UNDER_WINE = sys.platform == "win32" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
-if UNDER_WINE:
-    torch.profiler.profile.start = lambda self: pytest.skip("torch's profiler crashes under Wine")
 
 if INTERPRETED:
     from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
@@ -47,11 +41,6 @@ def pytest_collection_modifyitems(config, items):
         seen.add(test)
     config.hook.pytest_deselected(items=left)
     items[:] = kept
-
-
-def pytest_runtest_setup(item):
-    if UNDER_WINE and item.get_closest_marker("raises_in_backward"):
-        pytest.skip("under Wine, an error inside backward breaks torch's next autograd.Function")
 
 
 # The interpreter is slow, and test_numpy.py already takes NumPy arrays through it.

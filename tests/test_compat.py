@@ -118,7 +118,6 @@ def test_lightseq_misuse(front):
     assert_equal(out, normal((9, 37), seed=3))
 
 
-@pytest.mark.raises_in_backward
 def test_writes_are_visible_to_autograd():
     x, buffer = tensor(normal(8), grad=True), tensor(normal(8))
     layer, product = lightseq.Dropout(lightseq.Config(0.3), 8), x * buffer

@@ -113,7 +113,6 @@ def test_plain_nested_checkpoints_after_keyed_steps():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.raises_in_backward
 def test_a_checkpoint_that_does_not_restore_the_generators_raises(reentrant):
     tower, x = patched(Tower()), torch.ones(4, 64, device="cuda:1", requires_grad=True)
     with ours.keyed(tower, 1, IDS):

@@ -182,7 +182,6 @@ def test_blocks_inside_checkpoints_and_beside_other_models(reentrant):
     assert_one_mask(keyed(second, 2, IDS)(run))
 
 
-@pytest.mark.raises_in_backward
 def test_a_generator_that_is_restored_inside_a_block():
     model, x = patched(nn.Dropout(0.5)), torch.ones(4, 64, requires_grad=True)
     with keyed(model, 1, IDS):
@@ -197,7 +196,6 @@ def test_a_generator_that_is_restored_inside_a_block():
         second.sum().backward()
 
 
-@pytest.mark.raises_in_backward
 def test_compiled_code_never_takes_another_mask():
     torch.compiler.reset()
     model, other, x = patched(nn.Dropout(0.5)), patched(nn.Dropout(0.5)), torch.ones(4, 64, requires_grad=True)

@@ -243,7 +243,6 @@ def test_in_place_without_autograd():
             assert_equal(ours.dropout(tensor(normal(40), grad=True), 0.3, inplace=True, rng=1), expected)
 
 
-@pytest.mark.raises_in_backward
 def test_in_place_is_noticed_by_autograd():
     x = tensor(normal(40), grad=True)
     with pytest.raises(RuntimeError, match=r"leaf Variable that requires grad"):

@@ -57,6 +57,7 @@ def open_block(
     key: tuple[int, int],
     batch: Batch | None,
     probed: Mapping[int, Member] | None = None,
+    is_watched: bool = True,
     **options: object,
 ) -> Iterator[KeyedBlock]:
     """Does the work of `keyed`. `probed` overrules its `options`. Whoever holds the block can give it another batch."""
@@ -64,16 +65,25 @@ def open_block(
     survey = survey_of(model, modules)
     members = members_of(modules, survey.matches, batch is not None, **options)
     members |= {number: each for number, each in (probed or {}).items() if number in members}
-    has_plain_rows = not any(each.axis or each.may_fold for each in members.values())
-    block = KeyedBlock(key, members, batch is None or (has_plain_rows and not batch.extent.is_packed))
+    block = KeyedBlock(key, members)
     block.change_batch(batch)
     needs_extent = block.traced.lengths is not None or probed is not None  # Whoever probes also changes the batch.
     with (
         _marking(model, modules, survey, block, needs_extent),
         passes.opened(block),
-        watch(model, modules, survey, block),
+        watch(model, modules, survey, block) if is_watched else contextlib.nullcontext(),
     ):
         yield block
+
+
+def change_members(block: KeyedBlock, model: nn.Module, members: Mapping[int, Member]) -> None:
+    """Says anew where some modules of an open block have the batch."""
+    block.members.update(members)
+    for module in model.modules():
+        if id(module) in members and (mark := vars(module).get(MARK_ATTRIBUTE)):
+            vars(module)[MARK_ATTRIBUTE] = mark._replace(
+                axis=members[id(module)].axis, may_fold=members[id(module)].may_fold
+            )
 
 
 def checked_key(rng: object) -> tuple[int, int]:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import torch
 
 from maskless.torch._internals import (
+    cpu_generator_state,
     may_be_checkpointed,
     next_node_number,
     running_node_number,
@@ -75,12 +76,13 @@ class _Pass:
     has_stamps: bool = False
     stamps: dict[int, int] = field(default_factory=dict)  # This maps each stamp to its place in `sites`.
     was_seeded: bool = False
-    follows_rows: bool = True
+    follows_rows: bool = True  # This is false if it is for any block that has been closed.
     forks: set[int] = field(default_factory=set)  # At these places, a restored generator went on with another draw.
 
 
 PASSES: dict[int, _Pass] = {}  # This keeps the latest by number, as reentrant checkpoints leave no graph to own them.
 _OPEN: list[_Pass] = []
+_SET_ASIDE: list[_Pass] = []
 _OUTLIVED: set[int] = set()  # These cursors were restored after their block, and met by an ordinary draw.
 _lock = threading.RLock()
 _numbers = itertools.count(_FIRST_NUMBER)
@@ -129,11 +131,11 @@ def opened(block: KeyedBlock) -> Iterator[None]:
         with contextlib.nullcontext(live) if live else _new_pass() as current:
             _move_cursor(current, len(current.sites))
             current.blocks.append(block)
-            current.follows_rows &= block.follows_rows
             try:
                 yield
             finally:
                 current.blocks.remove(block)
+                current.follows_rows &= block.follows_rows
                 block.tables.clear()
     finally:
         if not in_backward:
@@ -160,6 +162,36 @@ def _new_pass() -> Iterator[_Pass]:
             set_reported_seed(current.own_seed)
         if len(PASSES) > MOST_PASSES:
             del PASSES[next(iter(PASSES))]
+
+
+@contextlib.contextmanager
+def apart() -> Iterator[None]:
+    """Inside, blocks make passes of their own, which are then forgotten. The open pass does not notice them."""
+    outer, seed, newest = list(_OPEN), torch.initial_seed(), _newest
+    set_reported_seed(_users_seed())
+    _OPEN.clear()
+    _SET_ASIDE.extend(outer)
+    try:
+        yield
+    finally:
+        _OPEN[:], _SET_ASIDE[:] = outer, [each for each in _SET_ASIDE if each not in outer]
+        set_reported_seed(seed)
+        for number in [number for number in PASSES if number > newest]:
+            del PASSES[number]
+
+
+def set_stream(state: torch.Tensor) -> None:
+    """Gives the CPU's generator this state, but keeps the cursor. No watch takes the change for a draw."""
+    cursor, before = torch.initial_seed(), cpu_generator_state()
+    torch.default_generator.set_state(state)
+    set_reported_seed(cursor)
+    _note_move(generators.CPU, before, cpu_generator_state())
+
+
+def _note_move(device: torch.device, before: bytes, after: bytes) -> None:
+    for block in (block for each in (*_OPEN, *_SET_ASIDE) for block in each.blocks):
+        if block.states.get(device) == before:
+            block.states[device] = after
 
 
 def _live_pass() -> _Pass | None:
@@ -242,8 +274,7 @@ def _move_device_on(device: torch.device) -> None:
     before = generators.state_of(device)
     with without_dispatch_modes():
         torch.empty(1, device=device).uniform_()
-    for block in (block for each in _OPEN for block in each.blocks if block.states.get(device) == before):
-        block.states[device] = generators.state_of(device)
+    _note_move(device, before, generators.state_of(device))
 
 
 def _at_cursor() -> tuple[_Pass | None, int, Site | None]:
@@ -271,7 +302,7 @@ def _repeated(earlier: _Pass, place: int, device: torch.device) -> Site:
 def follows_rows() -> bool:
     """Tells whether the pass that is running or being recomputed, if there is one, can key a subset of its batch."""
     current = _live_pass() or (running_node_number() is not None and (_at_cursor()[0] or _pass_being_recomputed()))
-    return not current or current.follows_rows
+    return not current or (current.follows_rows and all(each.follows_rows for each in current.blocks))
 
 
 def name_of(module: int, device: torch.device) -> str | None:

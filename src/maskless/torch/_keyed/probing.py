@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from maskless.torch._keyed import generators
+from maskless.torch._keyed import generators, passes
 from maskless.torch._keyed.block import open_block
 from maskless.torch._keyed.placing import UNBATCHED, Dropped
 from maskless.torch._keyed.records import Member
@@ -39,7 +39,7 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
 
 
 def _draws_of(model: nn.Module, run: Callable[[int], object], rows: int) -> list[tuple[int, Dropped]]:
-    with leaving_no_trace(model), open_block(model, (0, 0), None) as block:
+    with leaving_no_trace(model), passes.apart(), open_block(model, (0, 0), None, is_watched=False) as block:
         block.log = []
         run(rows)
         return block.log

@@ -56,8 +56,8 @@ TRACED: dict[int, TracedExtent] = {}
 class KeyedBlock:
     key: tuple[int, int]
     members: dict[int, Member]  # These are the model's modules, by their ids.
-    follows_rows: bool  # This is false if there are ids, and they are not one for each index of every site's axis 0.
     batch: Batch | None = None
+    follows_rows: bool = True  # This turns false if there are ids, but not one for each index of every site's axis 0.
     traced: TracedExtent = field(default_factory=TracedExtent)
     states: generators.States = field(default_factory=dict)  # The generators stand here unless others have drawn.
     counts: Counter[int] = field(default_factory=Counter)
@@ -72,7 +72,11 @@ class KeyedBlock:
 
     def change_batch(self, batch: Batch | None) -> None:
         self.batch, self.traced.lengths = batch, None
-        if batch and (batch.extent.tokens or any(each.may_fold for each in self.members.values())):
+        if batch is None:
+            return
+        _, axes, folds = zip(*self.members.values(), strict=True)
+        self.follows_rows &= not (batch.extent.is_packed or any(axes) or any(folds))
+        if batch.extent.tokens or any(folds):
             rows, tokens, self.traced.is_packed = batch.extent
             self.traced.lengths, self.traced.has_tokens = torch.empty(rows, tokens, 0, device="cpu"), tokens > 0
 

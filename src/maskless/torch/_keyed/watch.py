@@ -91,6 +91,7 @@ class _KeyedWatcher(Watcher):
     def look_for_unseen_draws(self) -> None:
         """An extension or another thread can use a generator without passing through this mode."""
         states = generators.states()
+        self.seen.update(self.block.states.values())
         for device in generators.moved(self.block.states, states):
             self.is_harmless = False
             if states[device] not in self.seen and passes.is_undisturbed():

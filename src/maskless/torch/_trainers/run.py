@@ -18,7 +18,7 @@ from torch import nn
 
 from maskless.torch._internals import is_compiled_wrapper
 from maskless.torch._keyed.batches import Batch
-from maskless.torch._keyed.block import open_block
+from maskless.torch._keyed.block import change_members, open_block
 from maskless.torch._keyed.features import Contents, contents_of, features_of_call
 from maskless.torch._keyed.options import members_of
 from maskless.torch._keyed.probing import probed_members
@@ -90,30 +90,27 @@ class Run:
         members_of(modules, {}, True, **options)
         self._model, self._options, self.pad_token = model, options, pad_token
         self._entries, self._probed = _entries(model, root, is_probed=bool(options)), dict[int, Member]()
+        self._block: KeyedBlock
         self._drawing = [each for each in modules.values() if draws_single_numbers(own_class(each[1]))]
 
     @contextlib.contextmanager
     def micro_batch(self, key: tuple[int, int], places: np.ndarray, contents: Contents) -> Iterator[None]:
         """`places` are those of its samples in the whole step, and `contents` may hold several views of them."""
-        self._key, self._places, self._seen = key, places, Counter[int]()
+        self._places, self._seen = places, Counter[int]()
         self._outer = self._batch_of(contents, 0)
         self._calls: list[Counter[int] | None] = []  # The outermost of the running entries has the counts around it.
-        with contextlib.ExitStack() as hooks, contextlib.ExitStack() as self._opened:
+        with contextlib.ExitStack() as hooks:
             for entry in self._entries:
                 enter = torch.compiler.disable(lambda _, args, kwargs, entry=entry: self._enter(entry, args, kwargs))
                 hooks.enter_context(entry.hooked.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
                 leave = torch.compiler.disable(lambda *_: self._leave())
                 hooks.enter_context(entry.hooked.register_forward_hook(leave, always_call=True))
             for name, module in self._drawing:
-                hooks.enter_context(seeded_in(module, name, lambda: self._block))
-            self._open()
-            yield
+                hooks.enter_context(seeded_in(module, name, key))
+            with open_block(self._model, key, self._outer, self._probed, **self._options) as self._block:
+                yield
         if self._block.has_cpu_noise:  # Seeding would give every micro-batch the same noise.
             self._drawing = []
-
-    def _open(self) -> None:
-        opening = open_block(self._model, self._key, self._outer, probed=self._probed, **self._options)
-        self._block: KeyedBlock = self._opened.enter_context(opening)
 
     def _batch_of(self, contents: Contents, entry: int) -> Batch:
         if contents.has_holes:
@@ -139,7 +136,7 @@ class Run:
         batch = self._batch_of(contents, entry.number)
         if not entry.is_probed and entry.module.training and not in_backward():
             entry.is_probed = True
-            self._probe(entry.module, args, kwargs, batch)
+            self._probe(entry.module, args, kwargs, batch.extent.rows)
         self._calls[0], self._block.counts = self._block.counts, Counter()
         self._block.change_batch(batch)
 
@@ -148,9 +145,8 @@ class Run:
             self._block.counts = counts
             self._block.change_batch(self._outer)
 
-    def _probe(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], batch: Batch) -> None:
-        """Finds where the sites have the batch, and opens the block anew with that."""
-        rows, counts = batch.extent.rows, self._block.counts
+    def _probe(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], rows: int) -> None:
+        """Finds where the sites have the batch, and tells the block."""
 
         def run(count: int) -> None:
             inputs = with_tensors((args, kwargs), lambda x: x[[0] * count] if x.shape[:1] == (rows,) else x.clone())
@@ -159,9 +155,7 @@ class Run:
                     named.pop(name, None)
             module(*inputs[0], **inputs[1])
 
-        self._opened.close()
         # Not every model takes copies of a row. Its sites then have to fit as they are, or raise an error that says so.
         with contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError):
             self._probed |= probed_members(self._model, run, min(rows, 2))
-        self._open()
-        self._block.counts = counts
+        change_members(self._block, self._model, self._probed)
