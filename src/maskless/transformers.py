@@ -15,10 +15,8 @@ from maskless.torch._trainers.run import Run, given_options
 __all__ = ["reproducible"]
 
 _Trainer = TypeVar("_Trainer", bound=Trainer)
-_PAIRED = (
-    "DPOTrainer",
-    "RewardTrainer",
-)  # TRL's batches for these have all chosen answers, and then all rejected ones.
+# TRL's batches for these have all chosen answers, and then all rejected ones.
+_PAIRED = ("DPOTrainer", "RewardTrainer")
 
 
 def _check_set_up(trainer: Trainer) -> None:

@@ -25,6 +25,13 @@ from maskless.torch._patch.format_1 import _PatchedForward  # noqa: F401  (pickl
 from maskless.torch._patch.model import patch, unpatch
 from maskless.torch._patch.report import PatchReport
 from maskless.torch._sampling.block import monte_carlo
+from maskless.torch._sampling.outputs import sample_outputs
+from maskless.torch._sampling.summaries import (
+    mutual_information,
+    predictive_entropy,
+    predictive_mean,
+    predictive_spread,
+)
 from maskless.torch._sites.audit import Audit, AuditSite, audit
 from maskless.torch._transformer import (
     dropout_linear,
@@ -65,7 +72,12 @@ __all__ = [
     "keep_mask",
     "keyed",
     "monte_carlo",
+    "mutual_information",
     "patch",
+    "predictive_entropy",
+    "predictive_mean",
+    "predictive_spread",
+    "sample_outputs",
     "scaled_dot_product_attention",
     "softmax_dropout",
     "uninstall",

@@ -52,6 +52,7 @@ def functional(own: Function, ours: Function, default: bool) -> Function:
     """Makes a stand-in for `F.dropout` or one of its family. `default` is the default of its `training`."""
 
     def stand_in(input: Tensor, p: float = 0.5, training: bool = default, inplace: bool = False) -> Tensor:
+        p = ambient.site_rate(p, training)
         if drops(input, p, training):
             return ours(input, float(p), True, inplace)
         return own(input, p, training, inplace)
@@ -63,6 +64,7 @@ def native(own: Function, ours: Function, inplace: bool) -> Function:
     """Makes a stand-in for `torch.dropout` or one of its family."""
 
     def stand_in(input: Tensor, p: float, train: bool) -> Tensor:
+        p = ambient.site_rate(p, train)
         return ours(input, float(p), True, inplace) if drops(input, p, train) else own(input, p, train)
 
     return stand_in
@@ -78,6 +80,7 @@ def attention(own: Function) -> Function:
         is_causal: bool = False,
         **options: object,
     ) -> Tensor:
+        dropout_p = ambient.site_rate(dropout_p, dropout_p)  # Attention with a rate of 0 may never have had dropout.
         out = _attend((query, key, value, attn_mask), dropout_p, is_causal, options)
         if out is not None:
             return out

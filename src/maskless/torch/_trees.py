@@ -1,11 +1,15 @@
-"""Walks the containers that hold a model's inputs and outputs."""
+"""Walks, copies and compares a model's inputs and outputs."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # These are the `args` and `kwargs` of a call.
+_TOLERANCE_OF_16_BITS = 5e-2
 
 
 def tensors_of(value: object) -> Iterator[Tensor]:
@@ -16,7 +20,7 @@ def tensors_of(value: object) -> Iterator[Tensor]:
             yield from tensors_of(each)
 
 
-def with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def with_tensors(value: Any, change: Callable[[Tensor], object]) -> Any:
     """Returns new containers, with each tensor changed. Some models write their results into the old ones."""
     if isinstance(value, Tensor):
         return change(value)
@@ -32,7 +36,32 @@ def with_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return value
 
 
-def checked_inputs(args: object, kwargs: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def copied(value: Any) -> Any:
+    """A tensor that is there twice is copied once, since torch's attention asks whether its inputs are the same."""
+    copies = {id(each): each for each in tensors_of(value)}
+    copies = {number: each.clone() for number, each in copies.items()}
+    return with_tensors(value, lambda x: copies[id(x)])
+
+
+def is_plain_data(value: object) -> bool:
+    """Tells whether `copied` leaves nothing shared that could change."""
+    if isinstance(value, Mapping | list | tuple) and not isinstance(value, PackedSequence):
+        return all(map(is_plain_data, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, Tensor | int | float | str | torch.dtype | torch.device | None)
+
+
+def is_close(expected: Tensor, found: Tensor, tolerance: float) -> bool:
+    """`tolerance` is a share of the largest value, for 32 bits or more."""
+    if expected.shape != found.shape or expected.dtype != found.dtype:
+        return False
+    if not expected.is_floating_point() or not expected.numel():
+        return torch.equal(expected, found)
+    largest = float(expected.nan_to_num(0, 0, 0).abs().max())
+    share = tolerance if expected.itemsize > 2 else _TOLERANCE_OF_16_BITS
+    return torch.allclose(found, expected, rtol=0, atol=share * largest, equal_nan=True)
+
+
+def checked_inputs(args: object, kwargs: object) -> Inputs:
     """Checks the `args` and `kwargs` of a public function. One tensor stands for a tuple of it."""
     if not isinstance(args, Tensor | tuple | list):
         raise TypeError(f"args must be a tensor or a tuple of the model's arguments, got {type(args).__name__}")

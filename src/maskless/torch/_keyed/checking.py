@@ -17,12 +17,11 @@ from maskless.torch._keyed.probing import leaving_no_trace
 from maskless.torch._keyed.sites import MisfitError
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._sites.naming import named_modules
-from maskless.torch._trees import checked_inputs, tensors_of, with_tensors
+from maskless.torch._trees import Inputs, checked_inputs, is_close, tensors_of, with_tensors
 from maskless.torch._warnings import label
 
 _OPTIONS = ("rng", "samples", "positions", "folded", "batch_axis", "unbatched")
-# These are shares of a tensor's largest value. Rounding stays well below them, and another mask goes well above.
-_TOLERANCE, _TOLERANCE_OF_16_BITS = 1e-3, 5e-2
+_TOLERANCE = 1e-3  # Rounding stays well below this share of the largest value, and another mask goes well above.
 _CURES = {
     "noise": "It draws random numbers that keyed does not choose, or changes its own state",
     "a batch norm": "Freeze it with eval(), or use a norm that works on one sample",
@@ -66,7 +65,7 @@ class _Outputs(NamedTuple):
 @dataclass
 class _Checker:
     model: nn.Module
-    inputs: tuple[tuple[Any, ...], dict[str, Any]]
+    inputs: Inputs
     key: tuple[int, int]
     batch: Batch
     options: dict[str, Any]
@@ -124,7 +123,7 @@ class _Checker:
         selections = list(self._selections(whole, found, part))
         if selections and whole.shape == found.shape:
             selections.append(whole)  # A length may be a multiple of the batch's by chance.
-        return any(_is_close(each, found) for each in selections) if selections else None
+        return any(is_close(each, found, _TOLERANCE) for each in selections) if selections else None
 
     def first_difference(self, whole: _Outputs, found: _Outputs, part: _Part) -> int | None:
         """Returns the id of the first module whose output differs, unless the model's own output agrees."""
@@ -135,14 +134,6 @@ class _Checker:
         if verdicts.get((id(self.model), 0)) == {True}:
             return None
         return next((module for (module, _), verdict in verdicts.items() if False in verdict), None)
-
-
-def _is_close(expected: Tensor, found: Tensor) -> bool:
-    if not expected.is_floating_point() or not expected.numel():
-        return torch.equal(expected, found)
-    largest = float(expected.nan_to_num(0, 0, 0).abs().max())
-    tolerance = _TOLERANCE if expected.itemsize > 2 else _TOLERANCE_OF_16_BITS
-    return torch.allclose(found, expected, rtol=0, atol=tolerance * largest, equal_nan=True)
 
 
 def _parts(batch: Batch, real: np.ndarray | None) -> Iterator[_Part]:
@@ -160,7 +151,7 @@ def _parts(batch: Batch, real: np.ndarray | None) -> Iterator[_Part]:
             yield _Part("alone and unpadded", rows[row : row + 1], np.flatnonzero(tokens))
 
 
-def _real_tokens(inputs: tuple[tuple[Any, ...], dict[str, Any]], batch: Batch) -> np.ndarray | None:
+def _real_tokens(inputs: Inputs, batch: Batch) -> np.ndarray | None:
     """Marks the tokens that are not padding, if the inputs or the positions show them."""
     for named in (inputs[1], *(each for each in inputs[0] if isinstance(each, Mapping))):
         if isinstance(mask := named.get("attention_mask"), Tensor) and mask.dim() == 2 and mask.any():
@@ -207,9 +198,8 @@ def check_keyed(
     try:
         whole = checker.run(again)
         for part in itertools.chain([again], parts):
-            if (
-                number := checker.first_difference(whole, checker.run(part, seed=int(part is again)), part)
-            ) is not None:
+            number = checker.first_difference(whole, checker.run(part, seed=int(part is again)), part)
+            if number is not None:
                 (name, module), cause = modules[number], _cause(modules[number][1], number in whole.droppers, part)
                 text = f"A sample's output first differs in {label(name, module)} when it is run {part.title}."
                 return KeyedReport(name, cause, f"{text} The likely cause is {cause}. {_CURES[cause]}.")

@@ -1,10 +1,11 @@
 """Reads the samples and their tokens from a batch, by the names that Hugging Face's libraries give its tensors."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, jit, nn
 
 from maskless.torch._keyed.batches import Batch, batch_of_rows, batch_of_tokens
 from maskless.torch._trees import tensors_of
@@ -17,9 +18,8 @@ class Contents(NamedTuple):
     """Says which of its samples each row or token of a batch belongs to."""
 
     count: int  # type: ignore[assignment]
-    numbers: np.ndarray | None = (
-        None  # Each token has its sample's, or -1. None means one sample to a row, from its start.
-    )
+    # Each token has its sample's number, or -1. None means one sample to a row, from its start.
+    numbers: np.ndarray | None = None
     positions: np.ndarray | None = None
     has_holes: bool = False  # Some row has padding between its tokens.
 
@@ -29,10 +29,13 @@ class Contents(NamedTuple):
         return batch_of_tokens(np.append(ids, _PADDING_ID)[self.numbers], self.positions)
 
 
-def features_of_call(args: tuple[Any, ...], kwargs: Features, names: tuple[str, ...] = ()) -> Features:
-    """Gives a call's arguments names. `names` are those of the positional ones."""
+def features_of_call(module: nn.Module, args: tuple[Any, ...], kwargs: Features) -> Features:
+    """Gives the arguments of a module's call their names."""
     if args and isinstance(args[0], Mapping):
-        return args[0]
+        return {**args[0], **{str(at): each for at, each in enumerate(args) if at}, **kwargs}
+    names = (
+        list(inspect.signature(module.forward).parameters) if args and not isinstance(module, jit.ScriptModule) else []
+    )
     return {**{names[at] if at < len(names) else str(at): each for at, each in enumerate(args)}, **kwargs}
 
 

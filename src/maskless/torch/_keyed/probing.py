@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from maskless.torch._keyed import generators, passes
 from maskless.torch._keyed.block import open_block
 from maskless.torch._keyed.placing import UNBATCHED, Dropped
 from maskless.torch._keyed.records import Member
 from maskless.torch._sites.naming import named_modules
+from maskless.torch._trees import Inputs, with_tensors
+
+_FOR_PACKED_ROWS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 @contextlib.contextmanager
@@ -40,7 +43,7 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
 
 def _draws_of(model: nn.Module, run: Callable[[int], object], rows: int) -> list[tuple[int, Dropped]]:
     with leaving_no_trace(model), passes.apart(), open_block(model, (0, 0), None, is_watched=False) as block:
-        block.log = []
+        block.log, block.follows_rows = [], False  # A skipped branch would show only the samples that are kept.
         run(rows)
         return block.log
 
@@ -57,7 +60,7 @@ def _without_numbers(name: str) -> str:
     return re.sub(r"\d+", "", name)
 
 
-def probed_members(model: nn.Module, run: Callable[[int], object], rows: int) -> dict[int, Member]:
+def _probed_members(model: nn.Module, run: Callable[[int], object], rows: int) -> dict[int, Member]:
     """Compares what is dropped in two runs. `run` takes a count, and calls the model on so many copies of a sample."""
     first, second = _draws_of(model, run, rows), _draws_of(model, run, rows + 1)
     if [module for module, _ in first] != [module for module, _ in second]:
@@ -79,3 +82,25 @@ def probed_members(model: nn.Module, run: Callable[[int], object], rows: int) ->
     unseen = {number: name for number, (name, _) in modules.items() if number not in members}
     like = {number: alike.get(_without_numbers(name)) for number, name in unseen.items()}
     return members | {number: each._replace(name=unseen[number]) for number, each in like.items() if each}
+
+
+def members_from_copies(
+    model: nn.Module, module: nn.Module, inputs: Inputs, rows: int, axis: int = 0
+) -> dict[int, Member]:
+    """Calls a module of the model on copies of the first sample. `axis` is where the inputs have their batch."""
+
+    def copies(x: Tensor, count: int) -> Tensor:
+        own = next((each for each in (axis, 0) if x.shape[each : each + 1] == (rows,)), None)
+        return x.clone() if own is None else x.index_select(own, torch.zeros(count, dtype=torch.int64, device=x.device))
+
+    def run(count: int) -> None:
+        args, kwargs = with_tensors(inputs, lambda x: copies(x, count))
+        for named in (kwargs, *(each for each in args if isinstance(each, dict))):
+            for name in _FOR_PACKED_ROWS:
+                named.pop(name, None)
+        module(*args, **kwargs)
+
+    try:
+        return _probed_members(model, run, min(rows, 2))
+    except Exception:  # Not every model takes copies. Its sites must then fit as they are, or raise an error.
+        return {}

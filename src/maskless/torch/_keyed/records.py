@@ -15,6 +15,10 @@ from maskless.torch._keyed.placing import Dropped
 from maskless.torch._runtime.ambient import running
 
 
+class LeftToTorchError(RuntimeError):
+    """Says that torch draws a mask, which no key can choose."""
+
+
 class Member(NamedTuple):
     """Says what a block knows of one module."""
 
@@ -67,6 +71,7 @@ class KeyedBlock:
     has_cpu_noise: bool = False
     has_met_tokens: bool = False
     tokenless_shape: tuple[int, ...] = ()  # A site dropped a tensor of this shape, in which it found no tokens.
+    mapped_seed: Tensor | None = None  # Under a `vmap` of our own, this takes the place of the key's seed.
     log: list[tuple[int, Dropped]] | None = None  # If this is a list, it gets each draw's module and tensor.
     number: int = field(default_factory=itertools.count().__next__)
 

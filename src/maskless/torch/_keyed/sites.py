@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from maskless._core.mask import Draw, Where
+from maskless._core.mask import Draw, Where, signed
 from maskless._core.warning import MasklessWarning
 from maskless._front.samples import key_table
 from maskless.torch._internals import is_vmapping, runs_while_tracing
@@ -31,7 +31,7 @@ from maskless.torch._keyed.placing import (
     table_shape,
     where_of,
 )
-from maskless.torch._keyed.records import TRACED, Site
+from maskless.torch._keyed.records import TRACED, LeftToTorchError, Site
 from maskless.torch._runtime.ambient import running
 from maskless.torch._runtime.keys import BySample, Chosen, KeyedIds, draw_key, key_tensor
 from maskless.torch._runtime.schemas import LIBRARY
@@ -83,7 +83,7 @@ def refuse(reason: str, cure: str) -> None:
     """Raises if the running module is keyed. Call this before torch draws a mask in our place."""
     if is_keyed_here(CPU):
         name = "a compiled module" if is_dynamo_compiling() else passes.name_of(_id_of(running.now.module), CPU)
-        raise RuntimeError(
+        raise LeftToTorchError(
             f"keyed cannot choose the mask of {site_label(name or '')}, which is left to torch: {reason}. {cure}"
         )
 
@@ -148,19 +148,26 @@ def placed(shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inn
 
 def _eager_key(
     module: nn.Module | None, dropped: Dropped, device: torch.device, where: Where, has_ids: bool
-) -> tuple[Where, tuple[int, int] | KeyedIds | None]:
+) -> tuple[Where, tuple[int, int] | KeyedIds | Tensor | None]:
     site = passes.next_site(Request(_id_of(module), device, lambda site: _fits(site, dropped, has_ids)))
     if site.key is None:
         return where, None
-    if is_vmapping():
+    seed = next((each.mapped_seed for each in passes.blocks_of(site.module)), None) if is_vmapping() else None
+    if seed is None and is_vmapping():
         raise RuntimeError(f"keyed cannot choose the mask of {site_label(site.name)} under vmap")
     if device.type == "cuda" and generators.is_capturing():
         warnings.warn(_CAPTURED, MasklessWarning, stacklevel=1)
     try:
         placing = _placing_in(site, dropped, has_ids)
-        return where_of(dropped, placing, where), _key_of(site, dropped, placing)
+        where, key = where_of(dropped, placing, where), _key_of(site, dropped, placing)
     except ValueError as error:
         raise _misfit(site, error) from None
+    return where, key if seed is None else _with_seed(key, seed)
+
+
+def _with_seed(key: tuple[int, int] | KeyedIds, seed: Tensor) -> Tensor:
+    table = key.on_host() if isinstance(key, KeyedIds) else torch.tensor(list(map(signed, key)), device=CPU)
+    return torch.cat([seed.expand(*table.shape[:-1], 1), table[..., 1:]], -1)
 
 
 @runs_while_tracing

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, jit, nn
 
 from maskless.torch._internals import has_hooks, is_compiled_wrapper
+from maskless.torch._keyed.records import LeftToTorchError
 from maskless.torch._patch import recurrent
 from maskless.torch._patch.classes import own_class, patch_of, refusal
 from maskless.torch._patch.methods import Variant, is_drop_path, replaced_methods
@@ -33,6 +34,7 @@ class Survey:
     # The CPU's generator went this far in watched blocks that drew only single numbers. None means that it stood still.
     harmless_moves: set[int | None] = field(default_factory=set)
     matches: dict[str, set[str]] = field(default_factory=dict)  # This maps each pattern to the names that it matches.
+    findings: object = None  # `sample_outputs` keeps what it has found out here.
 
 
 _SURVEYS: weakref.WeakKeyDictionary[nn.Module, dict[tuple[object, ...], Survey]] = weakref.WeakKeyDictionary()
@@ -65,7 +67,7 @@ def _cures(module: nn.Module, reason: str) -> Iterator[str]:
 def refusal_of_mask(name: str, module: nn.Module, reason: str = "") -> RuntimeError:
     """Returns the error for a mask that no key can choose. `reason` is what the report says of the module."""
     cures = ". ".join(_cures(module, reason))
-    return RuntimeError(
+    return LeftToTorchError(
         f"keyed cannot choose the mask of the dropout in {label(name, module)}, which is left to torch. {cures}"
     )
 

@@ -30,6 +30,11 @@ def adapter_roles(layer: nn.Module) -> list[tuple[nn.Module, str]]:
     return roles
 
 
+def own_role(module: nn.Module, cls: type) -> str:
+    """Returns the role that the module has wherever it is, or ""."""
+    return DROP_PATH if is_drop_path(module, cls) else RECURRENT if has_recurrent_dropout(module) else ""
+
+
 def _replacements(module: nn.Module) -> list[tuple[Any, Any]]:
     """Returns each original method beside the one in the module's class."""
     patch, order = patch_of(module), type(module).__mro__
@@ -69,13 +74,7 @@ def patch(model: nn.Module, *, fuse: bool = True, skip: bool = False) -> PatchRe
     find = functools.cache(replaced_methods)
     for module in model.modules():
         cls = own_class(module)
-        role = (
-            DROP_PATH
-            if is_drop_path(module, cls)
-            else RECURRENT
-            if has_recurrent_dropout(module)
-            else roles.get(id(module), "")
-        )
+        role = own_role(module, cls) or roles.get(id(module), "")
         adapters = [each for each, its_role in adapter_roles(module) if its_role == LORA_LINEAR]
         is_fused = fuse and not role and not isinstance(module, jit.ScriptModule)
         parts = parts_of(module, cls, adapters) if is_fused else None

@@ -51,6 +51,7 @@ class _Surroundings:
         self.module: nn.Module | None = None
         self.heads = 0  # This counts the heads of attention weights whose first axis holds the batch too.
         self.rows: KeptRows | None = None
+        self.rate: float | None = None  # `monte_carlo` gives the running module's draws this rate.
         self.is_trial = False  # This thread only tries a branch out, so it neither keys nor skips.
 
 
@@ -61,6 +62,11 @@ class _Running(threading.local):
 
 chooser = cast(KeyChooser, None)
 running = _Running()
+
+
+def site_rate(p: Any, is_on: object) -> Any:
+    """Returns the rate to use in place of `p`. A call that is off keeps its own."""
+    return p if running.now.rate is None or not is_on else running.now.rate
 
 
 def _swap(name: str, value: object) -> object:

@@ -11,6 +11,7 @@ from maskless._core.mask import Draw, Mode, Shard, check_p, check_where, scale_o
 from maskless._front.rng import check_rng
 from maskless._front.samples import check_id_array, checked_ids, sample_where
 from maskless.torch._internals import is_real
+from maskless.torch._runtime.ambient import running, site_rate
 from maskless.torch._runtime.keys import BySample, KeySource, Rng, Samples
 
 
@@ -37,6 +38,8 @@ def checked_draw(
     inner_axes: int = 0,
 ) -> tuple[Draw, KeySource]:
     """Give the draw, whose `p` is 0 if nothing is dropped, and what its key will come from."""
+    if running.now.rate is not None:
+        p = site_rate(p, training and check_p(p))
     if rng is not None and (type(rng) is not int or not 0 <= rng < 2**64):
         check_rng(rng)
     is_everywhere = shard is None and samples is None and type(shared_axes) is tuple and not shared_axes

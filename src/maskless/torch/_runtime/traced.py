@@ -16,6 +16,7 @@ from maskless.torch._runtime import flops
 from maskless.torch._runtime.composed import composed_forward
 from maskless.torch._runtime.keys import KeySource, draw_key, key_tensor
 from maskless.torch._runtime.masks import flatten_draw
+from maskless.torch._runtime.onnx import is_exporting_to_onnx, standard_forward
 from maskless.torch._runtime.operation import Operation, Tensors, Wanted
 from maskless.torch._runtime.schemas import OVERLOAD
 
@@ -43,6 +44,8 @@ def _warn_of_export() -> None:
 def apply_traced(operation: Operation, draw: Draw, inputs: Tensors, rng: KeySource) -> Tensors:
     if not draw.p:
         return composed_forward(operation, draw, inputs)
+    if is_exporting_to_onnx():
+        return standard_forward(operation, draw, inputs, rng)
     if rng is None and torch.compiler.is_exporting():
         _warn_of_export()
     draw = Draw(draw_key(rng, inputs[0], False), draw.p, draw.scale, draw.where)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import NamedTuple
 
@@ -12,13 +12,14 @@ from maskless.torch._code.members import methods_of, names_in
 from maskless.torch._code.references import is_library
 from maskless.torch._internals import hooks_of, is_compiled_wrapper
 from maskless.torch._patch.classes import patch_of, refusal
-from maskless.torch._patch.methods import Variant, is_drop_path, replaced_methods
-from maskless.torch._patch.model import overlaid
+from maskless.torch._patch.methods import Variant, replaced_methods
+from maskless.torch._patch.model import overlaid, own_role
 from maskless.torch._patch.report import runs_replacement
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._sampling import modes, notices
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline, is_called_dropout, outlines_in
-from maskless.torch._sampling.switches import SamplingOverlay, has_other_use, switches_in
+from maskless.torch._sampling.rates import Choice, check_sites, choice_of, rate_names, rates_set
+from maskless.torch._sampling.switches import OwnRate, SamplingOverlay, has_other_use, switches_in
 from maskless.torch._sites.catalogue import DROP_PATH, DROPOUT_MODULES
 from maskless.torch._sites.leftovers import (
     callables_in,
@@ -63,7 +64,7 @@ def _doubts_in_attributes(module: nn.Module, cls: type) -> Iterator[str]:
             yield "it was traced in evaluation, which fixed the flags of its functional dropout"
     if any(map(_switches_dropout, code_behind(*hooks_of(module)))):
         yield "one of its hooks drops, and reads `training`"
-    for name, value in () if is_compiled_wrapper(module) else held_attributes(module, cls):
+    for name, value in held_attributes(module, cls):
         strangers = [part for each in modules_beside_children(value, module) for part in each.modules()]
         # No call of `train` reaches those either, so they matter only if they are off or have another switch.
         if any(is_called_dropout(type(each)) and not (each.training and _follows_its_flag(each)) for each in strangers):
@@ -74,10 +75,13 @@ def _doubts_in_attributes(module: nn.Module, cls: type) -> Iterator[str]:
 
 def _change_for(name: str, module: nn.Module, outline: Outline) -> _Change:
     cls, patch = outline.cls, patch_of(module)
-    own = patch.variant if patch else Variant(DROP_PATH if is_drop_path(module, cls) else "")
+    own = patch.variant if patch else Variant()
+    own = own._replace(role=own.role or own_role(module, cls))
     observed = own._replace(overlay=SamplingOverlay(None))
     if outline.is_dropout:
         return _Change(observed, True)
+    if is_compiled_wrapper(module):  # Its `training` only stands for that of the module inside.
+        return _Change(None if name else observed, False)
     if isinstance(module, _TORCHS):
         users = [name for _, name, each in methods_of(cls) if not is_library(each) and has_other_use(each)]
         doubts = tuple(f"it must be in training, where its {each} may do more than drop" for each in users)
@@ -103,21 +107,52 @@ def _is_hand_made(module: nn.Module, outline: Outline) -> bool:
     return any(type(each) is float and 0 < each < 1 for each in vars(module).values())
 
 
+def _chosen_change(name: str, module: nn.Module, outline: Outline, choice: Choice | None) -> _Change:
+    if choice is None:
+        return _change_for(name, module, outline)
+    change = _change_for(name, module, outline) if id(module) in choice.around else _Change(None, False)
+    if not outline.may_drop:
+        return change
+    variant, rate = change.variant or Variant(), choice.rate_in(module, outline)
+    if rate and _is_hand_made(module, outline) and variant.role != DROP_PATH and not rate_names(module, outline):
+        raise ValueError(f"rate cannot be set in {label(name, module)}, since no attribute is known to hold it")
+    # A fused chain would draw for its children, which may have another rate.
+    overlay = SamplingOverlay(getattr(variant.overlay, "outline", None), OwnRate(rate))
+    return change._replace(variant=Variant(variant.role, variant.format_1, overlay=overlay))
+
+
 @contextlib.contextmanager
-def monte_carlo(model: nn.Module) -> Iterator[None]:
-    """Inside, every dropout site of the model drops, and all else is in evaluation. See docs/samples.md.
+def monte_carlo(model: nn.Module, *, rate: float | None = None, only: Sequence[str] = ()) -> Iterator[None]:
+    """Inside, every dropout site of the model drops, and all else is in evaluation. See docs/uncertainty.md.
 
     Calls of `train` and `eval` take effect when the block ends. The model is patched meanwhile, so `keyed` works.
+
+    Args:
+        model: Any model, in any mode. It is left as it was.
+        rate: The rate for all sites, also for those whose own is 0.
+        only: The modules whose sites drop, with all that is inside them: names, their last parts, or shell patterns.
     """
     check_model(model)
-    outlines, named = outlines_in(model), list(named_modules(model).values())
-    changes = {each: _change_for(name, each, outlines[id(each)]) for name, each in named if not modes.is_held(each)}
-    roots = {id(module) for name, module in named if not name}
-    hand_made = {id(module) for _, module in named if _is_hand_made(module, outlines[id(module)])}
+    outlines, modules = outlines_in(model), named_modules(model)
+    named, choice = list(modules.values()), choice_of(modules, rate, only)
+    if choice and any(modes.is_held(each) for _, each in named):
+        raise ValueError(
+            f"rate and only belong to the outermost monte_carlo block, got {rate!r} and {only!r} inside one"
+        )
     with contextlib.ExitStack() as stack:
+        if choice:
+            stack.enter_context(rates_set(choice, modules, outlines))
+            check_sites(choice, modules, outlines := outlines_in(model))  # A recurrent layer may have been woken.
+        free = [(name, each) for name, each in named if not modes.is_held(each)]
+        changes = {each: _chosen_change(name, each, outlines[id(each)], choice) for name, each in free}
+        roots = {id(module) for name, module in named if not name}
+        chosen = choice.chosen if choice else modules
+        hand_made = {number for number in chosen if _is_hand_made(modules[number][1], outlines[number])}
         training = [module for module, change in changes.items() if change.is_training]
         listener = stack.enter_context(notices.listening(model, roots, hand_made, training))
         stack.enter_context(modes.held(list(changes), set(map(id, training)), outlines, listener.tell))
+        if choice:  # A model's own `train` may have set the rates again.
+            stack.enter_context(rates_set(choice, modules, outlines))
         for module, change in changes.items():
             for doubt in change.doubts:
                 listener.tell(id(module), doubt)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from torch import nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from maskless.torch._internals import runs_while_tracing, with_side_effects
 from maskless.torch._keyed import generators, passes
@@ -14,7 +14,7 @@ from maskless.torch._warnings import label, warn_once
 
 _NOTHING_DROPPED = (
     "a pass inside monte_carlo dropped nothing, so its results have no spread from dropout. Many models are shipped "
-    "with rates of 0: set them first. `audit` shows what a pass in training draws"
+    "with rates of 0: give a rate. `audit` shows what a pass in training draws"
 )
 
 
@@ -93,6 +93,8 @@ def observed(forward: Callable[..., object]) -> Callable[..., object]:
 
     @functools.wraps(forward)
     def run(self: nn.Module, /, *args: object, **kwargs: object) -> object:
+        if is_exporting():  # Nothing is drawn until the program runs.
+            return forward(self, *args, **kwargs)
         with_side_effects(_note_run)
         listener = None if is_dynamo_compiling() else _listener_of(id(self))
         if listener is None or (listener.has_dropped and id(self) not in listener.roots | listener.hand_made):

@@ -16,6 +16,7 @@ from maskless.torch._code.source import definition_of, edited, encloses
 from maskless.torch._patch.live import Function, Replace
 from maskless.torch._patch.methods import Method
 from maskless.torch._patch.rebinding import HelperEdit, rebind
+from maskless.torch._runtime.ambient import run_with
 from maskless.torch._sampling import notices
 from maskless.torch._sampling.influence import Verdict, verdict_on
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline
@@ -167,18 +168,35 @@ def _doubts_in_helpers(method: FunctionType, outline: Outline) -> Iterator[str]:
             yield f"{function.__code__.co_qualname} reads `training` in or behind a decorator"
 
 
+class OwnRate(NamedTuple):
+    """Holds the rate of a module's own draws. With None they keep theirs, whatever the module around it has."""
+
+    value: float | None
+
+
+def _at_rate(function: Function, rate: float | None) -> Function:
+    @functools.wraps(function)
+    def run(*args: object, **kwargs: object) -> object:
+        return run_with("rate", rate, function, *args, **kwargs)
+
+    return run
+
+
 @dataclass(frozen=True)
 class _Replacement:
     outline: Outline | None  # It is None if the method has nothing to turn on.
     own_name: str
     is_forward: bool
     otherwise: Replace | None  # It makes the method's replacement outside the block.
+    rate: OwnRate | None
 
     def __call__(self, function: Function) -> Function:
         if self.outline is not None:
             function = rebind(_turned_on(function, self.outline, self.own_name), _HELPERS)
         elif self.otherwise is not None:
             function = self.otherwise(function)
+        if self.rate is not None:
+            function = _at_rate(function, self.rate.value)
         return notices.observed(function) if self.is_forward else function
 
 
@@ -187,6 +205,7 @@ class SamplingOverlay:
     """Changes a module's methods inside `monte_carlo`. Without an outline, they are only observed."""
 
     outline: Outline | None
+    rate: OwnRate | None = None
 
     def __call__(self, cls: type, patched: list[Method]) -> list[Method]:
         known, found = {(each.owner, each.name): each for each in patched}, []
@@ -197,7 +216,7 @@ class SamplingOverlay:
             if method or is_forward or function in edits:
                 outline = self.outline if method or function in edits else None
                 otherwise = method.replace if method else None
-                replace = _Replacement(outline, own_name_in(owner, name, function), is_forward, otherwise)
+                replace = _Replacement(outline, own_name_in(owner, name, function), is_forward, otherwise, self.rate)
                 found.append((method or Method(owner, name, frozenset(), replace))._replace(replace=replace))
         return found
 

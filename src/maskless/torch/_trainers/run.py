@@ -6,7 +6,6 @@ block is given the ids of the samples that come next: they go round in order, an
 """
 
 import contextlib
-import inspect
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from maskless.torch._keyed.batches import Batch
 from maskless.torch._keyed.block import change_members, open_block
 from maskless.torch._keyed.features import Contents, contents_of, features_of_call
 from maskless.torch._keyed.options import members_of
-from maskless.torch._keyed.probing import probed_members
+from maskless.torch._keyed.probing import members_from_copies
 from maskless.torch._keyed.records import KeyedBlock, Member
 from maskless.torch._keyed.survey import is_unpatched
 from maskless.torch._patch.classes import own_class, patch_of
@@ -30,11 +29,9 @@ from maskless.torch._runtime.keys import in_backward
 from maskless.torch._sites.leftovers import draws_single_numbers
 from maskless.torch._sites.naming import named_modules
 from maskless.torch._trainers.layer_drop import seeded_in
-from maskless.torch._trees import with_tensors
 from maskless.torch._warnings import warn_once
 
 _VIEW_BIT, _ENTRY_BIT = 32, 52  # An id holds a sample's place in its step, then its view, and then the entry's number.
-_FOR_PACKED_ROWS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 def given_options(folded: object, batch_axis: object, unbatched: object) -> dict[str, Any]:
@@ -125,8 +122,7 @@ class Run:
         self._calls.append(None)
         if len(self._calls) > 1:
             return
-        names = tuple(inspect.signature(entry.module.forward).parameters) if args else ()
-        if (contents := contents_of(features_of_call(args, kwargs, names), self.pad_token)) is None:
+        if (contents := contents_of(features_of_call(entry.module, args, kwargs), self.pad_token)) is None:
             return
         if contents.numbers is not None and getattr(getattr(entry.module, "config", None), "is_encoder_decoder", False):
             raise ValueError(
@@ -136,7 +132,8 @@ class Run:
         batch = self._batch_of(contents, entry.number)
         if not entry.is_probed and entry.module.training and not in_backward():
             entry.is_probed = True
-            self._probe(entry.module, args, kwargs, batch.extent.rows)
+            self._probed |= members_from_copies(self._model, entry.module, (args, kwargs), batch.extent.rows)
+            change_members(self._block, self._model, self._probed)
         self._calls[0], self._block.counts = self._block.counts, Counter()
         self._block.change_batch(batch)
 
@@ -144,18 +141,3 @@ class Run:
         if self._calls and (counts := self._calls.pop()) is not None:
             self._block.counts = counts
             self._block.change_batch(self._outer)
-
-    def _probe(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], rows: int) -> None:
-        """Finds where the sites have the batch, and tells the block."""
-
-        def run(count: int) -> None:
-            inputs = with_tensors((args, kwargs), lambda x: x[[0] * count] if x.shape[:1] == (rows,) else x.clone())
-            for named in (inputs[1], *(each for each in inputs[0] if isinstance(each, dict))):
-                for name in _FOR_PACKED_ROWS:
-                    named.pop(name, None)
-            module(*inputs[0], **inputs[1])
-
-        # Not every model takes copies of a row. Its sites then have to fit as they are, or raise an error that says so.
-        with contextlib.suppress(RuntimeError, ValueError, IndexError, AssertionError):
-            self._probed |= probed_members(self._model, run, min(rows, 2))
-        change_members(self._block, self._model, self._probed)
