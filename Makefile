@@ -9,7 +9,7 @@ QUIET := -q --disable-warnings
 KERNEL_TESTS := -m kernels $(shell grep -l mark.kernels tests/test_*.py)
 # What leans on torch's own workings, and so is repeated on a second release.
 TORCH_TESTS := $(wildcard tests/test_patch*.py) $(addprefix tests/test_,$(addsuffix .py,\
-	audit docs edited_keys gpu_launch install internals keyed_names stored stored_format_2 tools transforms))
+	audit docs edited_keys gpu_launch install internals keyed_names onnx stored stored_format_2 tools transforms))
 # The other platforms have only the packages in requirements/platforms.txt.
 PATCH_TESTS := $(filter-out %_libraries.py,$(wildcard tests/test_patch*.py)) tests/test_keyed_names.py tests/test_threads.py
 ON_PLATFORM := -m pytest $(QUIET) -p no:cacheprovider
@@ -24,7 +24,7 @@ GPU_OUTPUT ?= build
 # The environments are installed without bytecode, so that only the modules in use are compiled, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-more test-all test-latest test-windows test-arm test-python neon lint demo bench soak gpu gpu-tests gpu-bench gpu-sweep gpu-rehearsal
+.PHONY: test test-more test-all test-latest test-platforms test-windows test-arm test-python neon lint demo bench soak gpu gpu-tests gpu-bench gpu-sweep gpu-rehearsal
 
 test: lint
 	$(TEST)/pytest $(QUIET) $(WORKERS) -m "not (heavy or slow or vision)"
@@ -58,6 +58,12 @@ test-windows test-arm: test-%: build/%/python
 test-python: build/$(NEWEST_PYTHON)/python
 	$< $(ON_PLATFORM) $(WORKERS) $(KERNEL_TESTS)
 	$< $(ON_PLATFORM) $(WORKERS) -m "not (kernels or heavy or slow or vision)" $(PATCH_TESTS)
+
+test-platforms:
+	$(MAKE) --jobs 2 build/arm/python build/$(NEWEST_PYTHON)/python
+	build/arm/python $(ON_PLATFORM) tests/test_mask.py -k known & arm=$$!; \
+		build/$(NEWEST_PYTHON)/python $(ON_PLATFORM) $(WORKERS) $(call one-in,4) -m "not (kernels or heavy or slow or vision)" \
+		$(PATCH_TESTS) && wait $$arm
 
 neon: .venv-test/ready build/llvm/bin/llvm-mca
 	$(TEST)/python benchmarks/neon.py build/llvm/bin/llvm-mca --write
@@ -102,7 +108,7 @@ build/oldest-triton/ready: requirements/oldest-triton.txt .venv-test/ready
 build/windows/python build/arm/python: build/%/python: platforms/%.sh platforms/common.sh requirements/platforms.txt
 	PYTHON=$(PYTHON) $< $(@D)
 
-build/cp%/python: platforms/python.sh platforms/common.sh requirements/platforms.txt
+build/cp%/python: platforms/python.sh platforms/common.sh requirements/platforms.txt requirements/newest-python.txt
 	$< $(@D) cp$*
 
 build/llvm/bin/llvm-mca:

@@ -13,7 +13,17 @@ from matplotlib.figure import Figure
 import reporting
 from measuring import OURS, Row, ratios
 
-SUITES = ("elementwise", "overhead", "interfaces", "transformer", "samples", "models", "fusion", "skipping")
+SUITES = (
+    "elementwise",
+    "overhead",
+    "interfaces",
+    "transformer",
+    "samples",
+    "models",
+    "fusion",
+    "skipping",
+    "uncertainty",
+)
 COLOURS = {OURS: "#0072b2", "stock": "#d55e00"}
 # Torch reads these once, so each suite gets a new process. We ask for huge pages, so torch must have them too.
 SETTINGS = {"OMP_NUM_THREADS": "2", "THP_MEM_ALLOC_ENABLE": "1"}

@@ -1,16 +1,20 @@
 """What masks by sample cost, and what `keyed` does."""
 
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
 import torch
+import transformers
 
 import maskless.torch as ml
 import models
 from maskless.torch._keyed import block, survey
+from maskless.torch._runtime.ambient import run_in
 from maskless.torch._sites.naming import named_modules
+from maskless.transformers import reproducible
 from measuring import DTYPES, P, Row, both_ways, leaves, races, row
 
 SHAPE, HEADS = (32, 512, 768), (32, 12, 512, 64)
@@ -23,6 +27,28 @@ CALLS = {  # with the shapes of the result and of the inputs
     "dropout_linear": ([(32, 512, 16), SHAPE, (16, 768)], {"p": P}),
     "scaled_dot_product_attention": ([HEADS] * 4, {"dropout_p": P}),
 }
+
+
+def trainer_row() -> Row:
+    """A step of Hugging Face's `Trainer` without its optimiser, whose time would hide ours."""
+    tokens = torch.randint(1000, 20000, (4, 128))
+    batch = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens[:, 0] % 2}
+
+    def step(trainer: transformers.Trainer) -> None:
+        trainer.control = trainer.callback_handler.on_step_begin(trainer.args, trainer.state, trainer.control)
+        trainer.training_step(trainer.model, dict(batch))
+        trainer.model.zero_grad()
+
+    def new_trainer() -> transformers.Trainer:
+        name = "sentence-transformers/all-MiniLM-L6-v2"
+        ml.patch(model := transformers.AutoModelForSequenceClassification.from_pretrained(name))
+        trainer = transformers.Trainer(model, transformers.TrainingArguments(folder, use_cpu=True))
+        trainer.current_gradient_accumulation_steps = 1
+        return trainer
+
+    with tempfile.TemporaryDirectory() as folder:
+        steps = {"patched": partial(step, new_trainer()), "`reproducible`": partial(step, reproducible(new_trainer()))}
+        return row("trainer step", "all-MiniLM-L6-v2, 4 x 128 tokens", *races(steps, 10, 10))
 
 
 def keyed_rows() -> Iterator[Row]:
@@ -45,6 +71,7 @@ def keyed_rows() -> Iterator[Row]:
     steps = {"keyed, not watching": partial(step, True, False), "keyed": partial(step, True)}
     steps |= {"keyed, a watched block": first_step, "patched only": partial(step, False)}
     yield row("keyed step", "all-MiniLM-L6-v2, 4 x 128 tokens", *races(steps, 20, 10))
+    yield trainer_row()
     bert = models.MODELS["bert-base-uncased"]().train()
     ml.patch(bert)
     ml.keyed(bert, 1)(models.text_step(bert, 128))(bert)
@@ -53,11 +80,26 @@ def keyed_rows() -> Iterator[Row]:
     )
 
 
+def by_token(function: Callable[..., torch.Tensor], **batch: torch.Tensor) -> Callable[..., torch.Tensor]:
+    """Each call opens a block of its own, and so pays for the table that a model's sites would share."""
+    site = torch.nn.Module()
+
+    def call(*inputs: torch.Tensor) -> torch.Tensor:
+        with ml.keyed(site, 1, **batch):
+            return run_in(site, function, *inputs)
+
+    return call
+
+
 def rows() -> Iterator[Row]:
     yield from keyed_rows()
     ids = torch.randperm(10**6)[: SHAPE[0]]
+    columns = torch.arange(SHAPE[1])
+    padded = {"samples": ids, "positions": (columns - torch.randint(200, (SHAPE[0], 1))).clamp(min=0)}
+    packed = {"samples": 8 * ids[:, None] + columns // torch.randint(70, 200, (SHAPE[0], 1))}
     for title, (shapes, options) in CALLS.items():
         for name, dtype in DTYPES.items():
-            plain, (dy, *inputs) = partial(getattr(ml, title), rng=1, **options), leaves(dtype, *shapes)
-            functions = {"without ids": plain, "with ids": partial(plain, samples=ids)}
+            call, (dy, *inputs) = partial(getattr(ml, title), **options), leaves(dtype, *shapes)
+            functions = {"without ids": partial(call, rng=1), "with ids": partial(call, rng=1, samples=ids)}
+            functions |= {"padded on the left": by_token(call, **padded), "packed": by_token(call, **packed)}
             yield row("samples", f"`{title}`, {name}", *races(both_ways(functions, inputs, dy), rounds=3))

@@ -1,85 +1,70 @@
-"""Monte Carlo dropout for a sentiment model: each sentence gets the same draws alone and in any batch."""
+"""Asks whether a sentiment model is uncertain where it is wrong, on single words that people have rated.
+
+The ratings are the VADER lexicon's (Hutto and Gilbert, 2014), each the mean of ten raters.
+"""
 
 import argparse
+import random
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from torch import Tensor, nn
-from tqdm import trange
+from torch import Tensor
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from vaderSentiment.vaderSentiment import SentimentIntensityAnalyzer
 
 import maskless.torch as ml
-from maskless import Key
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-SENTENCES = [
-    "A warm, clever film that I would gladly see again.",
-    "It is not bad.",
-    "The plot is a mess, though the music almost saves it.",
-    "I expected less.",
-    "It runs for two hours.",
-    "Dull from the first scene to the last.",
-]
-DRAWS, SIGMAS = 200, 4
+WORDS, DRAWS = 400, 30
+CLEAR = 1.0  # Ratings go from -4 to 4, and those nearer to 0 than this are left out.
 
 
-def log_odds(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
-    return model(**batch).logits.diff()[:, 0]
+def area_under_curve(scores: Tensor, is_wrong: Tensor) -> float:
+    """Returns the chance that a wrong prediction scores higher than a right one."""
+    return float((scores[is_wrong, None] - scores[~is_wrong]).sign().mean() + 1) / 2
 
 
-def keyed_draws(model: nn.Module, batch: dict[str, Tensor], ids: list[int], count: int) -> Tensor:
-    draws = []
-    with ml.monte_carlo(model):
-        for draw in trange(count, leave=False):
-            with ml.keyed(model, Key(0, draw), samples=ids):
-                draws.append(log_odds(model, batch))
-    return torch.stack(draws)
-
-
-def plot(draws: dict[str, Tensor]) -> Figure:
-    figure = Figure((9, 3.8), layout="constrained")
-    axes = figure.subplots()
-    for shift, (name, values) in zip((-0.2, 0.2), draws.items(), strict=True):
-        places = torch.arange(len(SENTENCES)) + shift + torch.linspace(-0.1, 0.1, len(values))[:, None]
-        axes.scatter(values, places, s=4, alpha=0.5, linewidths=0, label=name)
-    axes.axvline(0, color="black", linestyle="dashed", linewidth=0.8)
-    axes.set_yticks(range(len(SENTENCES)), SENTENCES)
-    axes.invert_yaxis()
-    axes.set(xlabel="log-odds of a positive review", title=f"{DRAWS} dropout draws for each sentence")
-    axes.legend(markerscale=3, frameon=False)
+def plot(scores: dict[str, Tensor], is_wrong: dict[str, Tensor]) -> Figure:
+    figure = Figure((7, 3.6), layout="constrained")
+    axes, counts = figure.subplots(), torch.arange(1, WORDS + 1)
+    for name, score in scores.items():
+        axes.plot(100 * counts / WORDS, 100 * is_wrong[name][score.argsort()].cumsum(0) / counts, label=name)
+    axes.set(xlabel="% of the words that are answered, from the most certain", ylabel="% of those that are wrong")
+    axes.legend(frameon=False)
     return figure
 
 
-@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plot", nargs="?", type=Path, default=Path("uncertainty.png"), help="where to write the plot")
-    path = parser.parse_args().plot
+    path, ratings = parser.parse_args().plot, SentimentIntensityAnalyzer().lexicon
+    words = random.Random(0).sample([w for w in ratings if w.isalpha() and abs(ratings[w]) >= CLEAR], WORDS)
+    labels = torch.tensor([ratings[word] > 0 for word in words])
     tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModelForSequenceClassification.from_pretrained(MODEL)
+    batch = tokenizer(words, padding=True, return_tensors="pt")
 
-    def encoded(ids: list[int]) -> dict[str, Tensor]:
-        return tokenizer([SENTENCES[each] for each in ids], padding=True, return_tensors="pt")
+    draws = ml.sample_outputs(model, kwargs=batch, draws=DRAWS, rng=0)
 
-    everything = list(range(len(SENTENCES)))
-    ours = keyed_draws(model, encoded(everything), everything, DRAWS)
-    for ids in ([3], [5, 3, 1]):
-        gap = (keyed_draws(model, encoded(ids), ids, 20) - ours[:20, ids]).abs().max()
-        print(f"As the batch {ids}, the draws differ by at most {gap:.0e}.")
-        assert gap < 1e-3
-
-    torch.manual_seed(0)
-    model.train()  # in this model, training turns on nothing but dropout
-    stock = torch.stack([log_odds(model, encoded(everything)) for _ in trange(DRAWS, leave=False)])
-    print(f"\n{'maskless':>14}{'PyTorch':>16}")
-    for sentence, *columns in zip(SENTENCES, ours.T, stock.T, strict=True):
-        print(*(f"{each.mean():+7.2f} ± {each.std():.2f} " for each in columns), sentence)
-    for name, moment in (("means", lambda draws: draws), ("variances", lambda draws: (draws - draws.mean(0)) ** 2)):
-        first, second = moment(ours), moment(stock)
-        score = ((first - second).mean(0) / ((first.var(0) + second.var(0)) / DRAWS).sqrt()).abs().max()
-        print(f"The {name} differ by at most {score:.1f} standard errors.")
-        assert score < SIGMAS
-    plot({"maskless": ours, "PyTorch": stock}).savefig(path, dpi=100)
+    alone = ml.sample_outputs(model, kwargs=tokenizer(words[7], return_tensors="pt"), draws=5, rng=0, samples=[7])
+    print(f"Alone and unpadded, a word's draws differ by at most {(alone[:, 0] - draws[:5, 7]).abs().max():.0e}.")
+    with torch.no_grad():
+        single = model(**batch).logits[None]
+    measures = {
+        "predictive entropy": (ml.predictive_entropy, draws),
+        "mutual information": (ml.mutual_information, draws),
+        "entropy of one pass without dropout": (ml.predictive_entropy, single),
+    }
+    scores, is_wrong = {}, {}
+    for name, (measure, logits) in measures.items():
+        score = scores[name] = measure(logits, logits=True)
+        wrong = is_wrong[name] = ml.predictive_mean(logits, logits=True).argmax(-1) != labels
+        sure, unsure = (half.float().mean() for half in wrong[score.argsort()].chunk(2))
+        print(
+            f"{name}: {sure:.1%} of the more certain half is wrong, and {unsure:.1%} of the other. "
+            f"AUROC {area_under_curve(score, wrong):.2f}."
+        )
+    plot(scores, is_wrong).savefig(path, dpi=100)
 
 
 if __name__ == "__main__":

@@ -5,8 +5,7 @@ abi=${2:?give an ABI} home=$folder/home
 minor=${abi#cp3}
 
 micromamba create -q -y --no-pyc -p "$home" -c conda-forge "python=3.${minor%t}.*=*_$abi" pip
-"$home/bin/python" -m pip install -q --no-compile --only-binary=:all: -r "$project/requirements/platforms.txt" \
-    torch==2.16.0 accelerate peft -e "$project"
+"$home/bin/python" -m pip install -q --no-compile --only-binary=:all: -r "$project/requirements/newest-python.txt" -e "$project"
 write_launcher <<END
 exec "$home/bin/python" "\$@"
 END

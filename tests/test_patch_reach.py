@@ -229,7 +229,7 @@ def test_the_reports_text():
     taken, left = str(ours.patch(nn.ModuleDict(modules))).split("Left to torch")
     assert "1 x Dropout module (a)" in taken
     assert "attention dropout in MultiheadAttention (c)" in taken
-    assert "LSTM: its dropout is inside torch's C++ code (b)" in left
+    assert "LSTM: its dropout is inside torch's C++ code, except in `keyed` (b)" in left
 
 
 def test_bad_models_are_refused():

@@ -12,7 +12,7 @@ FUNCTIONS = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (maskless.numpy, maskless.torch)
     for name in module.__all__
-    if name.islower() and name not in ("patch", "unpatch", "install", "uninstall", "audit", "monte_carlo")
+    if name.islower() and name not in ("patch", "unpatch", "install", "uninstall", "audit")
 }
 
 

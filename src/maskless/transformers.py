@@ -47,7 +47,7 @@ def _new_run(trainer: Trainer, model: Any, options: dict[str, Any]) -> Run:
     return Run(_with_losses(trainer, model), model, options, getattr(trainer.data_collator, "pad_token_id", None))
 
 
-class _Steps(TrainerCallback):
+class _KeyedSteps(TrainerCallback):
     """Takes the place of a trainer's `training_step`, and counts the samples of each step."""
 
     def __init__(self, trainer: Trainer, options: dict[str, Any]) -> None:
@@ -105,11 +105,11 @@ def reproducible(
     if not isinstance(trainer, Trainer):
         raise TypeError(f"trainer must be a transformers.Trainer, got {type(trainer).__name__}")
     options = given_options(folded, batch_axis, unbatched)
-    earlier = next((each for each in trainer.callback_handler.callbacks if isinstance(each, _Steps)), None)
+    earlier = next((each for each in trainer.callback_handler.callbacks if isinstance(each, _KeyedSteps)), None)
     _new_run(trainer, trainer.model, options)  # Errors come now, and not after the data has been loaded.
     if earlier is not None:
         earlier.options = options
     else:
-        trainer.add_callback(steps := _Steps(trainer, options))
+        trainer.add_callback(steps := _KeyedSteps(trainer, options))
         vars(trainer)["training_step"] = steps.step
     return trainer

@@ -197,9 +197,8 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def has_hooks(module: nn.Module) -> bool:
     """Tells whether calling the module does more than call its `forward`."""
-    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return bool(
-        own
+        has_own_hooks(module)
         or module._compiled_call_impl is not None
         or _modules._global_forward_hooks
         or _modules._global_forward_pre_hooks

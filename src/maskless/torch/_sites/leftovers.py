@@ -188,7 +188,7 @@ def left_in_module(module: nn.Module, cls: type) -> Iterator[str]:
         yield "one of its hooks draws random numbers"
     for name, value in held_attributes(module, cls):
         strangers = (part for each in modules_beside_children(value, module) for part in each.modules())
-        if any(class_drops(original_of(type(each))) for each in strangers):
+        if any(class_drops(original_of(type(each))) or has_recurrent_dropout(each) for each in strangers):
             yield f"its attribute {name} holds a module with dropout that is not among its children"
         elif _may_draw(*callables_in(value, cls)):
             yield f"its attribute {name} holds code with dropout or other random numbers"

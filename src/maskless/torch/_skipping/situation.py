@@ -18,18 +18,18 @@ _MOST_ITEMS, _MOST_LEVELS = 32, 3
 _SMALL = 4  # A number up to this may choose an axis or a mode. A greater one may be a count of steps, or a length.
 
 
-def map_leaves(function: Callable[[object], object], tree: object) -> object:
+def with_leaves(function: Callable[[object], object], tree: object) -> object:
     """Returns a copy of nested tuples, lists and dicts, with the function applied to everything else in them."""
     if type(tree) is dict:
-        return {name: map_leaves(function, each) for name, each in tree.items()}
+        return {name: with_leaves(function, each) for name, each in tree.items()}
     if isinstance(tree, tuple | list) and type(tree) in (tuple, list):
-        return type(tree)(map_leaves(function, each) for each in tree)
+        return type(tree)(with_leaves(function, each) for each in tree)
     return function(tree)
 
 
 def leaves_of(tree: object) -> list[object]:
     found: list[object] = []
-    map_leaves(found.append, tree)
+    with_leaves(found.append, tree)
     return found
 
 
@@ -37,7 +37,7 @@ def inputs_for(
     count: int, inputs: Sequence[object], sizes: tuple[int, ...], take: Callable[[object], object]
 ) -> list[object]:
     """Returns a branch's inputs for so many samples. `sizes` has the places of those that are the batch's size."""
-    return [count if place in sizes else map_leaves(take, each) for place, each in enumerate(inputs)]
+    return [count if place in sizes else with_leaves(take, each) for place, each in enumerate(inputs)]
 
 
 def is_batched(value: object, batch: int) -> bool:
