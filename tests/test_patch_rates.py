@@ -63,6 +63,12 @@ def test_only_the_chosen_sites_drop(make, only, sizes, rate, is_patched):
     assert state_of(model) == before
 
 
+def test_one_layer_of_torchs_encoder_with_padding():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, 0.2, batch_first=True), 2)
+    run = lambda model: model(torch.randn(4, 12, 16), src_key_padding_mask=families.PADDING == 0)  # noqa: E731
+    assert drawn(model, run, only=["layers.1"]) == {(0.2, 768): 2, (0.2, 1152): 1, (0.2, 1536): 1}
+
+
 class Rates(nn.Module):
     """Has a rate in each kind of place. The sizes tell the sites apart."""
 

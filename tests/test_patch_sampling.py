@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 import math
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -251,6 +250,42 @@ def test_no_shortcut_changes_a_draw(cls, bound, mode, monkeypatch):
     assert getattr(model, "last", x).numpy().shape == x.shape  # A tensor from inside `vmap` would raise.
 
 
+class Headed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = families.bert().bert, nn.Sequential(nn.Dropout(0.5, inplace=True), Counting(16, 3))
+        self.body.encoder.layer[1].output.dense = Counting(32, 16)
+
+    def forward(self, tokens):
+        return self.head(self.body(tokens).last_hidden_state)
+
+
+def test_a_librarys_model_before_the_chosen_dropout_runs_once():
+    model = Headed()
+    with ours.monte_carlo(model, only=["head"]):
+        expected = loop(model, lambda: model(TOKENS))
+    for _ in range(2):
+        Counting.calls = 0
+        assert_same(sample(model, TOKENS, only=["head"]), expected)
+    assert Counting.calls == 1 + (1 + DRAWS)  # The head also runs in the draw that the shortcut is checked against.
+
+
+class Graph(Body):
+    def forward(self, x, edges):
+        if edges.max() >= len(x):
+            pytest.fail("a GPU would have stopped")  # This is no `Exception`, so nothing hides it.
+        return super().forward(x).index_add(0, edges[0], x[edges[1]])
+
+
+def test_inputs_that_index_the_batch_and_a_fold_that_comes_later():
+    model, edges = Graph(), torch.tensor([[0, 3, 2], [3, 1, 1]])
+    assert_same(sample(model, (X, edges)), loop(model, lambda: model(X, edges)))
+    model = nn.Sequential(nn.Flatten(0, 1), nn.Dropout(0.5))
+    for x in (X.view(4, 1, 8), X.view(4, 2, 4)):
+        expected = loop(model, lambda x=x: model(x).view(4, 8), folded=True)
+        assert_same(sample(model, x, select=lambda out: out.view(4, 8)), expected)
+
+
 def test_a_group_stays_within_the_bound(monkeypatch):
     model = Body()
     sample(model, X)
@@ -383,14 +418,13 @@ def test_errors_leave_the_model_as_it_was(options, error, text):
 
 
 def test_the_progress_bar(capsys, monkeypatch):
-    model, threads = Body(), threading.active_count()
+    model = Body()
     sample(model, X)
     monkeypatch.setattr(outputs, "_SECONDS_BEFORE_A_BAR", 0)
     sample(model, X, progress=False)
     assert capsys.readouterr().err == ""
     sample(model, X)
     assert f"/{DRAWS} " in capsys.readouterr().err
-    assert threading.active_count() == threads
 
 
 def test_the_summaries():

@@ -26,7 +26,8 @@ def with_tensors(value: Any, change: Callable[[Tensor], object]) -> Any:
         return change(value)
     if isinstance(value, MutableMapping):
         twin = copy.copy(value)
-        twin.update({name: with_tensors(each, change) for name, each in value.items()})
+        for name, each in value.items():  # Hugging Face's outputs refuse `update`.
+            twin[name] = with_tensors(each, change)
         return twin
     if isinstance(value, Mapping):
         return {name: with_tensors(each, change) for name, each in value.items()}

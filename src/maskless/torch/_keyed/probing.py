@@ -15,7 +15,7 @@ from maskless.torch._keyed.block import open_block
 from maskless.torch._keyed.placing import UNBATCHED, Dropped
 from maskless.torch._keyed.records import Member
 from maskless.torch._sites.naming import named_modules
-from maskless.torch._trees import Inputs, with_tensors
+from maskless.torch._trees import Inputs, tensors_of, with_tensors
 
 _FOR_PACKED_ROWS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
@@ -87,20 +87,27 @@ def _probed_members(model: nn.Module, run: Callable[[int], object], rows: int) -
 def members_from_copies(
     model: nn.Module, module: nn.Module, inputs: Inputs, rows: int, axis: int = 0
 ) -> dict[int, Member]:
-    """Calls a module of the model on copies of the first sample. `axis` is where the inputs have their batch."""
+    """Calls a module of the model on copies of a sample. `axis` is where the inputs have their batch."""
+    inputs = with_tensors(inputs, lambda x: x)
+    for named in (inputs[1], *(each for each in inputs[0] if isinstance(each, dict))):
+        for name in _FOR_PACKED_ROWS:
+            named.pop(name, None)
 
-    def copies(x: Tensor, count: int) -> Tensor:
-        own = next((each for each in (axis, 0) if x.shape[each : each + 1] == (rows,)), None)
-        return x.clone() if own is None else x.index_select(own, torch.zeros(count, dtype=torch.int64, device=x.device))
+    def batch_axis_of(x: Tensor) -> int | None:
+        return next((each for each in (axis, 0) if x.shape[each : each + 1] == (rows,)), None)
+
+    # Integers without a batch axis may index the batch, as a graph's edges do. Out of range, they would stop a GPU.
+    is_indexed = any(x.dim() and "int" in str(x.dtype) and batch_axis_of(x) is None for x in tensors_of(inputs))
+
+    def with_rows(x: Tensor, count: int) -> Tensor:
+        own, chosen = batch_axis_of(x), torch.arange(count, device=x.device).clamp(max=rows - 1 if is_indexed else 0)
+        return x.clone() if own is None else x.index_select(own, chosen)
 
     def run(count: int) -> None:
-        args, kwargs = with_tensors(inputs, lambda x: copies(x, count))
-        for named in (kwargs, *(each for each in args if isinstance(each, dict))):
-            for name in _FOR_PACKED_ROWS:
-                named.pop(name, None)
+        args, kwargs = with_tensors(inputs, lambda x: with_rows(x, count))
         module(*args, **kwargs)
 
     try:
-        return _probed_members(model, run, min(rows, 2))
+        return _probed_members(model, run, rows if is_indexed else min(rows, 2))
     except Exception:  # Not every model takes copies. Its sites must then fit as they are, or raise an error.
         return {}

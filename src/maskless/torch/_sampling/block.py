@@ -110,7 +110,9 @@ def _is_hand_made(module: nn.Module, outline: Outline) -> bool:
 def _chosen_change(name: str, module: nn.Module, outline: Outline, choice: Choice | None) -> _Change:
     if choice is None:
         return _change_for(name, module, outline)
-    change = _change_for(name, module, outline) if id(module) in choice.around else _Change(None, False)
+    # If torch's encoder finds its first layer in evaluation, it gives all of them nested tensors.
+    is_on = id(module) in choice.around or isinstance(module, nn.TransformerEncoderLayer)
+    change = _change_for(name, module, outline) if is_on else _Change(None, False)
     if not outline.may_drop:
         return change
     variant, rate = change.variant or Variant(), choice.rate_in(module, outline)

@@ -112,6 +112,8 @@ class Sampler:
         kind = repr(layouts), self.input_axis, rates
         if not isinstance(findings := survey.findings, _Findings) or findings.kind != kind:
             members = members_from_copies(self.model, self.model, self.inputs, self.batch.extent.rows, self.input_axis)
+            # An axis that grows with the batch may be folded for a larger input, as Swin's windows are.
+            members = {number: each._replace(may_fold=True) for number, each in members.items()}
             findings = survey.findings = _Findings(kind, members)
         self._findings = findings
 

@@ -177,8 +177,8 @@ def held_attributes(module: nn.Module, cls: type) -> Iterator[tuple[str, object]
     """Yields the attributes that a call of the module may use, but not its own methods, which libraries put there."""
     reached = reached_from_forward(cls)
     for name, value in vars(module).items():
-        is_own_method = any(isinstance(each, MethodType) and each.__self__ is module for each in held_by(value))
-        if (callable(value) or name in reached) and not is_own_method:
+        own_methods = (isinstance(each, MethodType) and each.__self__ is module for each in held_by(value))
+        if (callable(value) or name in reached) and not any(own_methods):
             yield name, value
 
 
