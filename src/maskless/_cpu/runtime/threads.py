@@ -15,9 +15,8 @@ from maskless._ops.problem import Host
 # Waking a Python thread takes about as long as one thread needs for this many elements.
 _POOL_MINIMUM = 1 << 18
 _TORCHS_WINDOWS_OPENMP = "libiomp5md.dll"
-_Team = Callable[
-    [int, bytes, int], None
-]  # This runs the function at an address, with its argument, on so many threads.
+# A team runs the function at an address, with its argument, on so many threads.
+_Team = Callable[[int, bytes, int], None]
 _forked = False
 
 
