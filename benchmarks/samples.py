@@ -80,8 +80,8 @@ def keyed_rows() -> Iterator[Row]:
     )
 
 
-def by_token(function: Callable[..., torch.Tensor], **batch: torch.Tensor) -> Callable[..., torch.Tensor]:
-    """Each call opens a block of its own, and so pays for the table that a model's sites would share."""
+def in_own_block(function: Callable[..., torch.Tensor], **batch: torch.Tensor) -> Callable[..., torch.Tensor]:
+    """Each call pays for the checks and the table that a model's sites would share."""
     site = torch.nn.Module()
 
     def call(*inputs: torch.Tensor) -> torch.Tensor:
@@ -101,5 +101,9 @@ def rows() -> Iterator[Row]:
         for name, dtype in DTYPES.items():
             call, (dy, *inputs) = partial(getattr(ml, title), **options), leaves(dtype, *shapes)
             functions = {"without ids": partial(call, rng=1), "with ids": partial(call, rng=1, samples=ids)}
-            functions |= {"padded on the left": by_token(call, **padded), "packed": by_token(call, **packed)}
-            yield row("samples", f"`{title}`, {name}", *races(both_ways(functions, inputs, dy), rounds=3))
+            left, full = torch.nn.Module(), torch.nn.Module()
+            functions |= {"padded on the left": partial(run_in, left, call), "packed": partial(run_in, full, call)}
+            functions |= {"packed, opening a block": in_own_block(call, **packed)}
+            with ml.keyed(left, 1, **padded), ml.keyed(full, 1, **packed):
+                runs = races(both_ways(functions, inputs, dy), rounds=3)
+            yield row("samples", f"`{title}`, {name}", *runs)

@@ -1,9 +1,10 @@
 """Monte Carlo dropout: `sample_outputs`, the usual loop, and the wrappers of baal and torch-uncertainty."""
 
 import copy
-import resource
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import timm
@@ -79,8 +80,9 @@ def contenders(model: nn.Module, x: Tensor, draws: int, is_small: bool) -> Conte
 
 
 def peak_bytes(draws: int) -> int:
+    """`getrusage` would count the peak of the process that started this one."""
     ml.sample_outputs(*minilm(), draws=draws, progress=False)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 @torch.no_grad()

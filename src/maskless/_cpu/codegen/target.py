@@ -17,8 +17,8 @@ HAS_MASKED_ACCESS = {"avx512bw", "avx512vl"} <= _enabled
 HAS_FLOAT16_CONVERSION = IS_ARM or "f16c" in _enabled
 # Intel's processors have the instruction too, but nobody has measured that it wins there.
 HAS_QUICK_BFLOAT16_DOT = "avx512bf16" in _enabled and CPU_NAME.startswith("znver")
-# Software prefetch makes dropout that is not in cache 7% faster on Ice Lake, and 20 to 50% slower on Zen 4.
-STREAMS_WITH_PREFETCH = CPU_NAME not in ("znver4", "znver5")
+# Software prefetch saves dropout of large tensors 7% on Ice Lake and a third on Zen 5, and costs 20 to 50% on Zen 4.
+STREAMS_WITH_PREFETCH = CPU_NAME != "znver4"
 VECTOR_BITS = 512 if HAS_MASKED_ACCESS else 256 if "avx2" in _enabled else 128
 VECTOR_NAME = {512: "AVX-512", 256: "AVX2", 128: "NEON" if IS_ARM else "generic"}[VECTOR_BITS]
 

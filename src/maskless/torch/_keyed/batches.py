@@ -55,32 +55,37 @@ def batch_of_rows(ids: np.ndarray) -> Batch:
     return Batch(Extent(len(ids), 0, False), ids)
 
 
-def _changes(*arrays: np.ndarray) -> np.ndarray:
-    """Marks the first column, and each at which one of the arrays changes."""
-    marks = np.ones(arrays[0].shape, bool)
-    marks[:, 1:] = np.any([each[:, 1:] != each[:, :-1] for each in arrays], 0)
+def _changes(matrix: np.ndarray) -> np.ndarray:
+    """Marks the first column, and each at which the value changes."""
+    flat, marks = matrix.reshape(-1), np.empty(matrix.shape, bool)
+    np.not_equal(flat[1:], flat[:-1], out=marks.reshape(-1)[1:])
+    marks[:, 0] = True
     return marks
 
 
 def positions_in_runs(ids: np.ndarray) -> np.ndarray:
     """Counts from 0 wherever the id changes."""
-    columns = np.arange(ids.shape[1])
-    return columns - np.maximum.accumulate(_changes(ids) * columns, 1)
+    starts = np.flatnonzero(_changes(ids))
+    positions = np.arange(ids.size)
+    positions -= np.repeat(starts, np.diff(starts, append=ids.size))
+    return positions.reshape(ids.shape)
 
 
 def batch_of_tokens(ids: np.ndarray, positions: np.ndarray) -> Batch:
-    """`ids` must broadcast to the positions."""
+    """`ids` has a column for each of the positions', or only one."""
     rows, tokens = positions.shape
-    ids, shifts = np.broadcast_to(ids, positions.shape), positions - np.arange(tokens)
-    starts = np.flatnonzero(_changes(ids, shifts))
-    runs = _Runs(np.diff(starts, append=positions.size), ids.flat[starts], shifts.flat[starts])
-    row, first = starts // tokens, positions.flat[starts]
+    new_ids = _changes(ids)
+    marks = _changes(positions - np.arange(tokens))
+    marks[:, : ids.shape[1]] |= new_ids
+    starts = np.flatnonzero(marks)
+    (row, column), first = np.divmod(starts, tokens), positions.take(starts)
+    runs = _Runs(np.diff(starts, append=marks.size), ids.take(starts if ids.shape[1] > 1 else row), first - column)
     order = np.lexsort((first < 0, first != 0, -runs.lengths, row))
     longest = order[np.searchsorted(row[order], np.arange(rows))]
     # Libraries give padding the position 0 or 1, a negative one, or that of the token before it.
-    is_real = (first + runs.lengths > 0) & ((runs.lengths > 1) | ((first > 1) & (first != positions.flat[starts - 1])))
+    is_real = (first + runs.lengths > 0) & ((runs.lengths > 1) | ((first > 1) & (first != positions.take(starts - 1))))
     has_gaps = len(set(zip(row[is_real].tolist(), runs.ids[is_real].tolist(), strict=True))) < is_real.sum()
-    extent = Extent(rows, tokens, bool((ids != ids[:, :1]).any()))
+    extent = Extent(rows, tokens, bool(new_ids[:, 1:].any()))
     return Batch(extent, runs.ids[longest], runs.shifts[longest], runs, bool(has_gaps))
 
 

@@ -18,7 +18,7 @@ from maskless.torch._patch.report import runs_replacement
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._sampling import modes, notices
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline, is_called_dropout, outlines_in
-from maskless.torch._sampling.rates import Choice, check_sites, choice_of, rate_names, rates_set
+from maskless.torch._sampling.rates import Selection, check_sites, rate_names, rates_set, selection_of
 from maskless.torch._sampling.switches import OwnRate, SamplingOverlay, has_other_use, switches_in
 from maskless.torch._sites.catalogue import DROP_PATH, DROPOUT_MODULES
 from maskless.torch._sites.leftovers import (
@@ -107,15 +107,15 @@ def _is_hand_made(module: nn.Module, outline: Outline) -> bool:
     return any(type(each) is float and 0 < each < 1 for each in vars(module).values())
 
 
-def _chosen_change(name: str, module: nn.Module, outline: Outline, choice: Choice | None) -> _Change:
-    if choice is None:
+def _chosen_change(name: str, module: nn.Module, outline: Outline, selection: Selection | None) -> _Change:
+    if selection is None:
         return _change_for(name, module, outline)
     # If torch's encoder finds its first layer in evaluation, it gives all of them nested tensors.
-    is_on = id(module) in choice.around or isinstance(module, nn.TransformerEncoderLayer)
+    is_on = id(module) in selection.around or isinstance(module, nn.TransformerEncoderLayer)
     change = _change_for(name, module, outline) if is_on else _Change(None, False)
     if not outline.may_drop:
         return change
-    variant, rate = change.variant or Variant(), choice.rate_in(module, outline)
+    variant, rate = change.variant or Variant(), selection.rate_in(module, outline)
     if rate and _is_hand_made(module, outline) and variant.role != DROP_PATH and not rate_names(module, outline):
         raise ValueError(f"rate cannot be set in {label(name, module)}, since no attribute is known to hold it")
     # A fused chain would draw for its children, which may have another rate.
@@ -136,25 +136,25 @@ def monte_carlo(model: nn.Module, *, rate: float | None = None, only: Sequence[s
     """
     check_model(model)
     outlines, modules = outlines_in(model), named_modules(model)
-    named, choice = list(modules.values()), choice_of(modules, rate, only)
-    if choice and any(modes.is_held(each) for _, each in named):
+    named, selection = list(modules.values()), selection_of(modules, rate, only)
+    if selection and any(modes.is_held(each) for _, each in named):
         raise ValueError(
             f"rate and only belong to the outermost monte_carlo block, got {rate!r} and {only!r} inside one"
         )
     with contextlib.ExitStack() as stack:
-        if choice:
-            stack.enter_context(rates_set(choice, modules, outlines))
-            check_sites(choice, modules, outlines := outlines_in(model))  # A recurrent layer may have been woken.
+        if selection:
+            stack.enter_context(rates_set(selection, modules, outlines))
+            check_sites(selection, modules, outlines := outlines_in(model))  # A recurrent layer may have been woken.
         free = [(name, each) for name, each in named if not modes.is_held(each)]
-        changes = {each: _chosen_change(name, each, outlines[id(each)], choice) for name, each in free}
+        changes = {each: _chosen_change(name, each, outlines[id(each)], selection) for name, each in free}
         roots = {id(module) for name, module in named if not name}
-        chosen = choice.chosen if choice else modules
+        chosen = selection.chosen if selection else modules
         hand_made = {number for number in chosen if _is_hand_made(modules[number][1], outlines[number])}
         training = [module for module, change in changes.items() if change.is_training]
         listener = stack.enter_context(notices.listening(model, roots, hand_made, training))
         stack.enter_context(modes.held(list(changes), set(map(id, training)), outlines, listener.tell))
-        if choice:  # A model's own `train` may have set the rates again.
-            stack.enter_context(rates_set(choice, modules, outlines))
+        if selection:  # A model's own `train` may have set the rates again.
+            stack.enter_context(rates_set(selection, modules, outlines))
         for module, change in changes.items():
             for doubt in change.doubts:
                 listener.tell(id(module), doubt)

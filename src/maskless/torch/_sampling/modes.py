@@ -15,7 +15,7 @@ from maskless.torch._code.members import names_in
 from maskless.torch._patch.classes import own_class
 from maskless.torch._sampling.influence import verdict_on_attribute
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline
-from maskless.torch._sampling.scope import members_of
+from maskless.torch._sampling.scope import methods_and_properties
 
 Tell = Callable[[int, str], None]  # It warns about the module with this id.
 _SWITCHES = ("train", "eval")
@@ -101,7 +101,7 @@ def _own_switches(module: nn.Module) -> dict[str, FunctionType | None]:
     cls: Any = own_class(module)
     if cls.train is nn.Module.train and cls.eval is nn.Module.eval:  # Listing each module's members takes 0.1 ms.
         return {}
-    own = [(name, function) for _, name, function in members_of(cls) if name in _SWITCHES]
+    own = [(name, function) for _, name, function in methods_and_properties(cls) if name in _SWITCHES]
     return {name: function if _is_a_switch(name, function) else None for name, function in reversed(own)}
 
 

@@ -19,7 +19,7 @@ _Around = Callable[..., object]  # It gets a module, that module's `forward`, an
 
 
 @dataclass
-class _Call:
+class _Recorded:
     module: nn.Module
     is_kept: bool = False
     result: object = None
@@ -50,7 +50,7 @@ class Prefix:
     """Holds the calls of one pass, in order, without those inside a call whose result is kept."""
 
     def __init__(self) -> None:
-        self._calls: list[_Call] = []
+        self._calls: list[_Recorded] = []
 
     def __bool__(self) -> bool:
         return any(each.is_kept for each in self._calls)
@@ -62,7 +62,7 @@ class Prefix:
             nonlocal is_covered
             if is_covered or passes.keyed_draws != draws:
                 return forward(*args, **kwargs)
-            place, call, before = len(self._calls), _Call(module), _state_of((args, kwargs))
+            place, call, before = len(self._calls), _Recorded(module), _state_of((args, kwargs))
             self._calls.append(call)
             # Copying the results inside a module that will be kept whole would only take time.
             is_covered = not (outlines[id(module)].may_drop or _has_inner_hooks(module))
@@ -81,7 +81,7 @@ class Prefix:
         return _wrapping([each for each in model.modules() if not isinstance(each, jit.ScriptModule)], record)
 
     def replaying(self) -> contextlib.AbstractContextManager[None]:
-        waiting = {each.module: deque[_Call]() for each in self._calls if each.is_kept}
+        waiting = {each.module: deque[_Recorded]() for each in self._calls if each.is_kept}
         for call in (each for each in self._calls if each.module in waiting):
             waiting[call.module].append(call)
 

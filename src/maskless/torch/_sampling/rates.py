@@ -24,7 +24,7 @@ from maskless.torch._warnings import label
 _RATE_NAME = re.compile(r"(?!.*(keep|surviv))(p$|.*(drop|prob|rate))")
 
 
-class Choice(NamedTuple):
+class Selection(NamedTuple):
     """Says which modules drop, by their ids."""
 
     rate: float | None
@@ -39,7 +39,7 @@ class Choice(NamedTuple):
         return self.rate if id(module) in self.chosen or borrows else 0.0
 
 
-def choice_of(modules: Modules, rate: float | None, only: object) -> Choice | None:
+def selection_of(modules: Modules, rate: float | None, only: object) -> Selection | None:
     """Checks the arguments. Returns None if every site keeps its rate."""
     checked = None if rate is None else check_p(rate, "rate")
     if checked == 0:
@@ -55,15 +55,15 @@ def choice_of(modules: Modules, rate: float | None, only: object) -> Choice | No
     tops = [number for found in by_pattern.values() for number in found] or modules
     chosen = {id(part) for number in tops for part in modules[number][1].modules()}
     around = {number for number, (_, each) in modules.items() if not chosen.isdisjoint(map(id, each.modules()))}
-    return Choice(checked, by_pattern, chosen, around)
+    return Selection(checked, by_pattern, chosen, around)
 
 
-def check_sites(choice: Choice, modules: Modules, outlines: dict[int, Outline]) -> None:
-    scripted = {number for number in choice.chosen if scripted_dropout_in(modules[number][1])}
-    for pattern, found in choice.by_pattern.items():
+def check_sites(selection: Selection, modules: Modules, outlines: dict[int, Outline]) -> None:
+    scripted = {number for number in selection.chosen if scripted_dropout_in(modules[number][1])}
+    for pattern, found in selection.by_pattern.items():
         if not any(outlines[number].may_drop or number in scripted for number in found):
             raise ValueError(f"each entry of only must name a module that has dropout, got {pattern!r}")
-    if choice.rate is not None and scripted:
+    if selection.rate is not None and scripted:
         raise ValueError(f"rate cannot be set in {label(*modules[min(scripted)])}, which is in TorchScript")
 
 
@@ -89,8 +89,8 @@ def rate_names(module: nn.Module, outline: Outline) -> list[str]:
     return [name for name in named if _is_a_rate(outline, name)]
 
 
-def _settings(choice: Choice, module: nn.Module, outline: Outline) -> Iterator[tuple[object, str, float]]:
-    rate = choice.rate if id(module) in choice.chosen else 0.0
+def _settings(selection: Selection, module: nn.Module, outline: Outline) -> Iterator[tuple[object, str, float]]:
+    rate = selection.rate if id(module) in selection.chosen else 0.0
     if rate is None:
         return
     yield from ((module, name, rate) for name in rate_names(module, outline))
@@ -101,10 +101,10 @@ def _settings(choice: Choice, module: nn.Module, outline: Outline) -> Iterator[t
 
 
 @contextlib.contextmanager
-def rates_set(choice: Choice, modules: Modules, outlines: dict[int, Outline]) -> Iterator[None]:
+def rates_set(selection: Selection, modules: Modules, outlines: dict[int, Outline]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for number, (_, module) in modules.items():
-            for owner, name, rate in list(_settings(choice, module, outlines[number])):
+            for owner, name, rate in list(_settings(selection, module, outlines[number])):
                 stack.callback(setattr, owner, name, getattr(owner, name))
                 setattr(owner, name, rate)
         yield

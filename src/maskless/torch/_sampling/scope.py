@@ -270,13 +270,13 @@ def own_name_in(owner: type, name: str, function: FunctionType) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def members_of(cls: type) -> list[tuple[type, str, FunctionType]]:
+def methods_and_properties(cls: type) -> list[tuple[type, str, FunctionType]]:
     return [*methods_of(cls), *properties_of(cls)]
 
 
 def scopes_of(outline: Outline, is_wanted: Callable[[str, FunctionType], bool]) -> list[Scope]:
     """Returns the scopes of the wanted methods and properties. A model may inherit hundreds, each slow to read."""
-    chosen = (each for each in members_of(outline.cls) if is_wanted(*each[1:]))
+    chosen = (each for each in methods_and_properties(outline.cls) if is_wanted(*each[1:]))
     scopes = (scope_of(function, outline, own_name_in(owner, name, function)) for owner, name, function in chosen)
     return [each for each in scopes if each is not None]
 

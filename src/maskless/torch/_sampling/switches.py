@@ -20,7 +20,7 @@ from maskless.torch._runtime.ambient import run_with
 from maskless.torch._sampling import notices
 from maskless.torch._sampling.influence import Verdict, verdict_on
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline
-from maskless.torch._sampling.scope import SDPA, Scope, calls_in, is_pure, members_of, own_name_in, scope_of
+from maskless.torch._sampling.scope import SDPA, Scope, calls_in, is_pure, methods_and_properties, own_name_in, scope_of
 from maskless.torch._sites.catalogue import DROPOUT, ONE_NUMBER
 from maskless.torch._sites.leftovers import own_draws
 from maskless.torch._sites.reach import functions_reached, reach
@@ -127,7 +127,7 @@ def _may_matter(function: FunctionType) -> bool:
 @functools.lru_cache(maxsize=1024)
 def switches_in(outline: Outline) -> Switches:
     found, doubts, certain, likely = set(), list[str](), list[str](), list[str]()
-    for owner, name, function in members_of(outline.cls):
+    for owner, name, function in methods_and_properties(outline.cls):
         if name in ("train", "eval") or not _may_matter(function):
             continue
         scope = scope_of(function, outline, own_name := own_name_in(owner, name, function))
@@ -210,7 +210,7 @@ class SamplingOverlay:
     def __call__(self, cls: type, patched: list[Method]) -> list[Method]:
         known, found = {(each.owner, each.name): each for each in patched}, []
         edits = frozenset() if self.outline is None else switches_in(self.outline).edited
-        for owner, name, function in members_of(cls):
+        for owner, name, function in methods_and_properties(cls):
             method = known.get((owner, name))
             is_forward = name == "forward" and function is inspect.getattr_static(cls, name)  # A static one is not.
             if method or is_forward or function in edits:
