@@ -104,6 +104,8 @@ def rows() -> Iterator[Row]:
             left, full = torch.nn.Module(), torch.nn.Module()
             functions |= {"padded on the left": partial(run_in, left, call), "packed": partial(run_in, full, call)}
             functions |= {"packed, opening a block": in_own_block(call, **packed)}
+            for site in (left, full):  # A module's first block is watched, which would slow all contenders.
+                ml.keyed(site, 1, ids)(run_in)(site, call, *inputs)
             with ml.keyed(left, 1, **padded), ml.keyed(full, 1, **packed):
                 runs = races(both_ways(functions, inputs, dy), rounds=3)
             yield row("samples", f"`{title}`, {name}", *runs)

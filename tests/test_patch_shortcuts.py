@@ -1,0 +1,206 @@
+"""The shortcuts of `sample_outputs` change no draw. Each model here is a way in which one could."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import families
+import maskless.torch as ours
+from drawing import DRAWS, Body, Counting, X, assert_same, calls_of, loop, sample
+from families import TOKENS
+from maskless.torch._sampling import sampler
+from support import assert_equal
+
+
+class EditsBeforeDropout(Body):
+    def forward(self, x):
+        return self.head(self.drop(self.body(x).mul_(2).relu_()))
+
+
+class EditsAfterDropout(Body):
+    def forward(self, x):
+        h = self.body(x)
+        h += self.drop(h)
+        return self.head(h)
+
+
+class DropsInPlace(Body):
+    def forward(self, x):
+        return self.head(F.dropout(self.body(x), 0.5, self.training, inplace=True))
+
+
+class EditsItsInput(Body):
+    def forward(self, x):
+        h = self.body(x.add_(1))
+        return self.head(self.drop(h)) + x.mul_(2)
+
+
+class CallsTwiceBefore(Body):
+    body_calls = 2
+
+    def forward(self, x):
+        return self.head(self.drop(self.body(x) * self.body(-x)))
+
+
+class CallsAgainAfter(Body):
+    body_calls = None
+
+    def forward(self, x):
+        return self.head(self.drop(self.body(self.head(self.drop(self.body(x))))))
+
+
+class Branches(Body):
+    def forward(self, x):
+        h = self.head(self.drop(self.body(x)))
+        return h if h.sum() > 0 else -2 * h
+
+
+class MixesSamples(Body):
+    def forward(self, x):
+        h = super().forward(x)
+        return h - h.mean(0)
+
+
+class Keeps(Body):
+    def forward(self, x):
+        self.last = super().forward(x)
+        return self.last
+
+
+class Stash(nn.Module):
+    def forward(self, x):
+        STASH.append(x * 3)
+        return x * 2
+
+
+STASH = []
+
+
+class PassesAside(Body):
+    body_calls = None
+
+    def __init__(self):
+        super().__init__()
+        self.stash = Stash()
+
+    def forward(self, x):
+        STASH.clear()
+        return super().forward(self.stash(x)) + sum(STASH)
+
+
+class Halves(nn.Module):
+    def forward(self, x):
+        whole = x * 2
+        return whole, whole[:, :4]
+
+
+class EditsThroughAView(Body):
+    body_calls = None
+
+    def __init__(self):
+        super().__init__()
+        self.halves = Halves()
+
+    def forward(self, x):
+        whole, half = self.halves(x)
+        half.mul_(self.drop(half))
+        return super().forward(whole)
+
+
+class Recurrent(Body):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.LSTM(8, 8, 2, dropout=0.5)
+
+    def forward(self, x):
+        return self.layers(self.body(x).view(-1, 8, 8).transpose(0, 1))[0][-1]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("bound", [1, 5000, sampler.CPU_BOUND])
+@pytest.mark.parametrize("cls", [Body, *Body.__subclasses__()])
+def test_no_shortcut_changes_a_draw(cls, bound, mode, monkeypatch):
+    monkeypatch.setattr(sampler, "CPU_BOUND", bound)
+    model, x = cls(), X.clone()
+    expected = loop(model, lambda: model(X.clone()), 40)
+    for _ in range(2):
+        Counting.calls = 0
+        with mode():
+            assert_same(sample(model, x, draws=40), expected)
+    assert cls.body_calls in (None, Counting.calls)
+    assert_equal(x, X)
+    assert getattr(model, "last", x).numpy().shape == x.shape  # A tensor from inside `vmap` would raise.
+
+
+class Headed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = families.bert().bert, nn.Sequential(nn.Dropout(0.5, inplace=True), Counting(16, 3))
+        self.body.encoder.layer[1].output.dense = Counting(32, 16)
+
+    def forward(self, tokens):
+        return self.head(self.body(tokens).last_hidden_state)
+
+
+def test_a_librarys_model_before_the_chosen_dropout_runs_once():
+    model = Headed()
+    with ours.monte_carlo(model, only=["head"]):
+        expected = loop(model, lambda: model(TOKENS))
+    for _ in range(2):
+        Counting.calls = 0
+        assert_same(sample(model, TOKENS, only=["head"]), expected)
+    assert Counting.calls == 1 + (1 + DRAWS)  # The head also runs in the draw that the shortcut is checked against.
+
+
+class Graph(Body):
+    def forward(self, x, edges):
+        if edges.max() >= len(x):
+            pytest.fail("a GPU would have stopped")  # This is no `Exception`, so nothing hides it.
+        return super().forward(x).index_add(0, edges[0], x[edges[1]])
+
+
+def test_inputs_that_index_the_batch_and_a_fold_that_comes_later():
+    model, edges = Graph(), torch.tensor([[0, 3, 2], [3, 1, 1]])
+    assert_same(sample(model, (X, edges)), loop(model, lambda: model(X, edges)))
+    model = nn.Sequential(nn.Flatten(0, 1), nn.Dropout(0.5))
+    for x in (X.view(4, 1, 8), X.view(4, 2, 4)):
+        expected = loop(model, lambda x=x: model(x).view(4, 8), folded=True)
+        assert_same(sample(model, x, select=lambda out: out.view(4, 8)), expected)
+
+
+def test_a_group_stays_within_the_bound(monkeypatch):
+    model = Body()
+    sample(model, X)
+    calls, counts = calls_of(model), []
+    for bound in (1, 10 * (4 * 64 + 4 * 8) * 4, 2**30):
+        monkeypatch.setattr(sampler, "CPU_BOUND", bound)
+        sample(model, X, draws=2)
+        calls.clear()
+        sample(model, X, draws=40)
+        counts.append(len(calls))
+    assert counts == [1 + 40, 1 + 4, 1]
+    monkeypatch.setattr(sampler, "CPU_BOUND", 100_000)
+    calls.clear()
+    sample(model, X.repeat(10, 1), samples=None, draws=40)
+    assert len(calls) == 1 + 5
+
+
+class Noisy(Body):
+    def forward(self, x):
+        return super().forward(x) * 0 + self.noise()
+
+
+def test_noise_that_cannot_be_seen_is_not_shared_between_draws():
+    model, generator = Noisy(), np.random.default_rng(0)
+    model.noise = generator.random
+    for _ in range(2):
+        assert len(sample(model, X)[:, 0, 0].unique()) == DRAWS
+
+
+def test_hooks_get_real_tensors_in_each_draw():
+    model, seen = nn.Sequential(nn.Sequential(nn.Linear(8, 8)), nn.Dropout(0.5)), []
+    sample(model, X)
+    model[1].register_forward_hook(lambda _, args, out: seen.append(out))
+    assert_equal(sample(model, X), torch.stack(seen[-DRAWS:]))
