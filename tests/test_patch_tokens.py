@@ -72,6 +72,14 @@ def test_a_packed_batch(make):
         assert_close(*pair)
 
 
+def test_an_id_may_change_while_the_positions_go_on():
+    model, positions = patched(nn.Sequential(nn.Dropout(0.5))), [list(range(12))]
+    first, second, both = (
+        keyed(model, 1, ids, positions=positions)(model)(X[:1]) for ids in ([5], [6], [[5] * 7 + [6] * 5])
+    )
+    assert_equal(both, torch.cat([first[:, :7], second[:, 7:]], 1))
+
+
 class Folding(nn.Module):
     def __init__(self):
         super().__init__()
