@@ -2,10 +2,8 @@
 
 import contextlib
 import copy
-import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -288,25 +286,25 @@ def test_bad_arguments():
             pass
 
 
-def test_the_trainer_of_the_docs(tmp_path):
-    snippet = re.findall(r"```py\n(.*?)```", (Path(__file__).parents[1] / "docs/samples.md").read_text(), re.DOTALL)[0]
+class KeyedTrainer(transformers.Trainer):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        with keyed(model, Key(self.args.seed, self.state.global_step), samples=inputs.pop("id")):
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+
+def test_a_trainer_that_opens_its_own_blocks(tmp_path):
     start = transformers.BertForSequenceClassification(families.bert().config)
     dataset = [{"input_ids": row, "labels": number % 2, "id": number} for number, row in enumerate(TOKENS)]
 
     def weights(size):
         options = {"gradient_accumulation_steps": 4 // size, "gradient_checkpointing": size == 1, "optim": "sgd"}
         options |= {"learning_rate": 1.0, "max_steps": 2, "save_strategy": "no", "report_to": [], "use_cpu": True}
-        scope = {
-            "ml": ours,
-            "Key": Key,
-            "Trainer": transformers.Trainer,
-            "model": copy.deepcopy(start),
-            "dataset": dataset,
-        }
-        scope["arguments"] = transformers.TrainingArguments(tmp_path, per_device_train_batch_size=size, **options)
-        exec(snippet, scope)
-        scope["trainer"].train()
-        return nn.utils.parameters_to_vector(scope["model"].parameters())
+        options |= {"per_device_train_batch_size": size, "remove_unused_columns": False}
+        model = patched(copy.deepcopy(start))
+        trainer = KeyedTrainer(model, transformers.TrainingArguments(tmp_path, **options), train_dataset=dataset)
+        trainer.model_accepts_loss_kwargs = False
+        trainer.train()
+        return nn.utils.parameters_to_vector(model.parameters())
 
     assert_close(weights(1), weights(4))
 

@@ -130,7 +130,7 @@ def test_the_advice_is_what_helps():
 
     unpatched = nn.Sequential(nn.Identity(), nn.Dropout(0.3))
     assert "Call patch(model) first" in advice(unpatched)
-    recurrent, by_hand = nn.GRU(8, 8, 2, dropout=0.5), advice(around(MASKS["a helper"]()))
+    recurrent, by_hand = nn.GRU(8, 8, 2, dropout=0.5, batch_first=True), advice(around(MASKS["a helper"]()))
     assert "Call patch(model) first" in advice(nn.Sequential(nn.Identity(), recurrent))
     assert "patch(model) first" not in by_hand
     assert "call F.dropout" in by_hand
