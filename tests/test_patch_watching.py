@@ -140,8 +140,9 @@ def test_the_advice_is_what_helps():
         around(recurrent),
         around(module_with(lambda self, x: x * ours.keep_mask(x.shape, 0.3))),
     ):
-        assert_equal(run(cured), run(cured))
-        assert not run(cured).equal(run(cured, key=2))
+        first, again, other = (run(cured, key)[0] for key in (1, 1, 2))
+        assert_equal(first, again)
+        assert not first.equal(other)
 
 
 def test_watching_keeps_no_model_alive():
