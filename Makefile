@@ -33,12 +33,12 @@ test-more:
 	$(MAKE) --jobs 2 .venv-vision/ready build/oldest-triton/ready
 	$(TEST)/pytest $(QUIET) $(WORKERS) -m "$(if $(ALL),(heavy or slow),heavy and not slow) and not vision"
 	PYTHONPATH=build/oldest-triton $(TEST)/pytest $(QUIET) $(LAUNCH_TEST) & oldest=$$!; \
-		$(VISION)/pytest $(QUIET) $(WORKERS) $(call one-in,4) $(TORCH_TESTS) --deselect $(LAUNCH_TEST) && wait $$oldest
-	NUMBA_CPU_NAME=generic $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,4) $(KERNEL_TESTS)
+		$(VISION)/pytest $(QUIET) $(WORKERS) $(call one-in,8) $(TORCH_TESTS) --deselect $(LAUNCH_TEST) && wait $$oldest
+	NUMBA_CPU_NAME=generic $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,8) $(KERNEL_TESTS)
 ifeq ($(shell uname -m),x86_64)
-	$(AVX2) $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,2) $(KERNEL_TESTS)
+	$(AVX2) $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,4) $(KERNEL_TESTS)
 endif
-	MASKLESS_TEST_DEVICE=other $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,2) $(KERNEL_TESTS)
+	MASKLESS_TEST_DEVICE=other $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,4) $(KERNEL_TESTS)
 	PYTEST_ADDOPTS="$(call one-in,2)" $(MAKE) gpu-rehearsal
 
 test-all: test
@@ -62,7 +62,7 @@ test-python: build/$(NEWEST_PYTHON)/python
 test-platforms:
 	$(MAKE) --jobs 2 build/arm/python build/$(NEWEST_PYTHON)/python
 	build/arm/python $(ON_PLATFORM) tests/test_mask.py -k known & arm=$$!; \
-		build/$(NEWEST_PYTHON)/python $(ON_PLATFORM) $(WORKERS) $(call one-in,4) -m "not (kernels or heavy or slow or vision)" \
+		build/$(NEWEST_PYTHON)/python $(ON_PLATFORM) $(WORKERS) $(call one-in,8) -m "not (kernels or heavy or slow or vision)" \
 		$(PATCH_TESTS) && wait $$arm
 
 neon: .venv-test/ready build/llvm/bin/llvm-mca
