@@ -218,6 +218,7 @@ def test_ctrl_c_at_any_point_of_a_first_call(tmp_path):
     code = f"""{NUMPY}
 import os, signal, sys, threading
 import maskless._cpu.backend
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
 def interrupted(wanted):
     def on_call(frame, event, argument):
         if event == "call" and frame.f_code.co_name == wanted:

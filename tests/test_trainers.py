@@ -20,6 +20,8 @@ from trainers import hugging_face, train
 
 CASES = [*(each for each in trainers.HUGGING_FACE if "across" not in each), "Lightning"]
 IN_BATCH_NEGATIVES = ("SimCSE", "cached")
+FURTHER_CASES = ["DeBERTa", "Swin", "SFT packed", "pairs"]  # Their trainers are tested with other cases too.
+MAIN_CASES = [each for each in CASES if each not in FURTHER_CASES]
 
 
 def gap(first, second):
@@ -30,7 +32,8 @@ def assert_same(first, second):
     assert gap(first, second) < 2e-5
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.heavy
+@pytest.mark.parametrize("case", [*MAIN_CASES, *(pytest.param(each, marks=pytest.mark.slow) for each in FURTHER_CASES)])
 def test_accumulation_and_a_resume(case, tmp_path):
     whole = train(case, tmp_path)
     if case in IN_BATCH_NEGATIVES:
@@ -42,8 +45,9 @@ def test_accumulation_and_a_resume(case, tmp_path):
 
 
 @pytest.mark.heavy
-def test_two_ranks(tmp_path):
-    cases = {f"{each} across ranks" if each in IN_BATCH_NEGATIVES else each: each for each in CASES}
+@pytest.mark.parametrize("chosen", [MAIN_CASES, pytest.param(FURTHER_CASES, marks=pytest.mark.slow)])
+def test_two_ranks(chosen, tmp_path):
+    cases = {f"{each} across ranks" if each in IN_BATCH_NEGATIVES else each: each for each in chosen}
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     command = [*launcher, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", trainers.__file__, tmp_path, *cases]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
