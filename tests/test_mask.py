@@ -36,7 +36,7 @@ def test_known_draws_decide_to_the_last_bit(front, vector):
 
 
 def test_draws_at_the_ends_of_their_range_decide_to_the_last_bit(front):
-    """With AVX2, a draw's upper half decides by itself, in saturating arithmetic, unless it is the threshold's."""
+    """On x86, a draw's upper half decides by itself, in saturating arithmetic, unless it is the threshold's."""
     count = 1 << 20
     draws = reference.draws(np.arange(count, dtype=np.uint64), Key(1))
     for upper in (0, 1, 0x7FFF, 0x8000, 0xFFFF):

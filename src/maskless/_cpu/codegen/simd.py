@@ -112,6 +112,12 @@ class Value:
         half = self.lanes // 2
         return combine(self.shuffle(range(half)), self.shuffle(range(half, self.lanes))).fold(combine)
 
+    def any(self) -> "Value":
+        """Says whether any of these bits is set. With AVX-512, `fold` would take a chain of a dozen instructions."""
+        if self.lanes > 64:  # A mask register holds no more.
+            return (self.shuffle(range(self.lanes // 2)) | self.shuffle(range(self.lanes // 2, self.lanes))).any()
+        return Value(call(f"llvm.vector.reduce.or.{type_suffix(self)}", BIT, self.ir))
+
     def sum(self) -> "Value":
         return self.fold(lambda left, right: left + right)
 

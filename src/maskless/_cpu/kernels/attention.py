@@ -256,7 +256,7 @@ class _Head:
                     for at in vectors(first, maximum(minimum(first + UNIT, stop.value), first)):
                         values = decode(mask.row(query).load_stored(at), mask.access.dtype)
                         is_shown.value |= at.only(~values.equals(-math.inf if values.is_float else 0), 0)
-                return (start.value < stop.value) & ~is_shown.value.fold(lambda left, right: left | right)
+                return (start.value < stop.value) & ~is_shown.value.any()
 
             def last() -> Value:
                 return maximum(stop.value - 1, 0) & -UNIT

@@ -23,7 +23,13 @@ from maskless._cpu.codegen.simd import (
     while_true,
 )
 from maskless._cpu.codegen.target import LANES, PHILOX_LANES
-from maskless._cpu.kernels.philox import keep_bytes, keep_bytes_for_avx2, keep_bytes_for_neon, sample_stream
+from maskless._cpu.kernels.philox import (
+    keep_bytes,
+    keep_bytes_for_avx2,
+    keep_bytes_for_avx512,
+    keep_bytes_for_neon,
+    sample_stream,
+)
 from maskless._cpu.runtime.launch import Arguments
 from maskless._cpu.runtime.tiling import Strip, Walk
 from maskless._ops.elementwise import ApplyBits
@@ -32,8 +38,7 @@ _BLOCK = 8 * PHILOX_LANES
 # A scattered strip keeps 64 decisions per column, of which up to 7 come before its first row.
 SCATTERED_ROWS = 56
 _SCATTERED_COLUMNS = 1024
-# AVX2's sixteen registers do not hold enough counters in 64-bit lanes, and NEON does not multiply such lanes.
-_IN_32_BIT_LANES = {"AVX2": keep_bytes_for_avx2, "NEON": keep_bytes_for_neon}
+_TUNED_BLOCKS = {"AVX-512": keep_bytes_for_avx512, "AVX2": keep_bytes_for_avx2, "NEON": keep_bytes_for_neon}
 
 Decided = tuple[Lanes, Value | None]
 
@@ -67,8 +72,8 @@ class PhiloxSource:
 
     def block(self, first_counter: Value) -> Value:
         """Returns a byte for each decision of consecutive counters."""
-        if in_32_bit_lanes := _IN_32_BIT_LANES.get(target.VECTOR_NAME):
-            return in_32_bit_lanes(first_counter, self._seed.value, self._stream.value, self._threshold)
+        if tuned := _TUNED_BLOCKS.get(target.VECTOR_NAME):
+            return tuned(first_counter, self._seed.value, self._stream.value, self._threshold)
         return self._bytes(first_counter | lane_numbers(PHILOX_LANES), first_counter >> 32)
 
     def bits(self, counters: Value) -> Value:

@@ -1,6 +1,5 @@
 """Computes Philox4x32 on vectors, and the keep decisions that it yields."""
 
-import operator
 from collections.abc import Callable, Sequence
 
 from maskless._core.mask import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS
@@ -14,14 +13,20 @@ from maskless._cpu.codegen.simd import (
     call,
     constant,
     intrinsic,
+    lane_numbers,
     minimum,
     select,
     vector_type,
     when,
 )
-from maskless._cpu.codegen.target import PHILOX_LANES
+from maskless._cpu.codegen.target import LANES, PHILOX_LANES, VECTOR_NAME
 
 _LOW = 0xFFFFFFFF
+_SATURATING_PACKS = {"AVX2": "llvm.x86.avx2.packsswb", "AVX-512": "llvm.x86.avx512.packsswb.512"}
+
+
+def _products(words: list[Value]) -> list[Value]:
+    return [(word & _LOW) * factor for word, factor in zip(words[::2], PHILOX_MULTIPLIERS, strict=True)]
 
 
 def philox(words: list[Value], seed: Value, rounds: int = 10) -> list[Value]:
@@ -32,7 +37,7 @@ def philox(words: list[Value], seed: Value, rounds: int = 10) -> list[Value]:
     """
     keys = [seed, seed >> 32]
     for _ in range(rounds):
-        first, second = ((word & _LOW) * factor for word, factor in zip(words[::2], PHILOX_MULTIPLIERS, strict=True))
+        first, second = _products(words)
         words = [(second >> 32) ^ (words[1] ^ keys[0]), second, (first >> 32) ^ (words[3] ^ keys[1]), first]
         keys = [key + step for key, step in zip(keys, PHILOX_KEY_STEPS, strict=True)]
     return words
@@ -49,6 +54,16 @@ def _paired(first: Value, second: Value) -> Value:
     return first.view(I32).shuffle([lane - 1 + lanes if lane % 2 else lane for lane in range(lanes)], second.view(I32))
 
 
+def _philox_in_pairs(low: Value, high: Value, seed: Value, stream: Value) -> list[Value]:
+    """Returns words 0 and 2 side by side, and words 1 and 3. Pairing within the last round saves its shifts."""
+    words = philox([low, high, stream, stream >> 32], seed, rounds=9)
+    first, second = _products(words)
+    keys = [
+        (key + 9 * step).broadcast(low.lanes) for key, step in zip((seed, seed >> 32), PHILOX_KEY_STEPS, strict=True)
+    ]
+    return [_paired(second >> 32, first >> 32) ^ _paired(words[1], words[3]) ^ _paired(*keys), _paired(second, first)]
+
+
 def _four_bytes(words: list[Value], threshold: Value) -> Value:
     """Returns the decisions of two words, in each 32-bit lane."""
     kept = (threshold >> 32).equals(0).to(I32)  # Only the threshold of p = 1 needs a 33rd bit.
@@ -62,8 +77,40 @@ def _four_bytes(words: list[Value], threshold: Value) -> Value:
 
 def keep_bytes(low: Value, high: Value, seed: Value, stream: Value, threshold: Value) -> Value:
     """Returns eight bytes for each counter of two words: 1 where the element is kept and 0 where it is dropped."""
-    words = philox([low, high, stream, stream >> 32], seed)
-    return _four_bytes([_paired(words[pair], words[pair + 2]) for pair in (0, 1)], threshold).view(I8)
+    return _four_bytes(_philox_in_pairs(low, high, seed, stream), threshold).view(I8)
+
+
+def _narrowed(first: Value, second: Value) -> Value:
+    """Narrows the halves of two words to the four bytes of each 32-bit lane. Only 0 gives 0, and only 1 gives 1."""
+    registers = [
+        [each.shuffle(range(at, at + LANES)).ir for each in (first, second)] for at in range(0, first.lanes, LANES)
+    ]
+    parts = [Value(call(_SATURATING_PACKS[VECTOR_NAME], vector_type(I8, 2 * LANES), *pair)) for pair in registers]
+    while len(parts) > 1:
+        parts = [low.shuffle(range(2 * low.lanes), high) for low, high in zip(parts[::2], parts[1::2], strict=True)]
+    order = [eight + lane + word for eight in range(0, first.lanes, 8) for lane in range(4) for word in (0, 4)]
+    return parts[0].view(I16).shuffle(order).view(I32)
+
+
+def _four_bytes_by_halves(words: list[Value], threshold: Value) -> tuple[Value, Value]:
+    """Does `_four_bytes` in fewer instructions of x86, and says which bytes it left undecided. Any byte but 0 keeps.
+
+    An element's own half of its word decides, unless that equals the threshold's upper half: once in 65,536.
+    """
+    upper = minimum(threshold >> 16, 0xFFFF)
+    tie = minimum(upper, 1)  # This is the excess of such a half. Lower ones have 0, and higher ones more.
+    excess = _narrowed(*(intrinsic("usub.sat", word.view(I16), (upper - tie).to(I16)) for word in words))
+    return excess, excess.view(I8).equals(tie.to(I8))
+
+
+def keep_bytes_for_avx512(first: Value, seed: Value, stream: Value, threshold: Value) -> Value:
+    """Does `keep_bytes` for 32 consecutive counters from a multiple of 32. Any byte but 0 keeps."""
+    pairs = _philox_in_pairs(first | lane_numbers(PHILOX_LANES), first >> 32, seed, stream)
+    quick, ties = _four_bytes_by_halves(pairs, threshold)
+    decisions = Variable(quick)
+    with when(ties.any()):
+        decisions.value = _four_bytes(pairs, threshold)
+    return decisions.value.view(I8)
 
 
 def _philox_in_32_bit_lanes(
@@ -111,14 +158,6 @@ def _middles_swapped(count: int) -> list[int]:
     return [four + place for four in range(0, count, 4) for place in (0, 2, 1, 3)]
 
 
-def _narrowed(first: Value, second: Value) -> Value:
-    """Narrows the halves of two words to the four bytes of each 32-bit lane. Only 0 gives 0, and only 1 gives 1."""
-    registers = [[each.shuffle(range(at, at + 16)).ir for each in (first, second)] for at in (0, 16)]
-    low, high = (Value(call("llvm.x86.avx2.packsswb", vector_type(I8, 32), *pair)).view(I16) for pair in registers)
-    order = [eight + lane + word for eight in range(0, 32, 8) for lane in range(4) for word in (0, 4)]
-    return low.shuffle(order, high).view(I32)
-
-
 def keep_bytes_for_avx2(first: Value, seed: Value, stream: Value, threshold: Value) -> Value:
     """Does `keep_bytes` for 16 consecutive counters from a multiple of 16, in half the registers. Any byte but 0 keeps.
 
@@ -129,13 +168,9 @@ def keep_bytes_for_avx2(first: Value, seed: Value, stream: Value, threshold: Val
     # With this start, the last shuffle moves nothing between the halves of a register, which is slow.
     lanes, swapped = [2 * pair + lane for pair in _middles_swapped(8) for lane in (0, 1)], _middles_swapped(16)
     words = _philox_in_32_bit_lanes(first, lanes, seed, stream, _halves_of_products)
-    # An element's own half of its word decides, unless that equals the threshold's upper half: once in 65,536.
-    upper = minimum(threshold >> 16, 0xFFFF)
-    tie = minimum(upper, 1)  # This is the excess of such a half. Lower ones have 0, and higher ones more.
-    excess = [intrinsic("usub.sat", word.view(I16), (upper - tie).to(I16)) for word in words]
-    first_four, last_four = Variable(_narrowed(*excess[:2])), Variable(_narrowed(*excess[2:]).shuffle(swapped))
-    first_ties, last_ties = (each.value.view(I8).equals(tie.to(I8)) for each in (first_four, last_four))
-    with when((first_ties | last_ties).fold(operator.or_)):
+    (early, early_ties), (late, late_ties) = (_four_bytes_by_halves(two, threshold) for two in (words[:2], words[2:]))
+    first_four, last_four = Variable(early), Variable(late.shuffle(swapped))
+    with when((early_ties | late_ties).any()):
         first_four.value = _four_bytes(words[:2], threshold)
         last_four.value = _four_bytes(words[2:], threshold).shuffle(swapped)
     return first_four.value.shuffle([lane + word for lane in lanes for word in (0, 16)], last_four.value).view(I8)
