@@ -1,6 +1,7 @@
 """Compiled code in someone else's process. Each test starts its own."""
 
 import os
+import platform
 import shutil
 from pathlib import Path
 
@@ -250,3 +251,15 @@ def test_every_thread_flushes_subnormals_as_the_caller_does():
         print(bool((x * 2).all()))
     """
     assert run_python(code).split() == ["{0.0}", "{1.0}", "True"]
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="this is no x86 processor")
+def test_the_loads_that_only_zen_4_gets():
+    code = """
+import numpy as np, maskless.numpy as ml
+for dtype in (np.float32, np.float64):
+    x = np.arange(1000, dtype=dtype)
+    assert np.array_equal(ml.dropout(x, 0.5, rng=1), ml.keep_mask(1000, 0.5, rng=1) * x * 2)
+    print(x.dtype)
+"""
+    assert run_python(code, NUMBA_CPU_NAME="znver4").split() == ["float32", "float64"]

@@ -24,6 +24,7 @@ from maskless._cpu.codegen.simd import (
     constant,
     lane_numbers,
     loop,
+    opaque,
     select,
     stack_slot,
     type_suffix,
@@ -231,7 +232,10 @@ class Row:
             scatter(self.address + at.column * self.step, self.step, value, at.used)
 
     def load(self, at: Lanes, real: Type) -> Value:
-        return decode(self.load_stored(at), self.dtype).to(real)
+        stored = self.load_stored(at)
+        if target.AVOIDS_MASKED_LOADS and self.element == real:
+            stored = opaque(stored)
+        return decode(stored, self.dtype).to(real)
 
     def store(self, at: Lanes, value: Value) -> None:
         self.store_encoded(at, encode(value, self.dtype))

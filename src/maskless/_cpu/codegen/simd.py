@@ -105,17 +105,20 @@ class Value:
         second = self if other is None else other
         return Value(builder().shuffle_vector(self.ir, second.ir, constant(I32, order).ir))
 
+    def halves(self) -> tuple["Value", "Value"]:
+        return self.shuffle(range(self.lanes // 2)), self.shuffle(range(self.lanes // 2, self.lanes))
+
     def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """Reduce the lanes to a scalar, in a fixed order."""
         if self.lanes == 1:
             return Value(builder().extract_element(self.ir, I32(0)))
-        half = self.lanes // 2
-        return combine(self.shuffle(range(half)), self.shuffle(range(half, self.lanes))).fold(combine)
+        return combine(*self.halves()).fold(combine)
 
     def any(self) -> "Value":
         """Says whether any of these bits is set. With AVX-512, `fold` would take a chain of a dozen instructions."""
         if self.lanes > 64:  # A mask register holds no more.
-            return (self.shuffle(range(self.lanes // 2)) | self.shuffle(range(self.lanes // 2, self.lanes))).any()
+            low, high = self.halves()
+            return (low | high).any()
         return Value(call(f"llvm.vector.reduce.or.{type_suffix(self)}", BIT, self.ir))
 
     def sum(self) -> "Value":
@@ -173,8 +176,12 @@ def maximum(value: Value, bound: ValueLike) -> Value:
 
 
 def opaque(value: Value) -> Value:
-    """Returns the scalar in a register of its own. LLVM would otherwise work it out again from its neighbours."""
-    return Value(builder().asm(ir.FunctionType(value.ir.type, [value.ir.type]), "", "=r,0", [value.ir], False))
+    """Returns a scalar, or a vector of AVX-512, in registers of its own. LLVM then forgets where it came from."""
+    if value.lanes * bits_of(value.element) > 512:
+        low, high = map(opaque, value.halves())
+        return low.shuffle(range(value.lanes), high)
+    registers = "=v,0" if value.lanes else "=r,0"
+    return Value(builder().asm(ir.FunctionType(value.ir.type, [value.ir.type]), "", registers, [value.ir], False))
 
 
 def lane_numbers(lanes: int, element: Type = I64) -> Value:
