@@ -60,8 +60,8 @@ test-python: build/$(NEWEST_PYTHON)/python
 	$< $(ON_PLATFORM) $(WORKERS) -m "not (kernels or heavy or slow or vision)" $(PATCH_TESTS)
 
 test-platforms:
-	$(MAKE) --jobs 2 build/arm/python build/$(NEWEST_PYTHON)/python
-	build/arm/python $(ON_PLATFORM) tests/test_mask.py -k known & arm=$$!; \
+	$(MAKE) --jobs 2 build/arm-numpy/python build/$(NEWEST_PYTHON)/python
+	build/arm-numpy/python $(ON_PLATFORM) --noconftest tests/test_numpy_alone.py & arm=$$!; \
 		build/$(NEWEST_PYTHON)/python $(ON_PLATFORM) $(WORKERS) $(call one-in,8) -m "not (kernels or heavy or slow or vision)" \
 		$(PATCH_TESTS) && wait $$arm
 
@@ -107,6 +107,9 @@ build/oldest-triton/ready: requirements/oldest-triton.txt .venv-test/ready
 
 build/windows/python build/arm/python: build/%/python: platforms/%.sh platforms/common.sh requirements/platforms.txt
 	PYTHON=$(PYTHON) $< $(@D)
+
+build/arm-numpy/python: platforms/arm.sh platforms/common.sh
+	PYTHON=$(PYTHON) $< $(@D) ml_dtypes numba pytest tqdm
 
 build/cp%/python: platforms/python.sh platforms/common.sh requirements/platforms.txt requirements/newest-python.txt
 	$< $(@D) cp$*

@@ -1,7 +1,10 @@
 #!/usr/bin/env bash
 # Sets up Debian's Python for 64-bit Arm, under qemu's emulation of a Neoverse N1.
+# Further arguments name the packages to install, in place of torch and all that the tests need.
 source "$(dirname "$0")/common.sh"
-torch=2.10.0 system=$folder/system # Later releases on PyPI do not load without CUDA's libraries.
+system=$folder/system packages=("${@:2}")
+# PyPI's torch for Arm does not load without the 3 GB of CUDA libraries that it depends on.
+((${#packages[@]})) || packages=(-r "$project/requirements/platforms.txt" "${torch_packages[@]}")
 need_command qemu-aarch64 qemu-user
 
 # apt keeps its state in the folder, so that this machine gains no second architecture.
@@ -15,7 +18,7 @@ find "$folder/apt/archives" -name '*.deb' -exec dpkg-deb --extract {} "$system" 
 rm -r "$folder/apt"
 version=$(readlink "$system/usr/bin/python3")
 
-install_wheels --python-version "${version#python}" --platform=manylinux{_2_28,_2_27,2014}_aarch64
+install_wheels --python-version "${version#python}" --platform=manylinux{_2_{17..28},2014}_aarch64 "${packages[@]}"
 mkdir -p "$system/usr/lib/python3/dist-packages"
 printf '%s\n' "$folder/packages" "$project/src" >"$system/usr/lib/python3/dist-packages/maskless.pth"
 

@@ -1,7 +1,8 @@
-# Each script beside this one makes FOLDER/python, which runs another platform's Python with torch and this checkout.
+# Each script beside this one makes FOLDER/python, which runs another platform's Python with this checkout.
 set -euo pipefail
 project=$(realpath "$(dirname "$0")/..")
 folder=$(realpath -m "${1:?give the folder to set up}")
+torch_packages=(torch==2.14.1 accelerate peft)
 rm -rf "$folder"
 mkdir -p "$folder"
 
@@ -12,11 +13,9 @@ need_command() {
     command -v "$name" >/dev/null || { apt-get -qq update && apt-get -qq -y install --no-install-recommends "$@"; }
 }
 
-# The arguments are pip's options for the platform.
+# The arguments are pip's options for the platform, and the packages.
 install_wheels() {
-    local pip=("${PYTHON:-python3}" -m pip install -q --no-compile --only-binary=:all: --target "$folder/packages" "$@")
-    "${pip[@]}" -r "$project/requirements/platforms.txt"
-    "${pip[@]}" --no-deps "torch==$torch" accelerate peft
+    "${PYTHON:-python3}" -m pip install -q --no-compile --only-binary=:all: --target "$folder/packages" "$@"
 }
 
 # The command comes from standard input.

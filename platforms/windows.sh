@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
 # Sets up conda-forge's Python for 64-bit Windows, under Wine. It needs micromamba.
 source "$(dirname "$0")/common.sh"
-torch=2.14.1 version=3.12 home=$folder/home
+version=3.12 home=$folder/home
 need_command wine wine wine64
 need_command x86_64-w64-mingw32-ld binutils-mingw-w64-x86-64
 
 micromamba create -q -y -p "$home" --platform win-64 -c conda-forge "python=$version"
 rm -f "$home/DLLs/_wmi.pyd" # It calls a function that Wine 8 lacks, and Python does without it.
-install_wheels --python-version $version --platform win_amd64
+target=(--python-version $version --platform win_amd64)
+install_wheels "${target[@]}" -r "$project/requirements/platforms.txt"
+install_wheels "${target[@]}" --no-deps "${torch_packages[@]}"
 printf 'Z:%s\n' "$folder/packages" "$project/src" >"$home/Lib/site-packages/maskless.pth"
 
 # Extensions written in Rust get their random numbers from a library that Wine 8 lacks. This one hands the call on.

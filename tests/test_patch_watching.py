@@ -55,7 +55,7 @@ def test_our_own_dropout_outside_the_models_children_is_refused():
             run(around(module_with(lambda self, x: self.drops[0](x), drops=[make()])))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.heavy)])
 def test_a_mask_of_torchs_in_compiled_code_is_refused(backend):
     torch.compiler.reset()
     model = torch.compile(around(MASKS["a held function"]()), backend=backend, fullgraph=True)
