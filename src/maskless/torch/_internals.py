@@ -321,3 +321,12 @@ def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def enters_compiled_code(frame: FrameType) -> bool:
     return frame.f_code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+
+
+class TrialMode(DispatchMode):
+    """Serves as the base of dispatch modes that watch a trial."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing compiles on a trial's thread, and asking Dynamo to stay away would import it."""
+        return False

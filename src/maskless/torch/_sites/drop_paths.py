@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from maskless.torch._code.references import is_library
-from maskless.torch._internals import Args, DispatchMode, Kwargs, Operator, arguments_by_name
+from maskless.torch._internals import Args, Kwargs, Operator, TrialMode, arguments_by_name
 from maskless.torch._sites.trials import (
     MOST_STEPS,
     Subject,
@@ -42,18 +42,13 @@ class DropPathForm(NamedTuple):
     dtype: torch.dtype  # This is the dtype of its result.
 
 
-class _Script(DispatchMode):
+class _Script(TrialMode):
     """Hands out the given uniform numbers, and raises at anything that a drop path would not do."""
 
     def __init__(self, x: Tensor, uniform: Sequence[float]) -> None:
         super().__init__()
         self.uniform, self.drawn, self.steps = uniform, 0, iter(range(MOST_STEPS))
         self.data, self.random = {x.untyped_storage()}, set[torch.UntypedStorage]()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Nothing compiles on a trial's thread, and asking Dynamo to stay away would import it."""
-        return False
 
     def _draw(self, name: str, arguments: dict[str, Any]) -> Tensor:
         like = arguments["self"] if "self" in arguments else torch.empty(arguments["size"], dtype=arguments["dtype"])

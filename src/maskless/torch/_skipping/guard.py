@@ -12,9 +12,9 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from maskless.torch._internals import (
     Args,
-    DispatchMode,
     Kwargs,
     Operator,
+    TrialMode,
     arguments_by_name,
     has_own_hooks,
     is_compiled_module,
@@ -39,7 +39,7 @@ def _storages(tree: object) -> list[torch.UntypedStorage]:
     return [each.untyped_storage() for each in leaves_of(tree) if isinstance(each, Tensor)]
 
 
-class Guard(DispatchMode):
+class Guard(TrialMode):
     """Runs dropout at a rate of 0, so that results can be compared."""
 
     def __init__(self, modules: Collection[nn.Module], gate: nn.Module | None) -> None:
@@ -51,11 +51,6 @@ class Guard(DispatchMode):
         self.shared_axes: list[list[int] | None] = []  # There is an entry for each call of ours that would drop.
         self.operators: set[str] = set()
         self.draws_outside_modules = self.has_narrow_floats = False
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Nothing compiles on a trial's thread, and asking Dynamo to stay away would import it."""
-        return False
 
     def _enter(self, module: nn.Module, *rest: object) -> None:
         if threading.get_ident() == self._thread:
