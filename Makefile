@@ -16,6 +16,8 @@ ON_PLATFORM := -m pytest $(QUIET) -p no:cacheprovider
 NEWEST_PYTHON ?= cp315
 LAUNCH_TEST := tests/test_gpu_launch.py::test_every_call_reaches_the_driver
 AVX2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c
+# With this name and AVX-512, it compiles the code that only Zen 4 gets.
+OLDEST_NUMBA := PYTHONPATH=build/oldest-numba NUMBA_CPU_NAME=znver3
 # To keep CI under 40 minutes on two cores, `make test-more` repeats only some cases of each test. `make test-all` runs all.
 one-in = $(if $(ALL),,--one-in $(1))
 GPU_DEVICE ?= cuda
@@ -30,12 +32,13 @@ test: lint
 	$(TEST)/pytest $(QUIET) $(WORKERS) -m "not (heavy or slow or vision)"
 
 test-more:
-	$(MAKE) --jobs 2 .venv-vision/ready build/oldest-triton/ready
+	$(MAKE) --jobs 2 .venv-vision/ready build/oldest-triton/ready build/oldest-numba/ready
 	$(TEST)/pytest $(QUIET) $(WORKERS) -m "$(if $(ALL),(heavy or slow),heavy and not slow) and not vision"
 	PYTHONPATH=build/oldest-triton $(TEST)/pytest $(QUIET) $(LAUNCH_TEST) & oldest=$$!; \
 		$(VISION)/pytest $(QUIET) $(WORKERS) $(call one-in,8) $(TORCH_TESTS) --deselect $(LAUNCH_TEST) && wait $$oldest
 	NUMBA_CPU_NAME=generic $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,8) $(KERNEL_TESTS)
 ifeq ($(shell uname -m),x86_64)
+	$(OLDEST_NUMBA) $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,8) -m kernels tests/test_mask.py tests/test_attention.py
 	$(AVX2) $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,4) $(KERNEL_TESTS)
 endif
 	MASKLESS_TEST_DEVICE=other $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,4) $(KERNEL_TESTS)
@@ -101,7 +104,7 @@ gpu-sweep:
 gpu-rehearsal: .venv-test/ready
 	MASKLESS_BACKEND=triton TRITON_INTERPRET=1 $(MAKE) gpu gpu-sweep PYTHON=$(TEST)/python GPU_DEVICE=cpu GPU_OUTPUT=build/rehearsal
 
-build/oldest-triton/ready: requirements/oldest-triton.txt .venv-test/ready
+build/oldest-%/ready: requirements/oldest-%.txt .venv-test/ready
 	$(TEST)/pip install -q --no-compile --no-deps --upgrade --target $(@D) -r $<
 	touch $@
 

@@ -17,8 +17,10 @@ HAS_MASKED_ACCESS = {"avx512bw", "avx512vl"} <= _enabled
 HAS_FLOAT16_CONVERSION = IS_ARM or "f16c" in _enabled
 # Intel's processors have the instruction too, but nobody has measured that it wins there.
 HAS_QUICK_BFLOAT16_DOT = "avx512bf16" in _enabled and CPU_NAME.startswith("znver")
+# LLVM 15 gives Zen 4 the name of Zen 3, which has no AVX-512.
+_IS_ZEN_4 = CPU_NAME in ("znver3", "znver4") and "avx512f" in _enabled
 # Software prefetch saves dropout of large tensors 7% on Ice Lake and a little on Zen 5, and costs 20 to 50% on Zen 4.
-STREAMS_WITH_PREFETCH = CPU_NAME != "znver4"
+STREAMS_WITH_PREFETCH = not _IS_ZEN_4
 # LLVM masks a load whose result may be dropped. Without prefetch, dropout then takes about twice as long on Zen 5.
 AVOIDS_MASKED_LOADS = HAS_MASKED_ACCESS and not STREAMS_WITH_PREFETCH
 VECTOR_BITS = 512 if HAS_MASKED_ACCESS else 256 if "avx2" in _enabled else 128

@@ -2,17 +2,15 @@
 
 from typing import NamedTuple
 
-from llvmlite import ir
-
 from maskless._cpu.codegen import target
 from maskless._cpu.codegen.memory import load, prefetch, store
 from maskless._cpu.codegen.simd import (
+    I32,
     I64,
     Type,
     Value,
     Variable,
     bits_of,
-    builder,
     call,
     constant,
     loop,
@@ -56,19 +54,12 @@ def panels(address: Value, depth: Value, real: Type) -> Matrix:
     return Matrix(address, constant(I64, panel_width(real) * itemsize), depth * itemsize)
 
 
-class _Bfloat16(ir.Type):
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BFLOAT16S = ir.VectorType(_Bfloat16(), 32)
-
-
 def _add_pair_products(left: Value, right: Value, total: Value) -> Value:
     """Does `multiply_add` where each float32 of the factors is really two bfloat16 numbers. The products are exact."""
     halves = []
     for lanes in (range(16), range(16, 32)):
-        pairs = [builder().bitcast(each.ir, _BFLOAT16S) for each in (left.broadcast(16), right.shuffle(lanes))]
+        # LLVM 15 takes the pairs only as integers, which later releases convert.
+        pairs = [each.view(I32).ir for each in (left.broadcast(16), right.shuffle(lanes))]
         sums = total.shuffle(lanes).ir
         halves.append(Value(call("llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *pairs)))
     return halves[0].shuffle(range(32), halves[1])
