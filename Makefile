@@ -6,15 +6,16 @@ BENCH := .venv-bench/bin
 WORKERS := -n auto --maxprocesses 12 --dist worksteal
 # The warnings are those of other libraries. One of ours fails the test that gives it.
 QUIET := -q --disable-warnings
-KERNEL_TESTS := -m kernels $(shell grep -l mark.kernels tests/test_*.py)
-# What leans on torch's own workings, and so is repeated on a second release.
-TORCH_TESTS := $(wildcard tests/test_patch*.py) $(addprefix tests/test_,$(addsuffix .py,\
-	audit docs edited_keys gpu_launch install internals keyed_names onnx stored stored_format_2 tools transforms))
-# The other platforms have only the packages in requirements/platforms.txt.
-PATCH_TESTS := $(filter-out %_libraries.py,$(wildcard tests/test_patch*.py)) tests/test_keyed_names.py tests/test_threads.py
+KERNEL_TESTS := -m kernels $(addprefix tests/,compat core gpu numpy ops portable torch/test_branches.py torch/test_family.py \
+	torch/fusion torch/keyed torch/operations torch/runtime/test_distributed.py)
+# These need only the packages in requirements/platforms.txt.
+PATCH_TESTS := tests/cpu $(addprefix tests/torch/,code fusion keyed patch sampling sites skipping)
+# These lean on torch's own workings, and so are repeated on a second release.
+TORCH_TESTS := $(PATCH_TESTS) tests/gpu/test_launch.py tests/package/test_docs.py \
+	$(addprefix tests/torch/,runtime stored test_install.py test_internals.py trainers/test_libraries.py)
 ON_PLATFORM := -m pytest $(QUIET) -p no:cacheprovider
 NEWEST_PYTHON ?= cp315
-LAUNCH_TEST := tests/test_gpu_launch.py::test_every_call_reaches_the_driver
+LAUNCH_TEST := tests/gpu/test_launch.py::test_every_call_reaches_the_driver
 AVX2 := NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx2,+fma,+f16c
 # With this name and AVX-512, it compiles the code that only Zen 4 gets.
 OLDEST_NUMBA := PYTHONPATH=build/oldest-numba NUMBA_CPU_NAME=znver3
@@ -35,10 +36,11 @@ test-more:
 	$(MAKE) --jobs 2 .venv-vision/ready build/oldest-triton/ready build/oldest-numba/ready
 	$(TEST)/pytest $(QUIET) $(WORKERS) -m "$(if $(ALL),(heavy or slow),heavy and not slow) and not vision"
 	PYTHONPATH=build/oldest-triton $(TEST)/pytest $(QUIET) $(LAUNCH_TEST) & oldest=$$!; \
-		$(VISION)/pytest $(QUIET) $(WORKERS) $(call one-in,8) $(TORCH_TESTS) --deselect $(LAUNCH_TEST) && wait $$oldest
+		$(VISION)/pytest $(QUIET) $(WORKERS) $(call one-in,8) $(TORCH_TESTS) --deselect $(LAUNCH_TEST) \
+		--ignore tests/torch/runtime/test_distributed.py && wait $$oldest
 	NUMBA_CPU_NAME=generic $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,8) $(KERNEL_TESTS)
 ifeq ($(shell uname -m),x86_64)
-	$(OLDEST_NUMBA) $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,8) -m kernels tests/test_mask.py tests/test_attention.py
+	$(OLDEST_NUMBA) $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,8) -m kernels tests/core tests/torch/operations/test_attention.py
 	$(AVX2) $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,4) $(KERNEL_TESTS)
 endif
 	MASKLESS_TEST_DEVICE=other $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,4) $(KERNEL_TESTS)
@@ -64,7 +66,7 @@ test-python: build/$(NEWEST_PYTHON)/python
 
 test-platforms:
 	$(MAKE) --jobs 2 build/arm-numpy/python build/$(NEWEST_PYTHON)/python
-	build/arm-numpy/python $(ON_PLATFORM) --noconftest tests/test_numpy_alone.py & arm=$$!; \
+	build/arm-numpy/python $(ON_PLATFORM) --noconftest tests/numpy/test_numpy_alone.py & arm=$$!; \
 		build/$(NEWEST_PYTHON)/python $(ON_PLATFORM) $(WORKERS) $(call one-in,8) -m "not (kernels or heavy or slow or vision)" \
 		$(PATCH_TESTS) && wait $$arm
 
@@ -85,7 +87,7 @@ bench: .venv-bench/ready
 	$(BENCH)/python benchmarks/run.py $(SUITES)
 
 soak: .venv-bench/ready
-	PYTHONPATH=tests $(BENCH)/python benchmarks/soak.py
+	PYTHONPATH=tests/helpers $(BENCH)/python benchmarks/soak.py
 
 # For a machine with no network: these use $(PYTHON) and its packages as they are. Failed tests do not stop the benchmark.
 gpu:

@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -13,13 +12,14 @@ import torch
 
 import cases
 import maskless.torch as ours
+from attending import check_attention
 from maskless import _race
 from maskless import _reference as reference
 from maskless._gpu import blocks, guard, health
 from maskless.compat import lightseq
-from support import DEVICE, assert_close, assert_equal, normal, run_python, tensor
+from support import DEVICE, ROOT, assert_close, assert_equal, normal, run_python, tensor
 
-ROOT, SHAPE = Path(__file__).parent.parent, (2, 9, 40)
+SHAPE = (2, 9, 40)
 UNCOMPILABLE = {0: blocks.Block(48, 48)}  # Triton takes only powers of 2.
 
 
@@ -67,8 +67,6 @@ def test_a_kernel_that_does_not_compile(table, monkeypatch):
 @pytest.mark.parametrize("failing", ["attention forward", "attention keys"])
 @pytest.mark.parametrize("mask", [None, "bool", "bfloat16"])
 def test_attention_with_one_direction_on_each_back_end(failing, mask, monkeypatch):
-    from test_attention import check_attention
-
     monkeypatch.setitem(blocks.TABLES, failing, UNCOMPILABLE)
     shown = np.arange(40) < np.array([0, 25])[:, None, None, None]
     masks = {None: None, "bool": tensor(shown), "bfloat16": tensor(np.where(shown, 2, -np.inf).astype("bfloat16"))}
@@ -117,8 +115,8 @@ def report_without_a_gpu(scenario, folder):
 def test_without_a_gpu(scenario, complaint, tmp_path):
     code = """
         import sys
-        sys.path[:0] = [sys.argv[1] + "/tests", sys.argv[1] + "/benchmarks"]
-        from test_gpu_fallback import report_without_a_gpu
+        sys.path[:0] = [f"{sys.argv[1]}/{each}" for each in ("tests/gpu", "tests/helpers", "benchmarks")]
+        from test_fallback import report_without_a_gpu
         report_without_a_gpu(*sys.argv[2:])
     """
     found = run_python(code, ROOT, scenario, tmp_path, TRITON_INTERPRET=int("driver" not in scenario))

@@ -2,18 +2,15 @@
 
 import json
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import maskless.torch as ours
 from gpu_calls import FUSED, by_sample, other_attention, other_options, other_paths
-from support import run_python
+from support import ROOT, run_python
 
 pytestmark = pytest.mark.heavy
-
-ROOT = Path(__file__).parent.parent
 
 
 def launch_everything(folder):
@@ -46,8 +43,8 @@ def launch_everything(folder):
 def launched(tmp_path_factory):
     code = """
         import sys
-        sys.path[:0] = [sys.argv[1] + "/tests", sys.argv[1] + "/benchmarks"]
-        from test_gpu_launch import launch_everything
+        sys.path[:0] = [f"{sys.argv[1]}/{each}" for each in ("tests/gpu", "tests/helpers", "benchmarks")]
+        from test_launch import launch_everything
         launch_everything(sys.argv[2])
     """
     folder = tmp_path_factory.mktemp("driver")

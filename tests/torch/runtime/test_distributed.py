@@ -1,21 +1,18 @@
 import itertools
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from maskless import Shard
-from support import array, assert_equal, output_of, start_python
+from support import ROOT, array, assert_equal, output_of, start_python
 
 pytestmark = pytest.mark.heavy
-
-HERE = Path(__file__).parent
 
 
 @pytest.mark.parametrize("size", [2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_ranks_agree_with_one_process(size, tmp_path):
-    environment = {"PYTHONPATH": os.pathsep.join(map(str, [HERE, HERE.parent / "examples"])), "OMP_NUM_THREADS": 1}
+    environment = {"PYTHONPATH": f"{ROOT}/tests/helpers{os.pathsep}{ROOT}/examples", "OMP_NUM_THREADS": 1}
     code = "import runpy; runpy.run_module('ranks', run_name='__main__')"
     ranks = [start_python(code, rank, size, (tmp_path / "ranks").as_uri(), **environment) for rank in range(size)]
     try:

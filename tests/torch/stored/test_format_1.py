@@ -3,7 +3,6 @@
 import copy
 import pickle
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,13 +13,11 @@ import stored_models
 from families import vision, who_draws
 from maskless import Key, Shard
 from maskless import _reference as reference
-from support import assert_close, assert_equal
-
-FOLDER = Path(__file__).parent / "stored"
+from support import STORED, assert_close, assert_equal
 
 
 def test_format_1():
-    stored = pickle.loads((FOLDER / "format_1.pickle").read_bytes())
+    stored = pickle.loads((STORED / "format_1.pickle").read_bytes())
     assert (stored["key"], stored["shard"]) == (Key(2**64 - 1, 3), Shard((8, 64), (4, 0)))
     mask = reference.keep_mask([100], 0.3, 4)
     assert_equal(
@@ -51,7 +48,7 @@ STORED_MODELS = ["eager_bert", "gpt2", "lora", "bart", "t5", "whisper", "swin", 
 @pytest.mark.parametrize("name", [*STORED_MODELS, vision("vit")])
 def test_patched_models_of_format_1_keep_their_masks(name):
     """Each was pickled beside its output and every seventh entry of its gradients."""
-    with zipfile.ZipFile(FOLDER / "format_1_models.zip") as archive:
+    with zipfile.ZipFile(STORED / "format_1_models.zip") as archive:
         model, expected = (pickle.loads(archive.read(f"{name}.{part}")) for part in ("pickle", "results"))
     assert not [module for module in model.modules() if "_maskless_forward" in vars(module)]
     for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model):
@@ -65,17 +62,17 @@ def test_patched_models_of_format_1_keep_their_masks(name):
 
 
 def test_patched_models_of_format_2():
-    model = pickle.loads((FOLDER / "format_2.pickle").read_bytes())
+    model = pickle.loads((STORED / "format_2.pickle").read_bytes())
     assert who_draws(model, torch.ones(2, 3, 4)) == (4, 0)
 
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_an_exported_program(version):
     """It calls every operation. Beside it are its four inputs, its output and its gradients."""
-    *inputs, expected, dx, drow, dweight, dmask = np.load(FOLDER / "format_1_program.npz").values()
+    *inputs, expected, dx, drow, dweight, dmask = np.load(STORED / "format_1_program.npz").values()
     leaves, program = (
         [torch.tensor(each, requires_grad=True) for each in inputs],
-        torch.export.load(FOLDER / f"format_{version}.pt2"),
+        torch.export.load(STORED / f"format_{version}.pt2"),
     )
     torch.manual_seed(1)
     out = program.module()(*leaves)
@@ -85,13 +82,13 @@ def test_an_exported_program(version):
 
 
 def test_released_schemas_are_frozen():
-    for line in (FOLDER / "schemas.txt").read_text().splitlines():
+    for line in (STORED / "schemas.txt").read_text().splitlines():
         name, _, overload = line.partition("(")[0].partition(".")
         assert str(getattr(getattr(torch.ops.maskless, name), overload or "default")._schema) == f"maskless::{line}"
 
 
 def test_pickles_that_hold_a_function():
     """Each line is where a release defined one."""
-    for line in (FOLDER / "functions.txt").read_text().splitlines():
+    for line in (STORED / "functions.txt").read_text().splitlines():
         module, name = line.split()
         assert pickle.loads(f"c{module}\n{name}\n.".encode()) is getattr(ours, name)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import maskless.torch as ours
+from attending import check_attention
 from support import assert_close, leaves, tensor
-from test_attention import check_attention
 
 pytestmark = pytest.mark.heavy
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,10 +14,11 @@ from drawing import DRAWS, IDS, Body, X, assert_same, calls_of, key_of, loop, sa
 from families import PADDING, TOKENS
 from maskless import Key
 from maskless.torch._sampling import outputs
+from support import STORED
 
 
 def test_known_answers():
-    known = json.loads(Path(__file__).with_name("draws.json").read_text())
+    known = json.loads((STORED / "draws.json").read_text())
     found = ours.sample_outputs(
         nn.Sequential(nn.Dropout(0.5)), torch.ones(2, 16), draws=3, rng=Key(*known["key"]), samples=known["samples"]
     )

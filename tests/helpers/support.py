@@ -22,7 +22,9 @@ USES_TRITON = (DEVICE != "cpu" or INTERPRETED) and not PORTABLE
 SAVED_KEY_BYTES = 16 if DEVICE == "other" else 0  # Calls there take the registered operators, whose key is a tensor.
 if DEVICE == "other":
     import other_device  # noqa: F401
-VECTORS = json.loads((Path(__file__).parent / "vectors.json").read_text())
+ROOT = Path(__file__).parents[2]
+STORED = ROOT / "tests" / "stored"
+VECTORS = json.loads((STORED / "vectors.json").read_text())
 DTYPES = ("float32", "float64", "float16", "bfloat16")
 
 # The largest error, as a share of the expected value's magnitude plus that of a typical one.

@@ -1,13 +1,12 @@
 """The Python in the README and the docs runs as it stands, and their links and paths lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from families import bert, gradients, who_draws
+from support import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 ARCHITECTURE = ROOT / "docs" / "architecture.md"
 

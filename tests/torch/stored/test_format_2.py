@@ -6,7 +6,6 @@ import io
 import pickle
 import zipfile
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,9 +15,9 @@ import families
 import maskless.torch as ours
 from fused_kernels import ACTIVATION, ADAPTER, ADD, ATTENTION, NORM, fused_kernels
 from maskless import Key
-from support import assert_close
+from support import STORED, assert_close
 
-ARCHIVE = Path(__file__).parent / "stored" / "format_2_models.zip"
+ARCHIVE = STORED / "format_2_models.zip"
 KERNELS = {
     "bert": {NORM: 4, ATTENTION: 2},
     "lora": {NORM: 4, ATTENTION: 2, ADAPTER: 6},
@@ -102,3 +101,23 @@ def test_keyed_models_keep_their_masks(case):
     assert_as_stored(keyed_results(model, case), case)
     ours.patch(model, fuse=False)
     assert_as_stored(keyed_results(model, case), case)
+
+
+def test_all_functions():
+    stored = pickle.loads((STORED / "format_2_functions.pickle").read_bytes())
+    assert len(stored) == 30
+    assert stored == {name: getattr(ours, name) for name in stored}
+
+
+def test_a_model_that_skips():
+    """Its outputs were stored for a seed, and for a key with ids."""
+    with zipfile.ZipFile(STORED / "format_2_skipping.zip") as archive:
+        model, report = (pickle.loads(archive.read(f"{name}.pickle")) for name in ("model", "report"))
+        expected = np.load(io.BytesIO(archive.read("results.npz")))
+    images = torch.linspace(-20, 20, 8 * 3 * 256).sin().view(8, 3, 16, 16)
+    for each in (pickle.loads(pickle.dumps(model)), model):
+        torch.manual_seed(1)
+        assert_close(each(images)[0], expected["seeded"])
+        with ours.keyed(each, Key(5, 9), range(8)):
+            assert_close(each(images)[0], expected["keyed"])
+    assert ours.patch(model, skip=True) == report

@@ -10,7 +10,7 @@ import pytest
 import maskless.numpy as ml
 from maskless import Key, Shard
 
-KNOWN = json.loads((Path(__file__).parent / "vectors.json").read_text())["keep_mask"]
+KNOWN = json.loads((Path(__file__).parents[1] / "stored" / "vectors.json").read_text())["keep_mask"]
 
 
 @pytest.mark.parametrize("known", KNOWN, ids=lambda known: known["sha256"][:6])
