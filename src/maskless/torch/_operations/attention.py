@@ -123,15 +123,13 @@ class Attention(Operation):
         return call.out, call.statistics
 
     def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
-        statistics = self._forward(run, draw, saved, _STATISTICS)[1] if _runs_flash_kernel(saved) else None
-        return self._backward(run, draw, wanted, saved, grads[0], statistics)
-
-    def _backward(
-        self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, dy: Tensor, statistics: Tensor | None
-    ) -> Tensors:
-        query, key, value, attn_mask = saved
+        query, key, value, attn_mask = inputs = saved[:4]
+        dy = query.new_zeros(()).expand(*query.shape[:-1], value.shape[-1]) if grads[0] is None else grads[0]
+        statistics = None
+        if _runs_flash_kernel(inputs):
+            statistics = saved[4] if "statistics" in self.saved else self._forward(run, draw, inputs, _STATISTICS)[1]
         wide = working_dtype(query.dtype)
-        taken = _as_kernels_take(saved)
+        taken = _as_kernels_take(inputs)
         dquery, dkey, dvalue = (
             _new_ordered_like(each, query.dim(), each.dtype if each is used else wide)
             for each, used in zip((query, key, value), (query, *taken), strict=True)
@@ -177,17 +175,8 @@ class FlashAttention(Attention):
             return self._forward(run, draw, inputs, _STATISTICS)
         return *super().forward(run, draw, inputs), _no_statistics(inputs[0])
 
-    def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
-        *inputs, statistics = saved
-        query, value = inputs[0], inputs[2]
-        dy = query.new_zeros(()).expand(*query.shape[:-1], value.shape[-1]) if grads[0] is None else grads[0]
-        return self._backward(run, draw, wanted, inputs, dy, statistics if _runs_flash_kernel(inputs) else None)
-
     def composed(self, drop: Drop, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         return *super().composed(drop, draw, inputs), _no_statistics(inputs[0])
-
-    def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
-        return saved[:-1]
 
 
 def _no_statistics(query: Tensor) -> Tensor:

@@ -29,9 +29,6 @@ class PlainDropout(Operation):
     def composed(self, drop: Drop, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         return (drop(inputs[0]),)
 
-    def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
-        return (torch.zeros_like(grads[0]),)
-
 
 @dataclass
 class ShiftedDropout(PlainDropout):
@@ -72,10 +69,6 @@ class BiasDropoutAdd(Operation):
     def composed(self, drop: Drop, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         x, bias, residual = inputs
         return (plus(drop(plus(x, bias)), residual),)
-
-    def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
-        dy = grads[0]
-        return torch.zeros_like(dy), dy.new_zeros(dy.shape[-1:]), None
 
 
 @dataclass
@@ -124,9 +117,6 @@ class ApplyMask(Operation):
             bits = (mask[:, None] >> torch.arange(8, dtype=torch.uint8, device=mask.device)) & 1
             mask = bits.flatten()[: x.numel()].view(x.shape)
         return (torch.where(mask.bool(), drop(x), 0),)
-
-    def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
-        return torch.zeros_like(grads[0]), saved[0]
 
 
 PLAIN_DROPOUT, BIAS_DROPOUT_ADD = PlainDropout(), BiasDropoutAdd()

@@ -108,23 +108,21 @@ def _contiguous_like(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _pieces(draw: Draw, x: Tensor, factor: Tensor) -> Iterator[tuple[slice, Tensor, Draw, Tensor]]:
     """Yields ranges of rows, each with its part of `x`, its draw, and a buffer that is still in the cache when read."""
-    if _is_thin(factor) and x.numel() > _PIECE and is_table(draw.key) and 0 in draw.where.shared_axes:
-        step, rows_each = max(1, _PIECE // x[0].numel()), math.prod(x.shape[1:-1])
-        table, stream = split_table(draw.key)
-        buffer, keys = _contiguous_like(x[:step], factor.dtype), table.expand(len(x), *table.shape[1:])
-        for first in range(0, len(x), step):
-            rows, part = slice(first * rows_each, (first + step) * rows_each), slice(first, first + step)
-            yield rows, x[part], draw._replace(key=SharedTable(keys[part], stream)), buffer[: len(x) - first]
-        return
-    if not _is_thin(factor) or draw.where != EVERYWHERE or x.numel() <= _PIECE:
+    is_by_sample = is_table(draw.key) and 0 in draw.where.shared_axes
+    if not _is_thin(factor) or x.numel() <= _PIECE or not (is_by_sample or draw.where == EVERYWHERE):
         yield slice(None), x, draw, _contiguous_like(x, factor.dtype)
         return
-    x, width = as_rows(x), x.shape[-1]
-    step = max(1, _PIECE // width)
+    x = x if is_by_sample else as_rows(x)
+    step, rows_per_index = max(1, _PIECE // math.prod(x.shape[1:])), math.prod(x.shape[1:-1])
     buffer = _contiguous_like(x[:step], factor.dtype)
     for first in range(0, len(x), step):
-        rows = slice(first, first + step)
-        yield rows, x[rows], draw._replace(offset=first * width), buffer[: len(x) - first]
+        rows, part = slice(first * rows_per_index, (first + step) * rows_per_index), slice(first, first + step)
+        if is_by_sample:
+            table, stream = split_table(draw.key)
+            own = draw._replace(key=SharedTable(table.expand(len(x), *table.shape[1:])[part], stream))
+        else:
+            own = draw._replace(offset=first * x.shape[-1])
+        yield rows, x[part], own, buffer[: len(x) - first]
 
 
 def as_rows(tensor: Tensor) -> Tensor:

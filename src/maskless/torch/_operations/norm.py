@@ -9,7 +9,6 @@ from torch import Tensor
 from maskless._core.mask import Draw
 from maskless._ops.norm import NormBackward, NormForward
 from maskless._portable.kernels import plus, times
-from maskless.torch._runtime.checks import check_axes
 from maskless.torch._runtime.launch import Run, new, new_contiguous
 from maskless.torch._runtime.operation import Drop, Operation, Tensors, Wanted, promoted, working_dtype
 from maskless.torch._runtime.registration import register
@@ -33,10 +32,6 @@ class DropoutAddNorm(Operation):
 
     def _dtype(self, h: torch.dtype) -> torch.dtype:
         return self.out_dtype or (working_dtype(h) if self.widens else h)
-
-    def check(self, inputs: Tensors) -> None:
-        Operation.check(self, inputs)
-        check_axes("x", inputs[0], 1)
 
     def forward(self, run: Run, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
         x, x_bias, residual, _, _, *scales = inputs

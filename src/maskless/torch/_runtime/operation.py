@@ -11,7 +11,7 @@ from torch import Tensor
 from maskless._core.layout import tuple_getter
 from maskless._core.mask import Draw
 from maskless._ops.checks import check_shapes
-from maskless.torch._runtime.checks import check_operand, check_tensor
+from maskless.torch._runtime.checks import check_axes, check_operand, check_tensor
 from maskless.torch._runtime.launch import Run
 
 Drop = Callable[..., Tensor]
@@ -56,6 +56,7 @@ class Operation:
             for name, each in given.items():
                 check_operand(name, each, inputs[0])
             check_shapes(self.signature, given, tuple(inputs[0].shape), {})
+            check_axes(self.inputs[0], inputs[0], self.inner_axes)
 
     def spared(self, needed: Wanted) -> tuple[str, ...]:
         """Name those of `saved` that backward can do without, when only these inputs need gradients."""
@@ -79,7 +80,11 @@ class Operation:
 
     def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
         """Give inputs at which `composed` has the derivatives that it has at the real ones."""
-        return saved
+        # An operation is linear in what it does not save, so zeros will do for that.
+        dy, known = grads[0], dict(zip(self.saved, saved, strict=True))
+        zeros = {name: dy.new_zeros(dy.shape[-1:]) for name in self.parameters if name not in known}
+        first = known[self.inputs[0]] if self.inputs[0] in known else torch.zeros_like(dy)
+        return first, *map((known | zeros).get, self.inputs[1:])
 
     def dropped_shape(self, inputs: Tensors) -> Sequence[int]:
         return inputs[0].shape
