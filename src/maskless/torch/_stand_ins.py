@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from maskless.torch import _family
-from maskless.torch._functional import dropout_of_checked
+from maskless.torch._functional import dropout, dropout_of_checked
 from maskless.torch._internals import PLAIN_TYPES
 from maskless.torch._runtime import ambient
 from maskless.torch._runtime.autocast import autocast
@@ -22,6 +22,7 @@ from maskless.torch._snapshots import own_copies, snapshot
 from maskless.torch._transformer import check_attention
 
 Function = Callable[..., Tensor]
+SDPA = "scaled_dot_product_attention"
 
 
 def has_own_functions(x: object) -> bool:
@@ -60,8 +61,11 @@ def functional(own: Function, ours: Function, default: bool) -> Function:
     return stand_in
 
 
-def native(own: Function, ours: Function, inplace: bool) -> Function:
-    """Makes a stand-in for `torch.dropout` or one of its family."""
+def native(own: Function, name: str) -> Function:
+    """Makes a stand-in for the operator of this name, which is attention, or `torch.dropout` or one of its family."""
+    if name == SDPA:
+        return _attention(own)
+    ours, inplace = OPERATORS[name.removesuffix("_")], name.endswith("_")
 
     def stand_in(input: Tensor, p: float, train: bool) -> Tensor:
         p = ambient.site_rate(p, train)
@@ -70,7 +74,7 @@ def native(own: Function, ours: Function, inplace: bool) -> Function:
     return stand_in
 
 
-def attention(own: Function) -> Function:
+def _attention(own: Function) -> Function:
     def stand_in(
         query: Tensor,
         key: Tensor,
@@ -141,9 +145,14 @@ def attend_with_biases(inputs: Sequence[Tensor], biases: list[Tensor], p: float,
     return dispatch(operation, checked, usual_draw(p), None)[0].contiguous()
 
 
+def _feature_dropout(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    return dropout(x, p, training, inplace, shared_axes=_family.feature_axes(x, 2, drops=True))
+
+
 NATIVE: dict[str, Function] = {
     "dropout": dropout_of_checked,
     "alpha_dropout": _family.alpha_dropout,
     "feature_alpha_dropout": _family.feature_alpha_dropout,
 }
+OPERATORS = NATIVE | {"feature_dropout": _feature_dropout}
 FUNCTIONAL = NATIVE | {"dropout1d": _family.dropout1d, "dropout2d": _family.dropout2d, "dropout3d": _family.dropout3d}

@@ -73,10 +73,8 @@ def _stand_in(own: Any) -> Function:
         return drop_paths.function_stand_in(own)
     if name == MULTI_HEAD:
         return _multi_head_attention(own)
-    if name == "scaled_dot_product_attention":
-        return _stand_ins.attention(own)
-    if isinstance(own, BuiltinFunctionType):
-        return _stand_ins.native(own, _stand_ins.NATIVE[name.removesuffix("_")], name.endswith("_"))
+    if name == _stand_ins.SDPA or isinstance(own, BuiltinFunctionType):
+        return _stand_ins.native(own, name)
     return _stand_ins.functional(own, _stand_ins.FUNCTIONAL[name], own.__defaults__[1])
 
 

@@ -37,7 +37,7 @@ def is_stock_forward(function: object, owner: str) -> bool:
 
 
 def kind_by_name(name: str) -> str:
-    if name in ("scaled_dot_product_attention", MULTI_HEAD):
+    if name in (_stand_ins.SDPA, MULTI_HEAD):
         return ATTENTION
     return DROPOUT if name in _stand_ins.FUNCTIONAL or name.removesuffix("_") in _stand_ins.NATIVE else ""
 
