@@ -3,7 +3,6 @@
 Most calls repeat an earlier one but for a single choice, since that is what a cache could fail to tell apart.
 """
 
-import inspect
 import random
 from collections.abc import Callable
 from typing import NamedTuple
@@ -23,8 +22,7 @@ OTHERS_VARIED = 3
 
 
 def forget_calls():
-    attention_shapes = inspect.getclosurevars(_transformer._weights_shape).nonlocals["known"]
-    for cache in (plan._PLANS, dispatch._ROUTES, attention_shapes):
+    for cache in (plan._PLANS, dispatch._ROUTES, _transformer._WEIGHTS_SHAPES):
         cache.clear()
     draws._known_draw.cache_clear()
 

@@ -1,7 +1,6 @@
 """Provides the functions for a transformer's attention and adapters."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -30,20 +29,7 @@ from maskless.torch._runtime.keys import Rng, Samples
 from maskless.torch._runtime.launch import uses_cpu_kernels
 from maskless.torch._runtime.operation import Tensors
 
-_Value = TypeVar("_Value")
-
-
-def _once_for_each_layout(check: Callable[[Tensors, bool], _Value]) -> Callable[[Tensors, bool], _Value]:
-    """Remembers the result of a check that looks at the layouts of some tensors and an option, but at no values."""
-    known: dict[object, _Value] = {}
-
-    def remembering(tensors: Tensors, option: bool) -> _Value:
-        layouts = plain_layouts(tensors)
-        if layouts is None:
-            return check(tensors, option)
-        return known.get((layouts, option)) or remember(known, (layouts, option), check(tensors, option))
-
-    return remembering
+_WEIGHTS_SHAPES: dict[object, tuple[Sequence[int], bool]] = {}  # The checks look at layouts, and at no values.
 
 
 @explained(scale="What `x` is multiplied by first.")
@@ -118,9 +104,11 @@ def _leading_shape(query: Tensor, enable_gqa: bool, **shared: Tensor) -> Sequenc
     return leading
 
 
-@_once_for_each_layout
 def _weights_shape(inputs: Tensors, enable_gqa: bool) -> tuple[Sequence[int], bool]:
     """Checks the inputs. Returns the weights' shape, and whether the query lacks some of its leading axes."""
+    layouts = plain_layouts(inputs)
+    if layouts is not None and (known := _WEIGHTS_SHAPES.get((layouts, enable_gqa))):
+        return known
     query, key, value, attn_mask = inputs
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         check_tensor(name, tensor, query)
@@ -133,7 +121,8 @@ def _weights_shape(inputs: Tensors, enable_gqa: bool) -> tuple[Sequence[int], bo
     if attn_mask is not None:
         check_operand("attn_mask", attn_mask, query)
         check_shape("attn_mask", attn_mask.shape, shape, broadcasts=True)
-    return shape, list(query.shape[:-2]) != leading
+    found = shape, list(query.shape[:-2]) != leading
+    return found if layouts is None else remember(_WEIGHTS_SHAPES, (layouts, enable_gqa), found)
 
 
 @explained(

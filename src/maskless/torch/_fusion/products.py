@@ -3,6 +3,7 @@
 The graph is torch's, with the dropped tensor in it, so hooks see what they always do. Only what is saved differs.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,18 +25,9 @@ from maskless.torch._snapshots import snapshot
 _MARK = (0,) * 7
 
 
-class _Recipe(NamedTuple):
-    operation: Operation
-    draw: Draw
-    rng: Chosen
-
-    def make(self, x: Tensor) -> Tensor:
-        return dispatch(self.operation, (x, None)[: len(self.operation.inputs)], self.draw, self.rng)[0]
-
-
 class _Undropped(NamedTuple):
     x: Tensor
-    recipe: _Recipe
+    drop: Callable[[Tensor], Tensor]  # It makes the dropped tensor from `x`, always with the same mask.
     is_held: bool  # This is true if autograd saves `x` anyway.
     versions: tuple[int | None, int | None]  # These are the edit counts of `x` and of the dropped tensor.
     scope: object  # This is its pack hook. A checkpoint that starts later would not find this source again.
@@ -50,9 +42,13 @@ def can_remember(tensors: Tensors) -> bool:
 
 def drop_and_remember(operation: Operation, x: Tensor, draw: Draw, is_held: bool = True) -> Tensor:
     draw, rng = ambient.chooser.placed(x.shape, x.device, draw, None) if ambient.chooser.is_keying() else (draw, None)
-    recipe = _Recipe(operation, draw, Chosen(draw_key(rng, x, is_plain((x,)))))
-    out = recipe.make(x)
-    _SOURCES[out] = _Undropped(x, recipe, is_held, (version_of(x), version_of(out)), pack_hook())
+    key = Chosen(draw_key(rng, x, is_plain((x,))))
+
+    def drop(source: Tensor) -> Tensor:
+        return dispatch(operation, (source, None)[: len(operation.inputs)], draw, key)[0]
+
+    out = drop(x)
+    _SOURCES[out] = _Undropped(x, drop, is_held, (version_of(x), version_of(out)), pack_hook())
     return out
 
 
@@ -96,7 +92,7 @@ def matmul(dropped: Tensor, other: Tensor) -> Tensor | None:
 
 def _save(ctx: Any, dropped: Tensor, other: Tensor, source: _Undropped) -> None:
     ctx.save_for_backward(other.new_empty(_MARK), source.x, other)
-    ctx.recipe, ctx.shape = source.recipe, dropped.shape
+    ctx.drop, ctx.shape = source.drop, dropped.shape
 
 
 class _LinearOfDropped(torch.autograd.Function):
@@ -115,7 +111,7 @@ class _LinearOfDropped(torch.autograd.Function):
         dy = dy.to(dtype)
         with torch.autocast(x.device.type, enabled=False):
             rows = dy.reshape(-1, weight.shape[0])  # `is_grads_batched` has no rule for `flatten`.
-            dweight = rows.T @ as_rows(ctx.recipe.make(x).to(dtype).reshape(ctx.shape))
+            dweight = rows.T @ as_rows(ctx.drop(x).to(dtype).reshape(ctx.shape))
             ddropped = dy @ weight.to(dtype) if ctx.needs_input_grad[0] else None
         return ddropped, dweight, rows.sum(0) if ctx.needs_input_grad[2] else None, None
 
@@ -130,5 +126,5 @@ class _MatmulOfDropped(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         _, x, other = ctx.saved_tensors
         with torch.autocast(x.device.type, enabled=False):
-            dother = ctx.recipe.make(x).to(dy.dtype).reshape(ctx.shape).mT @ dy
+            dother = ctx.drop(x).to(dy.dtype).reshape(ctx.shape).mT @ dy
             return dy @ other.mT if ctx.needs_input_grad[0] else None, dother, None
