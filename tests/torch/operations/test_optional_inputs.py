@@ -89,3 +89,12 @@ def test_a_row_scale_broadcasts():
     assert_close(*(torch.autograd.grad(each.sin().sum(), by_sample)[0] for each in (out, expected)))
     with pytest.raises(ValueError, match=r"row_scale must broadcast to shape \(2, 3\), got \(2,\)"):
         layer_norm(x, row_scale=by_sample[:, 0])
+
+
+def test_rows_without_columns_give_their_scale_no_gradient_in_a_repeated_call():
+    x, rows = leaves((64, 0), 64)
+    for _ in range(4):
+        out = rms_norm(x, row_scale=rows)
+        (gradient,) = torch.autograd.grad(out, rows, torch.ones_like(out))
+        assert not gradient.any()
+        gradient.fill_(1)  # The next gradient is likely to get this memory.

@@ -46,6 +46,8 @@ class DropoutAddNorm(Operation):
         operands |= {f"d{name}": new_contiguous(dtype) for name, dtype in zip(self.inputs, wanted, strict=True)}
         operands |= {"dx": new(wanted[0] or h.dtype), "dy": h.new_zeros(()).expand_as(h) if dy is None else dy}
         run(call := NormBackward(**operands, dh=dh, eps=self.eps, centred=self.centred), draw)
+        if call.drow_scale is not None and h.shape[-1] == 0:  # No kernel visits a row without columns.
+            call.drow_scale = torch.zeros_like(call.drow_scale)  # A replay of the launch would skip a `zero_`.
         return [getattr(call, f"d{name}") for name in self.inputs]
 
     def composed(self, drop: Drop, draw: Draw, inputs: Tensors) -> tuple[Tensor, ...]:
@@ -73,12 +75,6 @@ class ScaledDropoutAddNorm(DropoutAddNorm):
 
     def spared(self, needed: Wanted) -> tuple[str, ...]:
         return () if any(needed[-2:]) else ("x", "x_bias")
-
-    def backward(self, run: Run, draw: Draw, wanted: Wanted, saved: Tensors, grads: Tensors) -> Tensors:
-        found = super().backward(run, draw, wanted, saved, grads)
-        if wanted[-2] and saved[0].shape[-1] == 0:  # No kernel visits a row without columns.
-            found[-2].zero_()
-        return found
 
     def equivalent_inputs(self, drop: Drop, saved: Tensors, grads: Tensors) -> Tensors:
         zeros, zero_bias, h, weight, bias = super().equivalent_inputs(drop, saved, grads)
