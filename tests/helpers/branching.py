@@ -169,10 +169,43 @@ class Nesting(Block):
         return self.block(x, x)
 
 
+class DividedByItsSize(Block):
+    def forward(self, x, other):
+        batch = len(x)
+        x = x + self.path(self.first(x) / batch)
+        return x.view(batch, -1, WIDTH)
+
+
+class WithATableAsLongAsTheBatch(Block):
+    def forward(self, x, other):
+        table, tokens = self.second.bias.repeat(8, 1) * torch.arange(8)[:, None], 8
+        x = x + 1
+        return x + self.path((self.first(x).repeat(1, 2, 1) * table / tokens + other.repeat(1, 2, 1))[:, 2:6])
+
+
+class WithDecisionsByElement(Block):
+    def inner(self, x):
+        return F.max_pool1d(torch.where(x > 0, x, x * (x < -1)), 3, 1, 1) - x.max(-1, keepdim=True).values
+
+
+class WithAWeightMadeBefore(Block):
+    def forward(self, x, other):
+        self.made = self.first.weight.exp()
+        return x + self.path(F.linear(x, self.made))
+
+
+class WithTheLongestLength(Block):
+    def forward(self, x, other):
+        lengths = torch.arange(len(x))
+        x = x + 1
+        return x + self.path(self.first(x) / lengths.max())
+
+
 SKIPPED = [
     *(Block, AfterAShortcut, AddedInPlace, AddedToInPlace, Fused, WithoutASum, TwoInOneSum, InALoop),
     *(WithOtherTensors, ReadLater, SetOnlySometimes, ReadsItsSizeFirst, ByAFunction, ByOurFunction, ByOurModule),
-    *(WithAttention, WithACheckpoint, WithAnInstanceNorm, Nesting),
+    *(WithAttention, WithACheckpoint, WithAnInstanceNorm, Nesting, DividedByItsSize),
+    *(WithATableAsLongAsTheBatch, WithDecisionsByElement, WithAWeightMadeBefore, WithTheLongestLength),
 ]
 
 
@@ -214,13 +247,6 @@ class ClampedIfAnyIsLarge(Block):
 class WithAFixedBatch(Block):
     def inner(self, x):
         return x.view(8, 4, WIDTH)
-
-
-class DividedByItsSize(Block):
-    def forward(self, x, other):
-        batch = len(x)
-        x = x + self.path(self.first(x) / batch)
-        return x.view(batch, -1, WIDTH)
 
 
 class WithAHeldBatch(Block):
@@ -330,14 +356,49 @@ class WithNoise(Block):
         return x + torch.randn(())
 
 
+class WithALearnedStep(Block):
+    def __init__(self):
+        super().__init__()
+        self.step = nn.Parameter(torch.tensor(0.1))
+
+    def inner(self, x):
+        scaled = self.step / x.numel() ** 0.5
+        step = (self.step - scaled).detach() + scaled
+        return (((x / step).round() - x / step).detach() + x / step) * step
+
+
+class RoutesToExperts(Block):
+    """Its capacity is not reached, so no batch shows that samples compete."""
+
+    def inner(self, x):
+        chosen = F.one_hot(x.flatten(0, 1).argmax(-1), WIDTH)
+        return x * (chosen.cumsum(0) <= 100).view(x.shape)
+
+
+class CountsInFloats(Block):
+    def inner(self, x):
+        return x * ((x > 0).double().cumsum(0) <= 100)
+
+
+class WithAGeneratorOfItsOwn(Block):
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random.default_rng(0)
+
+    def inner(self, x):
+        return x * (self.generator.random() < 0.9)
+
+
 WHOLE = {
+    **dict.fromkeys([RoutesToExperts, CountsInFloats], "an index or a count"),
+    WithALearnedStep: "parameter's gradient",
+    WithAGeneratorOfItsOwn: "random numbers",
     **dict.fromkeys([Centred, MixedThroughZeros, ByPlace, CentredGradient, MixedInBackward], "rest of the batch"),
     **dict.fromkeys([Counts, CountsInAnObject, AveragesThroughData, CollectsALoss], "outside itself"),
     **dict.fromkeys([EditsItsInput, Averages], "in place"),
     **dict.fromkeys([TossesACoin, WithNoise], "random numbers"),
     ClampedIfAnyIsLarge: "values",
     WithAFixedBatch: "fails on a part",
-    DividedByItsSize: "rest of the batch",
     WithAHeldBatch: "rest of the batch",
     WithABatchInAnObject: "given a Box",
     AppendsToItsArgument: "list or dict",
@@ -378,3 +439,17 @@ class MixesOnRequest(Block):
 
     def inner(self, x):
         return x + self.mixing * x.mean(0) if self.mixing else x
+
+
+class WithLengths(Block):
+    lengths = (4,) * 8
+
+    def forward(self, x, other):
+        lengths = list(self.lengths)
+        x = x + 1
+        return x + self.path(torch.stack([row / n for row, n in zip(self.first(x), lengths, strict=False)]))
+
+
+class MixesLater(Block):
+    def inner(self, x):
+        return x - x.mean(0) if self.steps >= 100 else x

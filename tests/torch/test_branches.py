@@ -229,11 +229,33 @@ def test_compiled_and_transformed_calls_run_whole():
         ({"branch": lambda x: x[:, 0]}, ValueError, "result of branch must have 2 axes"),
         ({"branch": lambda x: (x,)}, TypeError, "result of branch must.*tuple"),
         ({"branch": torch.relu_}, ValueError, "branch must not change its arguments"),
+        ({"residual": torch.ones(8, 5)}, ValueError, r"residual must fit.*\(8, 5\)"),
+        ({"training": "no"}, TypeError, "training must be True or False, got 'no'"),
+        ({"scale_by_keep": None}, TypeError, "scale_by_keep must be"),
         ({"samples": [1, 2]}, ValueError, "samples"),
         ({"rng": "seed"}, TypeError, "rng"),
     ],
 )
 def test_bad_input(change, error, message, training):
-    given = {"branch": torch.neg, "x": torch.ones(8, 4), "batched": [], "p": 0.5, "rng": 1} | change
+    given = {"branch": torch.neg, "x": torch.ones(8, 4), "batched": [], "p": 0.5, "rng": 1}
+    given |= {"training": training} | change
     with pytest.raises(error, match=message):
-        ours.drop_branch(given.pop("branch"), given.pop("x"), *given.pop("batched"), training=training, **given)
+        ours.drop_branch(given.pop("branch"), given.pop("x"), *given.pop("batched"), **given)
+
+
+class DropsInAMethod(nn.Module):
+    def branch(self, x):
+        return torch.nn.functional.dropout(x.sin(), 0.3)
+
+    def forward(self, x):
+        return ours.drop_branch(self.branch, x, p=0.4)
+
+
+@pytest.mark.kernels
+def test_a_keyed_sample_gets_its_masks_on_every_route():
+    (x,), model = leaves((8, 3, 5)), DropsInAMethod()
+    ours.patch(model)
+    together = results(ours.keyed(model, 5, IDS)(model)(x), [x])
+    alone = torch.cat([ours.keyed(model, 5, [number])(model)(x[row : row + 1]) for row, number in enumerate(IDS)])
+    assert_same(results(alone, [x]), together)
+    assert ours.check_keyed(model, x)

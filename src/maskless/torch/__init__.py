@@ -19,9 +19,6 @@ from maskless.torch._modules import (
     FeatureAlphaDropout,
 )
 from maskless.torch._norms import dropout_add_layer_norm, dropout_add_rms_norm
-from maskless.torch._operations import format_1 as _format_1  # noqa: F401  (exported programs call it)
-from maskless.torch._patch.classes import _restore_patched  # noqa: F401  (pickles name it)
-from maskless.torch._patch.format_1 import _PatchedForward  # noqa: F401  (pickles name it)
 from maskless.torch._patch.model import patch, unpatch
 from maskless.torch._patch.report import PatchReport
 from maskless.torch._sampling.block import monte_carlo
@@ -33,6 +30,7 @@ from maskless.torch._sampling.summaries import (
     predictive_spread,
 )
 from maskless.torch._sites.audit import Audit, AuditSite, audit
+from maskless.torch._stored.names import publish as _publish
 from maskless.torch._transformer import (
     dropout_linear,
     scaled_dot_product_attention,
@@ -84,8 +82,4 @@ __all__ = [
     "unpatch",
 ]
 
-
-# A pickle that holds one of our functions names the module in which its release defined that.
-for _earlier in ("_audit", "_keyed", "_monte_carlo", "_patch", "_transformer"):
-    _module = _sys.modules.setdefault(f"{__name__}.{_earlier}", _sys.modules[__name__])
-    vars(_module).update({name: globals()[name] for name in __all__ if name.islower()})
+_publish(_sys.modules[__name__])

@@ -9,9 +9,11 @@ from maskless._core.mask import check_p
 from maskless._front.docstrings import explained
 from maskless.torch._family import drop_path
 from maskless.torch._internals import is_real, version_of
+from maskless.torch._runtime import ambient
 from maskless.torch._runtime.checks import check_axes, check_tensor
 from maskless.torch._runtime.draws import checked_draw
 from maskless.torch._runtime.keys import Rng, Samples
+from maskless.torch._runtime.operation import working_dtype
 from maskless.torch._subsets import Computed, Subset, can_take_subsets, unit_factors
 
 
@@ -33,6 +35,8 @@ def _call(branch: Callable[..., Tensor], inputs: Sequence[Tensor | None], residu
     check_tensor("the result of branch", y)
     if y.dim() != residual.dim():
         raise ValueError(f"the result of branch must have {residual.dim()} axes, got shape {tuple(y.shape)}")
+    if any(1 != own != other != 1 for own, other in zip(y.shape[1:], residual.shape[1:], strict=True)):
+        raise ValueError(f"residual must fit the result of branch, {tuple(y.shape)}, got shape {tuple(residual.shape)}")
     return y
 
 
@@ -60,6 +64,7 @@ def drop_branch(
 ) -> Tensor:
     """Compute `x + drop_path(branch(x, *batched), p)`, and run the branch only on kept samples. See docs/skipping.md.
 
+    >>> import torch
     >>> drop_branch(lambda x: print(len(x), "samples") or x, torch.ones(4), p=0.5, rng=0)
     3 samples
     tensor([3., 1., 3., 3.])
@@ -75,12 +80,21 @@ def drop_branch(
             _check_length(f"batched[{place}]", each, batch)
     check_tensor("x" if residual is None else "residual", residual := x if residual is None else residual)
     _check_length("residual", residual, batch)
+    for name, flag in (("training", training), ("scale_by_keep", scale_by_keep)):
+        if flag not in (True, False):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
     drops = check_p(p) > 0 and training
     checked_draw((batch,), p, training, rng, (), "upscale_in_train", None, samples)
 
     choosing = [each for each in (rng, samples) if isinstance(each, Tensor)]
     tensors = [each for each in (*inputs, residual, *choosing) if each is not None]
     if not (drops and can_take_subsets(tensors) and batch > 1 and all(each.is_cpu for each in choosing)):
+        if drops and rng is None and ambient.chooser.is_keying():  # A site's key goes by the order of the draws.
+            ones = torch.ones_like(
+                residual[..., :1] if residual.dim() > 1 else residual, dtype=working_dtype(residual.dtype)
+            )
+            factors, y = drop_path(ones, p, True, scale_by_keep, samples=samples), _call(branch, inputs, residual)
+            return residual + (y.where(factors != 0, 0) * factors).to(y.dtype)
         y = _call(branch, inputs, residual)
         return residual + drop_path(y, p, training, scale_by_keep, rng=rng, samples=samples)
     ones = unit_factors(batch, residual.dim(), torch.float64)

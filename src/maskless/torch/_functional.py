@@ -45,6 +45,7 @@ def dropout(
 ) -> Tensor:
     """Zero each element with probability `p`, and scale the rest. With nothing to do, it returns `x` itself.
 
+    >>> import torch
     >>> dropout(torch.ones(8), 0.5, rng=0)
     tensor([2., 0., 2., 2., 2., 2., 2., 2.])
     """

@@ -6,6 +6,7 @@ import inspect
 import operator
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any, TypeVar
@@ -46,6 +47,8 @@ _is_forward_mode_allowed = _require("torch:_C._is_fwd_grad_enabled")
 without_dispatch_modes = _require("torch:_C._DisableTorchDispatch")
 next_node_number: Callable[[], int] = _require("torch:_C._autograd._get_sequence_nr")
 _transforms = _require("torch:_C._functorch.get_interpreter_stack")
+_leave_transforms = _require("torch:_C._functorch.pop_dynamic_layer_stack_and_undo_to_depth")
+_leave_dispatch_mode = _require("torch.utils._python_dispatch:_pop_mode")
 below_autograd = _require("torch:_C._AutoDispatchBelowAutograd")
 DispatchMode: Any = _require("torch.utils._python_dispatch:TorchDispatchMode")
 _dispatch_modes = _require("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
@@ -131,6 +134,19 @@ def with_side_effects(function: Callable[..., _Result], *args: object) -> _Resul
 
 def is_vmapping() -> bool:
     return any(each.key().name == "Vmap" for each in _transforms() or ())
+
+
+def thread_restorer() -> Callable[[], None]:
+    """Returns a function that takes this thread out of all that it enters later, since a Ctrl-C can stop an exit."""
+    transforms, modes, has_gradients = len(_transforms() or ()), len(_dispatch_modes()), torch.is_grad_enabled()
+
+    def restore() -> None:
+        _leave_transforms(transforms)
+        for _ in _dispatch_modes()[modes:]:
+            _leave_dispatch_mode()
+        torch.set_grad_enabled(has_gradients)
+
+    return restore
 
 
 def running_node_number() -> int | None:
@@ -229,15 +245,20 @@ def is_replica(module: nn.Module) -> bool:
     return "_is_replica" in vars(module)
 
 
-def written_by(overload: Operator, arguments: dict[str, Any]) -> list[object]:
-    """Returns the arguments that a call writes to. The schemas of batch norms do not own up to their statistics."""
-    names = [each.name for each in overload._schema.arguments if each.alias_info and each.alias_info.is_write]
-    return [arguments.get(name) for name in (*names, *(["running_mean"] if arguments.get("training") else []))]
+@functools.lru_cache(maxsize=4096)
+def written_by(overload: Operator) -> list[str]:
+    """Names the arguments that a call may write to."""
+    arguments = getattr(getattr(overload, "_schema", None), "arguments", ())
+    return [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
 
 
 def hooks_of(module: nn.Module) -> list[Callable[..., object]]:
     """Returns the module's own hooks on its forward pass."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def gradient_hooks(tensor: Tensor) -> dict[int, Any]:
+    return tensor._backward_hooks or {}
 
 
 def pack_hook() -> Callable[..., object] | None:
@@ -259,6 +280,19 @@ def checkpoint_of(hook: Callable[..., object]) -> tuple[object, bool]:
 def may_be_checkpointed() -> bool:
     """Tells whether code runs under a pack hook, or in a `Function`'s `forward`, as in a reentrant checkpoint."""
     return pack_hook() is not None or not (_is_forward_mode_allowed() or torch.is_inference_mode_enabled())
+
+
+def before_recomputation(check: Callable[[], None]) -> None:
+    """Has the checkpoints around the running code, if there are any, call `check` before they recompute it."""
+    if not may_be_checkpointed():
+        return
+    record: Any = (hook := pack_hook()) and checkpoint_of(hook)[0]
+    if record and getattr(record, "check", None) != check:
+        recompute, record.check = record.recompute_fn, check
+        record.recompute_fn = lambda *args, **kwargs: (check(), recompute(*args, **kwargs))[1]  # type: ignore[func-returns-value]
+    for frame, _ in traceback.walk_stack(None):  # A reentrant one is a `Function`, whose context is its node.
+        if frame.f_code.co_name == "forward" and hasattr(frame.f_locals.get("ctx"), "run_function"):
+            frame.f_locals["ctx"].register_prehook(lambda gradients: check())
 
 
 def is_saved_by_its_producer(tensor: Tensor) -> bool:

@@ -77,8 +77,3 @@ class DropPath(nn.Module):
 
     def extra_repr(self) -> str:
         return f"drop_prob={self.drop_prob}"
-
-
-# Pickles name the public path, so that private modules can move.
-for _module in (Dropout, Dropout1d, Dropout2d, Dropout3d, AlphaDropout, FeatureAlphaDropout, DropPath):
-    _module.__module__ = "maskless.torch"

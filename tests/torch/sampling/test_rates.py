@@ -10,7 +10,7 @@ from torch import nn
 
 import families
 import maskless.torch as ours
-from support import assert_equal
+from support import assert_equal, assert_share
 
 
 def drawn(model, run=families.output, **options):
@@ -143,3 +143,47 @@ def test_compiled_code_follows_the_rate():
         with ours.monte_carlo(compiled, rate=rate, only=["0"]):
             assert abs((compiled(x) == 0).float().mean() - rate) < 0.05
     assert_equal(compiled.eval()(x), x)
+
+
+class KeepingDropout(nn.Module):
+    def __init__(self, p, kept):
+        super().__init__()
+        self.p, self.keep, self.scale, self.kept = p, 1 - p, 1 / (1 - p), kept
+
+    def forward(self, x):
+        keep = self.keep if self.kept == "keep" else 1 - self.p
+        scale = self.scale if self.kept == "scale" else 1 / keep
+        return x * (torch.rand_like(x) < keep) * scale if self.training else x
+
+
+@pytest.mark.parametrize("p", [0.0, 0.1])
+@pytest.mark.parametrize("kept", ["keep", "scale"])
+def test_what_was_derived_from_a_rate(p, kept):
+    with pytest.raises(ValueError, match="work everything out"), ours.monte_carlo(KeepingDropout(p, kept), rate=0.4):
+        pass
+    with ours.monte_carlo(model := KeepingDropout(p, "nothing"), rate=0.4):
+        out = model(torch.ones(10_000))
+    assert_share(out == 0, 0.4)
+    assert out.max() == pytest.approx(1 / 0.6)
+
+
+class Path(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.drop_prob, self.scale = 0.1, 1 / 0.9
+
+    def forward(self, x):
+        return x * (torch.rand(len(x), 1, 1) >= self.drop_prob) * self.scale if self.training else x
+
+
+def test_a_drop_path_that_keeps_its_scale():
+    with pytest.raises(ValueError, match="rate cannot be set"), ours.monte_carlo(Path(), rate=0.4):
+        pass
+
+
+@pytest.mark.vision
+def test_timms_block_dropout_follows_the_rate():
+    from timm.layers import DropBlock2d
+
+    with ours.monte_carlo(model := DropBlock2d(0.05, 3), rate=0.4):
+        assert (model(torch.ones(8, 4, 16, 16)) == 0).float().mean() > 0.25

@@ -57,7 +57,7 @@ def test_the_families_run_side_by_side_and_give_the_loops_draws(make, is_patched
     assert not expected[0].equal(expected[1])
     calls.clear()
     assert_same(found := sample(model, args, kwargs), expected)
-    assert (len(calls), found.requires_grad) == (1, False)
+    assert (len(calls), found.requires_grad) == (2, False)  # One plain draw, and one group.
     assert list(map(type, model.modules())) == classes
     assert all(each.training and "forward" not in vars(each) for each in model.modules())
 
@@ -202,3 +202,23 @@ def test_the_summaries():
     ):
         with pytest.raises(ValueError, match=text):
             function(given, **options)
+
+
+@pytest.mark.parametrize(
+    "summary", [ours.predictive_mean, ours.predictive_spread, ours.predictive_entropy, ours.mutual_information]
+)
+def test_a_summary_never_guesses_its_axis(summary):
+    images, z = torch.randn(5, 4, 3, 6, 7), torch.randn(5, 4)
+    for given, axis, advice in (
+        *((images, axis, "pass axis=2") for axis in (None, 0, 1, -4)),
+        (z, None, r"torch.stack\(\[torch.zeros_like\(z\), z\], -1\)"),
+        (z, 1, r"outputs\[:, None\]"),
+    ):
+        with pytest.raises(ValueError, match=advice):
+            summary(given, logits=True, axis=axis)
+    found, last = summary(images, logits=True, axis=2), summary(images.movedim(2, -1), logits=True, axis=-1)
+    assert_same(found, last.movedim(-1, 1) if last.dim() == 4 else last)
+    assert len(summary(torch.stack([torch.zeros_like(z), z], -1), logits=True)) == 4
+    assert len(summary(z[:, None], logits=True)) == 1
+    with pytest.raises(TypeError, match=r"a torch tensor, got ndarray\. Use torch\.as_tensor"):
+        summary(z.numpy())

@@ -1,5 +1,9 @@
 """The shortcuts of `sample_outputs` change no draw. Each model here is a way in which one could."""
 
+import random
+import warnings
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -129,7 +133,8 @@ def test_no_shortcut_changes_a_draw(cls, bound, mode, monkeypatch):
         Counting.calls = 0
         with mode():
             assert_same(sample(model, x, draws=40), expected)
-    assert cls.body_calls in (None, Counting.calls)
+    # It runs in the plain draw, once for all the others, and perhaps in a group that fails.
+    assert cls.body_calls is None or Counting.calls in (2 * cls.body_calls, 3 * cls.body_calls)
     assert_equal(x, X)
     assert getattr(model, "last", x).numpy().shape == x.shape  # A tensor from inside `vmap` would raise.
 
@@ -144,14 +149,14 @@ class Headed(nn.Module):
         return self.head(self.body(tokens).last_hidden_state)
 
 
-def test_a_librarys_model_before_the_chosen_dropout_runs_once():
+def test_a_librarys_model_before_the_chosen_dropout_runs_once_beside_the_plain_draw():
     model = Headed()
     with ours.monte_carlo(model, only=["head"]):
         expected = loop(model, lambda: model(TOKENS))
     for _ in range(2):
         Counting.calls = 0
         assert_same(sample(model, TOKENS, only=["head"]), expected)
-    assert Counting.calls == 1 + (1 + DRAWS)  # The head also runs in the draw that the shortcut is checked against.
+    assert Counting.calls == 2 + (2 + DRAWS)  # The head also runs in a group that fails, and in the check.
 
 
 class Graph(Body):
@@ -180,7 +185,7 @@ def test_a_group_stays_within_the_bound(monkeypatch):
         calls.clear()
         sample(model, X, draws=40)
         counts.append(len(calls))
-    assert counts == [1 + 40, 1 + 4, 1]
+    assert counts == [1 + 40, 1 + 4, 1 + 1]
     monkeypatch.setattr(sampler, "CPU_BOUND", 100_000)
     calls.clear()
     sample(model, X.repeat(10, 1), samples=None, draws=40)
@@ -204,3 +209,33 @@ def test_hooks_get_real_tensors_in_each_draw():
     sample(model, X)
     model[1].register_forward_hook(lambda _, args, out: seen.append(out))
     assert_equal(sample(model, X), torch.stack(seen[-DRAWS:]))
+
+
+class NoisyBefore(nn.Module):
+    def __init__(self, noise):
+        super().__init__()
+        self.noise, self.scale = noise, 0
+
+    def forward(self, x):
+        return x + self.scale * self.noise() if self.scale else x
+
+
+NOISES = {
+    "torch's": lambda: partial(torch.randn, ()),
+    "a generator of torch's": lambda: partial(torch.randn, (), generator=torch.Generator().manual_seed(0)),
+    "a generator of NumPy's": lambda: np.random.default_rng(0).normal,
+    "one in a closure": lambda: lambda generator=np.random.default_rng(0): generator.normal(),  # noqa: B008
+    "too faint to compare": lambda: random.Random(0).random,
+}
+
+
+@pytest.mark.parametrize("bound", [1, sampler.CPU_BOUND])
+@pytest.mark.parametrize("noise", NOISES)
+def test_noise_before_the_first_dropout_that_is_turned_on_later(noise, bound, monkeypatch):
+    monkeypatch.setattr(sampler, "CPU_BOUND", bound)
+    model = nn.Sequential(NoisyBefore(NOISES[noise]()), nn.Dropout(1e-9))
+    sample(model, X.double())
+    model[0].scale = 1e-6 if "faint" in noise else 1
+    with warnings.catch_warnings(action="ignore", category=ours.MasklessWarning):  # `keyed` tells of torch's noise.
+        found = torch.cat([sample(model, X.double()) for _ in range(2)])
+    assert len(found[:, 0, 0].unique()) == 2 * DRAWS

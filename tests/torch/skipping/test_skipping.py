@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import branching
 import maskless.torch as ours
 from branching import WIDTH, Block
+from maskless.torch._skipping import trial
 from maskless.torch._skipping.steps import _HISTORIES
 from support import assert_close, assert_equal, assert_share, leaves
 
@@ -88,6 +89,7 @@ def test_the_report_tells_of_a_drop_path_with_nothing_of_its_own():
     plain, skipping, report = pair(lambda: nn.ModuleList([branching.NeededWhole(), Block()]))
     assert report.skipped == {"1.path": "a branch of Block"}
     assert list(report.not_skipped) == ["0.path"]
+    assert "Call drop_branch" in report.not_skipped["0.path"]
     assert share_of_work(plain[0], skipping[0]) == 1
 
 
@@ -132,6 +134,37 @@ def test_a_ruling_does_not_outlive_a_change_of_the_model():
     plain.path, skipping.path = ours.Dropout(0.5), ours.Dropout(0.5)
     with pytest.warns(ours.MasklessWarning, match="no longer a drop path"):
         assert share_of_work(plain, skipping) == 1
+
+
+def test_a_list_with_an_entry_for_each_sample():
+    plain, skipping, _ = pair(branching.WithLengths)
+    assert share_of_work(plain, skipping) < 1
+    plain.lengths = skipping.lengths = 4, 1, 2, 3, 2, 1, 3, 4
+    with pytest.warns(ours.MasklessWarning, match="an entry for each sample"):
+        assert share_of_work(plain, skipping) == 1
+
+
+def test_a_branch_is_tried_ever_more_rarely_and_runs_whole_once_it_disagrees(monkeypatch):
+    plain, skipping, _ = pair(branching.MixesLater)
+    x, tried, ruling_on = torch.randn(8, 4, WIDTH).double(), [], trial.ruling_on
+    monkeypatch.setattr(trial, "ruling_on", lambda *args: tried.append(skipping.steps - 10) or ruling_on(*args))
+    for skipping.steps in range(10, 138):
+        skipping(x, x)
+    skipping.steps += 1
+    with pytest.warns(ours.MasklessWarning, match="rest of the batch"):
+        skipping(x, x)
+    plain.steps = skipping.steps = 10
+    assert share_of_work(plain, skipping) == 1
+    assert tried == [0, 1, 2, 4, 8, 16, 32, 64, 128]
+    assert not ours.patch(skipping, skip=True).skipped
+
+
+def test_hooks_on_parameters_see_no_trial():
+    plain, skipping, _ = pair(Block)
+    seen = []
+    skipping.first.weight.register_hook(lambda gradient: seen.append(gradient))
+    assert share_of_work(plain, skipping) < 1
+    assert_equal(torch.stack(seen), skipping.first.weight.grad[None])
 
 
 def test_a_cache_or_a_result_of_zero_only_puts_skipping_off():
@@ -338,6 +371,22 @@ def test_libraries(name):
 
     assert share_of_work(plain, skipping, run=run) < 0.95
     assert ours.patch(skipping, skip=True).skipped == report.skipped
+
+
+def test_as_many_images_as_patches():
+    plain, skipping, _ = pair(LIBRARIES["dinov3"][0])
+    images = torch.randn(8, 3, 16, 32).double()
+    assert share_of_work(plain, skipping, run=lambda model: lambda *_: model(images)[0]) < 0.95
+    assert not ours.patch(skipping, skip=True).not_skipped
+
+
+@pytest.mark.vision
+def test_the_advice_for_timms_resnet():
+    model = timm_model("resnet10t")
+    assert "A frozen one" in ours.patch(model, skip=True).not_skipped["layer2.0.drop_path"]
+    for norm in (each for each in model.modules() if isinstance(each, nn.BatchNorm2d)):
+        norm.eval()
+    assert "Call drop_branch" in ours.patch(model, skip=True).not_skipped["layer2.0.drop_path"]
 
 
 def test_hugging_faces_checkpointing_and_hidden_states():

@@ -121,3 +121,8 @@ def test_a_model_that_skips():
         with ours.keyed(each, Key(5, 9), range(8)):
             assert_close(each(images)[0], expected["keyed"])
     assert ours.patch(model, skip=True) == report
+
+
+def test_a_new_pickle_names_no_private_module():
+    for name in ours.__all__:
+        assert pickle.dumps(getattr(ours, name), 0).startswith(f"cmaskless.torch\n{name}\n".encode())

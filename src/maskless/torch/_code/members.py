@@ -2,24 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import FunctionType
-from typing import Concatenate, ParamSpec, TypeVar
 
 from torch import nn
 
 from maskless.torch._code import bytecode
+from maskless.torch._probe.findings import code_as_first_read, remembered
 
-_Rest = ParamSpec("_Rest")
-_Result = TypeVar("_Result")
 _DESCRIPTORS = (classmethod, staticmethod, property, functools.cached_property)
 _FUNCTION_FIELDS = ("__func__", "fget", "fset", "func")
-
-
-def by_class(function: Callable[Concatenate[type, _Rest], _Result]) -> Callable[Concatenate[type, _Rest], _Result]:
-    """Remembers a function's results. A metaclass can make two classes equal, so they are told apart by identity."""
-    cached = functools.lru_cache(maxsize=1024)(lambda number, *args, **kwargs: function(*args, **kwargs))
-    return functools.wraps(function)(lambda cls, *args, **kwargs: cached(id(cls), cls, *args, **kwargs))
 
 
 def methods_of(cls: type) -> Iterator[tuple[type, str, FunctionType]]:
@@ -29,6 +21,7 @@ def methods_of(cls: type) -> Iterator[tuple[type, str, FunctionType]]:
     for owner in cls.__mro__:
         if owner in (nn.Module, object):
             continue
+        code_as_first_read(owner)
         for name, value in vars(owner).items():
             function = value.__func__ if isinstance(value, staticmethod) else value
             is_special = name.startswith("__") and name.endswith("__") and name != "__call__"
@@ -52,7 +45,7 @@ def names_in(function: object) -> frozenset[str]:
     return bytecode.names(inner.__code__) if isinstance(inner, FunctionType) else frozenset()
 
 
-@by_class
+@remembered
 def reached_from_forward(cls: type) -> frozenset[str]:
     """Returns the names that a call of the module may come to mention."""
     mentions = [(name, names_in(function)) for _, name, function in (*methods_of(cls), *properties_of(cls))]

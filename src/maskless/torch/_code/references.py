@@ -1,7 +1,6 @@
 """Finds the objects that a function's outer names stand for now."""
 
 import builtins
-import functools
 import inspect
 import sys
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from types import CellType, FunctionType, ModuleType
 from maskless.torch._code import bytecode
 from maskless.torch._code.bytecode import Reference
 from maskless.torch._code.members import functions_in
+from maskless.torch._probe.findings import looked_up, remembered
 
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "maskless"}
 
@@ -28,7 +28,7 @@ def content_of(cell: CellType) -> object:
 def _root(function: FunctionType, reference: Reference) -> object:
     name = reference.path[0]
     if reference.is_global:
-        return function.__globals__.get(name, vars(builtins).get(name))
+        return looked_up(function.__globals__, name) if name in function.__globals__ else vars(builtins).get(name)
     enclosed, cells = function.__code__.co_freevars, function.__closure__ or ()
     return content_of(cells[enclosed.index(name)]) if name in enclosed else None
 
@@ -48,7 +48,7 @@ def resolve(function: FunctionType, reference: Reference) -> object:
     found = _root(function, reference)
     for step in reference.path[1:]:
         if isinstance(found, ModuleType):
-            found = vars(found).get(step)
+            found = looked_up(vars(found), step)
         elif isinstance(found, type) and reference.is_global:
             found = inspect.getattr_static(found, step, None)
             found = found.__func__ if isinstance(found, staticmethod) else found
@@ -74,7 +74,7 @@ def with_helpers(*functions: FunctionType) -> Iterator[FunctionType]:
             waiting += [each for each in named if isinstance(each, FunctionType) and not is_library(each)]
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def _comparisons_near(function: FunctionType) -> list[tuple[FunctionType, Reference]]:
     cls = function.__globals__.get(function.__code__.co_qualname.partition(".")[0])
     members = vars(cls).values() if isinstance(cls, type) else ()

@@ -13,7 +13,7 @@ from maskless._front.rng import check_rng, key_from
 from maskless.torch._keyed import passes, sites
 from maskless.torch._keyed.batches import Batch, Integers, checked_batch
 from maskless.torch._keyed.options import members_of
-from maskless.torch._keyed.records import TRACED, KeyedBlock, Member
+from maskless.torch._keyed.records import TRACED, KeyedBlock, Members
 from maskless.torch._keyed.sites import MARK_ATTRIBUTE, Mark
 from maskless.torch._keyed.survey import Survey, survey_of
 from maskless.torch._keyed.watch import watch
@@ -56,7 +56,7 @@ def open_block(
     model: nn.Module,
     key: tuple[int, int],
     batch: Batch | None,
-    probed: Mapping[int, Member] | None = None,
+    probed: Members | None = None,
     is_watched: bool = True,
     **options: object,
 ) -> Iterator[KeyedBlock]:
@@ -64,8 +64,7 @@ def open_block(
     modules = named_modules(model)
     survey = survey_of(model, modules)
     members = members_of(modules, survey.matches, batch is not None, **options)
-    members |= {number: each for number, each in (probed or {}).items() if number in members}
-    block = KeyedBlock(key, members)
+    block = KeyedBlock(key, members | (probed or {}))
     block.change_batch(batch)
     needs_extent = block.traced.lengths is not None or probed is not None  # Whoever probes also changes the batch.
     with (
@@ -76,7 +75,7 @@ def open_block(
         yield block
 
 
-def change_members(block: KeyedBlock, model: nn.Module, members: Mapping[int, Member]) -> None:
+def change_members(block: KeyedBlock, model: nn.Module, members: Members) -> None:
     """Says anew where some modules of an open block have the batch."""
     block.members.update(members)
     for module in model.modules():

@@ -1,6 +1,5 @@
 """Implements `check_keyed`, which runs a batch in several ways and finds the first module that can tell them apart."""
 
-import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,15 +12,16 @@ from torch import Tensor, jit, nn
 
 from maskless.torch._keyed.batches import Batch, batch_of_rows, batch_of_tokens, checked_batch
 from maskless.torch._keyed.block import checked_key, open_block
-from maskless.torch._keyed.probing import leaving_no_trace
 from maskless.torch._keyed.sites import MisfitError
+from maskless.torch._probe.restoring import run_apart
+from maskless.torch._probe.rows import Cut, guessed_cuts, rows_of, selected
+from maskless.torch._probe.trees import Inputs, checked_inputs, copied, is_close, leaves_of, tensors_of
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._sites.naming import named_modules
-from maskless.torch._trees import Inputs, checked_inputs, is_close, tensors_of, with_tensors
 from maskless.torch._warnings import label
 
 _OPTIONS = ("rng", "samples", "positions", "folded", "batch_axis", "unbatched")
-_TOLERANCE = 1e-3  # Rounding stays well below this share of the largest value, and another mask goes well above.
+_TOLERANCE = 1e-3  # Rounding stays well below this share of the norm, and another mask goes well above.
 _CURES = {
     "noise": "It draws random numbers that keyed does not choose, or changes its own state",
     "a batch norm": "Freeze it with eval(), or use a norm that works on one sample",
@@ -46,9 +46,6 @@ class KeyedReport:
         return self.message
 
 
-KeyedReport.__module__ = "maskless.torch"
-
-
 class _Part(NamedTuple):
     """Describes one run, as rows and tokens of the whole batch."""
 
@@ -69,17 +66,8 @@ class _Checker:
     key: tuple[int, int]
     batch: Batch
     options: dict[str, Any]
-    input_axis: int
+    cut: Cut
     width: int  # This counts the tokens in a row, and is 0 if that is not known.
-
-    def _input(self, x: Tensor, part: _Part) -> Tensor:
-        axis = next((each for each in (self.input_axis, 0) if x.shape[each : each + 1] == self.batch.extent[:1]), None)
-        if axis is None:
-            return x.clone()
-        x, across = x.index_select(axis, torch.as_tensor(part.rows, device=x.device)), 0 if axis else 1
-        if part.tokens is None or x.shape[across : across + 1] != (self.width,):
-            return x
-        return x.index_select(across, torch.as_tensor(part.tokens, device=x.device))
 
     def _batch(self, part: _Part) -> Batch:
         batch = self.batch.subset(part.rows)
@@ -95,26 +83,26 @@ class _Checker:
             by_call[id(module), counts[id(module)]] = [each.clone() for each in tensors_of(output) if each.dim()]
             counts[id(module)] += 1
 
-        args, kwargs = with_tensors(self.inputs, lambda x: self._input(x, part))
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(leaving_no_trace(self.model))
+        def run_keyed() -> _Outputs:
             for each in self.model.modules():
-                if not isinstance(each, jit.ScriptModule):
-                    stack.enter_context(each.register_forward_hook(record))
+                if not isinstance(each, jit.ScriptModule | nn.modules.lazy.LazyModuleMixin):
+                    each.register_forward_hook(record)  # The hook goes when the model is put back.
             torch.default_generator.manual_seed(seed)
             with open_block(self.model, self.key, self._batch(part), **self.options) as block:
                 self.model(*args, **kwargs)
-        return _Outputs(by_call, set(block.counts))
+            return _Outputs(by_call, set(block.counts))
+
+        args, kwargs = copied(rows_of(self.inputs, self.cut, part.rows, part.tokens, self.width))
+        return run_apart(run_keyed, self.model, leaves_of(self.inputs))
 
     def _selections(self, whole: Tensor, found: Tensor, part: _Part) -> Iterator[Tensor]:
         """Yields each way to take this part out of a tensor of the whole batch that gives the shape of `found`."""
         rows = self.batch.extent.rows
         for axis in (axis for axis, size in enumerate(whole.shape) if not size % rows):
-            unfolded = whole.unflatten(axis, (rows, -1)).index_select(axis, torch.as_tensor(part.rows).to(whole.device))
-            taken = unfolded.flatten(axis, axis + 1)
+            taken = selected(whole.unflatten(axis, (rows, -1)), axis, part.rows).flatten(axis, axis + 1)
             for each, sizes in enumerate(zip(taken.shape, found.shape, strict=False)):
                 if part.tokens is not None and sizes == (self.width, len(part.tokens)):
-                    taken = taken.index_select(each, torch.as_tensor(part.tokens, device=whole.device))
+                    taken = selected(taken, each, part.tokens)
             if taken.shape == found.shape:
                 yield taken
 
@@ -140,7 +128,7 @@ def _parts(batch: Batch, real: np.ndarray | None) -> Iterator[_Part]:
     rows = np.arange(batch.extent.rows)
     if len(rows) > 1:
         yield _Part("reordered", np.roll(rows, 1))
-        yield from (_Part("split", half) for half in np.array_split(rows, 2))
+        yield from (_Part("split", piece) for piece in np.split(rows, [1]))
     if real is None:
         return
     ids = batch.by_token()[0] if batch.runs else np.zeros(real.shape, np.int64)
@@ -185,7 +173,8 @@ def check_keyed(
     if unknown := options.keys() - set(_OPTIONS):
         raise TypeError(f"keyed_options must be among {_OPTIONS}, got {min(unknown)}")
     input_axis = axis if type(axis := options.get("batch_axis")) is int else 0
-    first = next(each for each in tensors_of(inputs) if each.dim())
+    if (first := next((each for each in tensors_of(inputs) if each.dim()), None)) is None:
+        raise ValueError(f"args or kwargs must hold a tensor with a batch axis, got {args!r} and {kwargs!r}")
     samples, positions = options.pop("samples", None), options.pop("positions", None)
     rows = np.arange(first.shape[input_axis if input_axis < first.dim() else 0])
     batch = checked_batch(rows if samples is None else samples, positions) or batch_of_rows(rows)
@@ -193,7 +182,9 @@ def check_keyed(
     if not (parts := list(_parts(batch, real))):
         raise ValueError(f"the batch must have two or more samples, got {batch.extent.rows}")
     key, width = checked_key(options.pop("rng", 0)), 0 if real is None else real.shape[1]
-    checker = _Checker(model, inputs, key, batch, options, input_axis, width)
+    checker = _Checker(
+        model, inputs, key, batch, options, next(guessed_cuts(inputs, batch.extent.rows, input_axis)), width
+    )
     again = _Part("again", np.arange(batch.extent.rows))
     try:
         whole = checker.run(again)

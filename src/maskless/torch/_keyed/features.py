@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor, jit, nn
 
 from maskless.torch._keyed.batches import Batch, batch_of_rows, batch_of_tokens
-from maskless.torch._trees import tensors_of
+from maskless.torch._probe.trees import tensors_of
 
 Features = Mapping[str, Any]
 _PADDING_ID = 2**63 - 1

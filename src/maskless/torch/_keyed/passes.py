@@ -25,9 +25,10 @@ from maskless.torch._internals import (
     set_reported_seed,
     without_dispatch_modes,
 )
-from maskless.torch._keyed import generators
 from maskless.torch._keyed.placing import NO_SAMPLES
-from maskless.torch._keyed.records import KeyedBlock, Site
+from maskless.torch._keyed.records import KeyedBlock, Member, Site
+from maskless.torch._probe import generators
+from maskless.torch._probe.restoring import Changes
 from maskless.torch._runtime.ambient import running
 
 MOST_PASSES = 1024
@@ -45,6 +46,9 @@ class Request(NamedTuple):
     device: torch.device
     fits: Callable[[Site], bool]  # It tells whether the tensor suits the ids of an earlier site.
     axis: int = NO_SAMPLES  # Compiled code was traced for this batch axis.
+
+    def unkeyed(self) -> Site:
+        return Site(self.module, Member("a module that is not keyed", self.axis))
 
 
 class _Thread:
@@ -84,7 +88,7 @@ PASSES: dict[int, _Pass] = {}  # This keeps the latest by number, as reentrant c
 _OPEN: list[_Pass] = []
 _SET_ASIDE: list[_Pass] = []
 _OUTLIVED: set[int] = set()  # These cursors were restored after their block, and met by an ordinary draw.
-_lock = threading.RLock()
+_HOLDER: dict[str, _Thread] = {}  # Unlike a lock, this can be given up twice, as it may be after a Ctrl-C.
 _numbers = itertools.count(_FIRST_NUMBER)
 _newest = _FIRST_NUMBER - 1
 _are_stamps_in_use, _plain_calls, keyed_draws = False, 0, 0
@@ -118,16 +122,23 @@ def is_undisturbed() -> bool:
     return live is not None and cursor is not None and cursor[0] == live.number and not live.was_seeded
 
 
+def _hold(changes: Changes) -> None:
+    thread = _OWN.thread
+    if _HOLDER.get("thread") is not thread:
+        changes.append(lambda: _HOLDER.get("thread") is thread and _HOLDER.clear())  # type: ignore[func-returns-value]
+    if _HOLDER.setdefault("thread", thread) is not thread:
+        raise RuntimeError("keyed is open on another thread. Its checkpoints and ours would share torch's generator")
+
+
 @contextlib.contextmanager
 def opened(block: KeyedBlock) -> Iterator[None]:
     live, in_backward = _live_pass(), running_node_number() is not None
     if live is None and in_backward and (_cursor() is not None or _is_at_stamp()):
         yield  # A checkpoint repeats this block, whose draws the outer one has recorded.
         return
-    # A device's thread runs backward for a thread that is waiting, and that may be inside a block.
-    if not in_backward and not _lock.acquire(blocking=False):
-        raise RuntimeError("keyed is open on another thread. Its checkpoints and ours would share torch's generator")
-    try:
+    with Changes() as changes:
+        if not in_backward:  # A device's thread runs backward for a thread that is waiting, perhaps inside a block.
+            _hold(changes)
         with contextlib.nullcontext(live) if live else _new_pass() as current:
             _move_cursor(current, len(current.sites))
             current.blocks.append(block)
@@ -137,9 +148,6 @@ def opened(block: KeyedBlock) -> Iterator[None]:
                 current.blocks.remove(block)
                 current.follows_rows &= block.follows_rows
                 block.tables.clear()
-    finally:
-        if not in_backward:
-            _lock.release()
 
 
 @contextlib.contextmanager
@@ -156,7 +164,7 @@ def _new_pass() -> Iterator[_Pass]:
     try:
         yield current
     finally:
-        _OPEN.remove(current)
+        _OPEN[:] = [each for each in _OPEN if each is not current]
         current.nodes = current.nodes[: next_node_number() - first_node]
         if _cursor() is not None:
             set_reported_seed(current.own_seed)
@@ -164,20 +172,20 @@ def _new_pass() -> Iterator[_Pass]:
             del PASSES[next(iter(PASSES))]
 
 
-@contextlib.contextmanager
-def apart() -> Iterator[None]:
-    """Inside, blocks make passes of their own, which are then forgotten. The open pass does not notice them."""
-    outer, seed, newest = list(_OPEN), torch.initial_seed(), _newest
-    set_reported_seed(_users_seed())
-    _OPEN.clear()
-    _SET_ASIDE.extend(outer)
-    try:
-        yield
-    finally:
-        _OPEN[:], _SET_ASIDE[:] = outer, [each for each in _SET_ASIDE if each not in outer]
+def set_aside(changes: Changes) -> None:
+    """Until this is undone, blocks make passes of their own, which are then forgotten. The open pass notices none."""
+    _hold(changes)
+    outer, earlier, seed, newest = list(_OPEN), list(_SET_ASIDE), torch.initial_seed(), _newest
+
+    def resume() -> None:
+        _OPEN[:], _SET_ASIDE[:] = outer, earlier
         set_reported_seed(seed)
         for number in [number for number in PASSES if number > newest]:
             del PASSES[number]
+
+    changes.append(resume)
+    set_reported_seed(_users_seed())
+    _OPEN[:], _SET_ASIDE[:] = [], earlier + outer
 
 
 def set_stream(state: torch.Tensor) -> None:
@@ -310,7 +318,7 @@ def name_of(module: int, device: torch.device) -> str | None:
     if _live_pass():
         return next((block.members[module].name for block in blocks_of(module)), None)
     site = _restored(device)[2]
-    return site.name if site and site.key and module in (site.module, NO_MODULE) else None
+    return site.member.name if site and site.key and module in (site.module, NO_MODULE) else None
 
 
 def site_label(name: str) -> str:
@@ -321,7 +329,7 @@ def next_site(request: Request) -> Site:
     """Returns the site of the draw that is about to be made. It has no key if the module is no keyed model's."""
     global keyed_draws, _are_stamps_in_use
     module, device = request.module, request.device
-    live, block, unkeyed = _live_pass(), next(iter(blocks_of(module)), None), Site(module, request.axis)
+    live, block, unkeyed = _live_pass(), next(iter(blocks_of(module)), None), request.unkeyed()
     if live is None and running_node_number() is not None:
         return _recomputed_site(request)
     if live is not None and live.thread is not _OWN.thread:
@@ -353,7 +361,7 @@ def next_site(request: Request) -> Site:
 
 
 def _recomputed_site(request: Request) -> Site:
-    module, unkeyed = request.module, Site(request.module, request.axis)
+    module, unkeyed = request.module, request.unkeyed()
     (earlier, place, site), recomputed = _restored(request.device), _pass_being_recomputed()
     was_ordinary = torch.initial_seed() in _OUTLIVED and (earlier is None or earlier is not recomputed)
     if was_ordinary and (site is None or (site.stamp is None and not (site.module == module and request.fits(site)))):
@@ -363,14 +371,14 @@ def _recomputed_site(request: Request) -> Site:
         raise RuntimeError(f"a checkpoint recomputes a keyed pass that is not among the last {MOST_PASSES}")
     if earlier is not None and site is not None and place not in earlier.forks:
         is_same = module in (site.module, NO_MODULE, OTHER_MODULE) or site.module == OTHER_MODULE
-        if is_same and (site.key or site.axis == unkeyed.axis):
+        if is_same and (site.key or site.member.axis == request.axis):
             return _repeated(earlier, place, request.device)
     sites = [site for each in (recomputed, earlier) if each for site in each.sites]
-    name = next((each.name for each in sites if module in (each.module, NO_MODULE, OTHER_MODULE)), None)
+    name = next((each.member.name for each in sites if module in (each.module, NO_MODULE, OTHER_MODULE)), None)
     if earlier is None and name is None:
         return unkeyed
     raise RuntimeError(
-        f"{site_label(unkeyed.name if name is None else name)} is being recomputed, and cannot tell which mask it had "
-        "in its keyed pass. The checkpoint must restore torch's generator (preserve_rng_state=True) and run the same "
-        "code again, and the generator must not be seeded or restored inside keyed"
+        f"{site_label(unkeyed.member.name if name is None else name)} is being recomputed, and cannot tell which mask "
+        "it had in its keyed pass. The checkpoint must restore torch's generator (preserve_rng_state=True) and run the "
+        "same code again, and the generator must not be seeded or restored inside keyed"
     )

@@ -12,6 +12,10 @@ from maskless.torch._keyed.batches import Batch, Extent
 
 UNBATCHED, NO_SAMPLES = -1, -2  # These take the place of a batch axis.
 _NO_TOKENS = -1
+OPTIONS_OF_KEYED = (
+    ". If it has no batch axis, list it in unbatched. If that axis is the batch times something else, pass "
+    "folded=True. If another axis is the batch, name it in batch_axis"
+)
 
 
 class Dropped(NamedTuple):
@@ -32,7 +36,9 @@ class Placing(NamedTuple):
     shifts_last_axis: bool = False  # The last axis holds tokens too, which move as the entry's token does.
 
 
-def placing_of(dropped: Dropped, axis: int, may_fold: bool, extent: Extent | None) -> Placing:
+def placing_of(
+    dropped: Dropped, axis: int, may_fold: bool, extent: Extent | None, token_axes: Sequence[int] | None = None
+) -> Placing:
     """Goes by lengths, which may be symbolic. It never raises, since Dynamo runs it: `check_placing` does that."""
     shape, rank = dropped.shape, len(dropped.shape)
     if axis >= 0:  # Attention weights have the batch first in every layout.
@@ -43,12 +49,13 @@ def placing_of(dropped: Dropped, axis: int, may_fold: bool, extent: Extent | Non
     if not extent.tokens:
         return Placing(axis, is_folded)
     # A matrix holds a vector for each sample, however long.
-    fitting = [each for each in range(rank) if rank > 2 and each != axis and shape[each] == extent.tokens]
+    candidates = range(rank) if token_axes is None else token_axes
+    fitting = [each for each in candidates if rank > 2 and each != axis and shape[each] == extent.tokens]
     queries, keys = rank - 2, rank - 1
     if dropped.is_attention or (rank + is_folded > 3 and fitting[-2:] == [queries, keys]):
         return Placing(axis, is_folded, queries if queries in fitting else _NO_TOKENS, keys in fitting)
     if not fitting:
-        has_tokens = is_folded and shape[axis] == extent.rows * extent.tokens
+        has_tokens = is_folded and axis in candidates and shape[axis] == extent.rows * extent.tokens
         return Placing(axis, is_folded, axis if has_tokens else _NO_TOKENS)
     if fitting[0] == keys and (dropped.inner_axes or not extent.is_packed):
         return Placing(axis, is_folded, shifts_last_axis=True)
@@ -73,16 +80,16 @@ def where_of(dropped: Dropped, placing: Placing, where: Where) -> Where:
     return padded_where(dropped.shape, where, _own_axes(dropped, placing))
 
 
-def check_placing(dropped: Dropped, placing: Placing, batch: Batch) -> None:
+def check_placing(dropped: Dropped, placing: Placing, batch: Batch, token_axes: Sequence[int] | None) -> None:
     """Raises a ValueError that says why the batch does not fit, and what would."""
     shape, axis, (rows, tokens, is_packed) = tuple(dropped.shape), placing.axis, batch.extent
     if len(shape) <= axis + dropped.inner_axes or (
         (not rows or shape[axis] % rows) if placing.is_folded else shape[axis] != rows
     ):
+        raise ValueError(f"there are {rows}, for axis {axis} of shape {shape}{OPTIONS_OF_KEYED}")
+    if tokens and any(shape[each] not in (tokens, rows * tokens) for each in token_axes or ()):
         raise ValueError(
-            f"there are {rows}, for axis {axis} of shape {shape}. If it has no batch axis, list it in unbatched. If "
-            "that axis is the batch times something else, pass folded=True. If another axis is the batch, name it in "
-            "batch_axis"
+            f"the positions are for {tokens} tokens, and its shape {shape} holds another number. Pad on the right"
         )
     if is_packed and (placing.token_axis == _NO_TOKENS or (dropped.is_attention and not placing.shifts_last_axis)):
         raise ValueError(

@@ -1,113 +1,104 @@
-"""Runs a model apart from its own steps, to see where each site has the batch."""
+"""Runs a model on batches of other sizes, to see where each of its draws has the samples and the tokens."""
 
 import contextlib
-import random
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from maskless.torch._keyed import generators, passes
+from maskless.torch._keyed import passes
 from maskless.torch._keyed.block import open_block
 from maskless.torch._keyed.placing import UNBATCHED, Dropped
-from maskless.torch._keyed.records import Member
-from maskless.torch._sites.naming import named_modules
-from maskless.torch._trees import Inputs, tensors_of, with_tensors
+from maskless.torch._keyed.records import Log, Member, Members
+from maskless.torch._probe.restoring import Changes, run_apart
+from maskless.torch._probe.rows import Cut, guessed_cuts, rows_of
+from maskless.torch._probe.trees import Inputs, copied, leaves_of, tensors_of
+from maskless.torch._sites.naming import Modules, named_modules
 
 _FOR_PACKED_ROWS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
-@contextlib.contextmanager
-def leaving_no_trace(model: nn.Module) -> Iterator[None]:
-    """Turns gradients off, and afterwards puts back the global generators and the model's buffers."""
-    places = [(module, *each) for module in model.modules() for each in module.named_buffers(recurse=False)]
-    values = [None if nn.parameter.is_lazy(buffer) else buffer.detach().clone() for *_, buffer in places]
-    numpys, pythons, devices = np.random.get_state(), random.getstate(), generators.accelerators()
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda"):
-            yield
-    finally:
-        np.random.set_state(numpys)
-        random.setstate(pythons)
-        torch.clear_autocast_cache()  # Weights that were cast without gradients would get none later.
-        for (module, name, buffer), value in zip(places, values, strict=True):
-            # A buffer of another shape is a cache that has grown, in step with other attributes.
-            if value is not None and getattr(getattr(module, name), "shape", None) == value.shape:
-                setattr(module, name, buffer)
-                if not torch.equal(buffer, value):
-                    buffer.data.copy_(value)
+class Probed(NamedTuple):
+    members: Members
+    draws: Log
+    cut: Cut
 
 
-def _draws_of(model: nn.Module, run: Callable[[int], object], rows: int) -> list[tuple[int, Dropped]]:
-    with leaving_no_trace(model), passes.apart(), open_block(model, (0, 0), None, is_watched=False) as block:
-        block.log, block.follows_rows = [], False  # A skipped branch would show only the samples that are kept.
-        run(rows)
-        return block.log
+def _draws_of(model: nn.Module, module: nn.Module, inputs: Inputs) -> tuple[Log, list[object]]:
+    """Also returns the shapes of the output."""
+    args, kwargs = copied(inputs)
+    for named in (kwargs, *(arg for arg in args if isinstance(arg, dict))):
+        for name in _FOR_PACKED_ROWS:
+            named.pop(name, None)
+
+    def run() -> tuple[Log, list[object]]:
+        with open_block(model, (0, 0), None, is_watched=False) as block:
+            block.log, block.follows_rows = {}, False  # A skipped branch would show only the samples that are kept.
+            return block.log, [x.shape for x in tensors_of(module(*args, **kwargs))]
+
+    with Changes() as changes:
+        passes.set_aside(changes)
+        return run_apart(run, model, leaves_of(inputs))
 
 
-def _batch_axis(few: Dropped, more: Dropped, rows: int) -> tuple[int, bool] | None:
-    """Returns the axis that grew with the batch, and whether it is folded. None means that this cannot be told."""
-    grown = [axis for axis, sizes in enumerate(zip(few.shape, more.shape, strict=False)) if sizes[0] != sizes[1]]
-    if len(few.shape) != len(more.shape) or len(grown) > 1:
+def _changed_axes(first: Dropped, second: Dropped | None) -> list[int] | None:
+    if second is None or len(first.shape) != len(second.shape):
         return None
-    return (grown[0], few.shape[grown[0]] != rows) if grown else (UNBATCHED, False)
+    return [axis for axis, size in enumerate(first.shape) if size != second.shape[axis]]
 
 
 def _without_numbers(name: str) -> str:
     return re.sub(r"\d+", "", name)
 
 
-def _probed_members(model: nn.Module, run: Callable[[int], object], rows: int) -> dict[int, Member]:
-    """Compares what is dropped in two runs. `run` takes a count, and calls the model on so many copies of a sample."""
-    first, second = _draws_of(model, run, rows), _draws_of(model, run, rows + 1)
-    if [module for module, _ in first] != [module for module, _ in second]:
-        return {}
-    seen, attending, modules = defaultdict(set), set(), named_modules(model)
-    for (module, few), (_, more) in zip(first, second, strict=True):
-        found = _batch_axis(few, more, rows)
-        if few.is_attention and found in ((0, False), (0, True)):  # The module's other sites may have another axis.
-            attending.add((module, found[1]))
-        elif found is not None:
-            seen[module].add(found)
-    members = {}
-    for module in seen.keys() | {module for module, _ in attending}:
-        axes, may_fold = {axis for axis, _ in seen[module]}, any(is_folded for _, is_folded in seen[module])
-        if len(axes) <= 1:
-            members[module] = Member(modules[module][0], min(axes, default=0), may_fold or (module, True) in attending)
+def _members_by_batch(modules: Modules, few: Log, more: Log, rows: int) -> Members:
+    """Each draw's batch axis is the one that grew. Its module gets that too, for compiled code and further draws."""
+    axes, seen, folding, members = {}, defaultdict[int, set[Any]](set), set[int](), Members()
+    for (module, count), dropped in few.items():
+        grown = _changed_axes(dropped, more.get((module, count)))
+        if grown is not None and len(grown) <= 1:
+            folding.update(module for axis in grown if dropped.shape[axis] != rows)
+            axes[module, count] = None if dropped.is_attention and grown == [0] else min(grown, default=UNBATCHED)
+            seen[module].update({axes[module, count]} - {None})  # Attention has the batch first in every layout.
+    for module, found in seen.items():
+        members[module] = Member(modules[module][0], min(found) if len(found) == 1 else 0, module in folding)
     # A layer that layer drop left out is taken to be like its fellows.
-    alike = {_without_numbers(each.name): each for each in members.values()}
-    unseen = {number: name for number, (name, _) in modules.items() if number not in members}
-    like = {number: alike.get(_without_numbers(name)) for number, name in unseen.items()}
-    return members | {number: each._replace(name=unseen[number]) for number, each in like.items() if each}
+    alike = {_without_numbers(member.name): member for member in members.values()}
+    for module, (name, _) in modules.items():
+        if module not in members and (fellow := alike.get(_without_numbers(name))):
+            members[module] = fellow._replace(name=name)
+    for (module, count), axis in axes.items():
+        members[module, count] = members[module]._replace(axis=max(members[module].axis, 0) if axis is None else axis)
+    return members
 
 
-def members_from_copies(
-    model: nn.Module, module: nn.Module, inputs: Inputs, rows: int, axis: int = 0
-) -> dict[int, Member]:
-    """Calls a module of the model on copies of a sample. `axis` is where the inputs have their batch."""
-    inputs = with_tensors(inputs, lambda x: x)
-    for named in (inputs[1], *(each for each in inputs[0] if isinstance(each, dict))):
-        for name in _FOR_PACKED_ROWS:
-            named.pop(name, None)
-
-    def batch_axis_of(x: Tensor) -> int | None:
-        return next((each for each in (axis, 0) if x.shape[each : each + 1] == (rows,)), None)
-
+def _probed_with(model: nn.Module, module: nn.Module, inputs: Inputs, cut: Cut, rows: int, tokens: int) -> Probed:
     # Integers without a batch axis may index the batch, as a graph's edges do. Out of range, they would stop a GPU.
-    is_indexed = any(x.dim() and "int" in str(x.dtype) and batch_axis_of(x) is None for x in tensors_of(inputs))
+    others = (x for x, axis in zip(leaves_of(inputs), cut, strict=True) if axis is None and isinstance(x, Tensor))
+    few = np.arange(rows) if any(x.dim() and "int" in str(x.dtype) for x in others) else np.zeros(min(rows, 2), int)
+    draws, shapes = _draws_of(model, module, copies := rows_of(inputs, cut, few))
+    more, other_shapes = _draws_of(model, module, rows_of(inputs, cut, np.append(few, few[-1])))
+    if (draws, shapes) == (more, other_shapes):
+        raise ValueError("nothing grew, so the batch lies elsewhere")
+    members = _members_by_batch(named_modules(model), draws, more, len(few))
+    if tokens:
+        args, kwargs = rows_of(inputs, cut, few, np.arange(max(tokens // 2, min(tokens - 1, 2))), tokens)
+        # A decoder's tokens stay, since the positions are those of the encoder's.
+        kwargs |= {name: value for name, value in copies[1].items() if name.startswith("decoder_")}
+        for draw, dropped in _draws_of(model, module, (args, kwargs))[0].items():
+            if draw in members and (changed := _changed_axes(draws[draw], dropped)) is not None:
+                members[draw] = members[draw]._replace(token_axes=tuple(changed))
+    return Probed(members, draws, cut)
 
-    def with_rows(x: Tensor, count: int) -> Tensor:
-        own, chosen = batch_axis_of(x), torch.arange(count, device=x.device).clamp(max=rows - 1 if is_indexed else 0)
-        return x.clone() if own is None else x.index_select(own, chosen)
 
-    def run(count: int) -> None:
-        args, kwargs = with_tensors(inputs, lambda x: with_rows(x, count))
-        module(*args, **kwargs)
+def probed(model: nn.Module, module: nn.Module, inputs: Inputs, rows: int, tokens: int = 0, axis: int = 0) -> Probed:
+    """Calls a module of the model on copies of a sample, whose inputs have the batch along `axis`.
 
-    try:
-        return _probed_members(model, run, rows if is_indexed else min(rows, 2))
-    except Exception:  # Not every model takes copies. Its sites must then fit as they are, or raise an error.
-        return {}
+    Not every model takes copies. Then nothing is found, and its sites must fit as they are, or raise an error.
+    """
+    for cut in guessed_cuts(inputs, rows, axis):
+        with contextlib.suppress(Exception):
+            return _probed_with(model, module, inputs, cut, rows, tokens)
+    return Probed({}, {}, ())

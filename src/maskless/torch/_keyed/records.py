@@ -4,14 +4,14 @@ import hashlib
 import itertools
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from maskless.torch._keyed import generators
 from maskless.torch._keyed.batches import Batch, Extent
 from maskless.torch._keyed.placing import Dropped
+from maskless.torch._probe import generators
 from maskless.torch._runtime.ambient import running
 
 
@@ -20,20 +20,24 @@ class LeftToTorchError(RuntimeError):
 
 
 class Member(NamedTuple):
-    """Says what a block knows of one module."""
+    """Says what a block knows of one module, or of one of its draws."""
 
     name: str
     axis: int
-    may_fold: bool
+    may_fold: bool = False
+    token_axes: tuple[int, ...] | None = None  # If running has shown them, only these axes change with the tokens.
+
+
+# The keys are modules' ids. An id with a count stands for one draw of that module.
+Members = dict[Any, Member]
+Log = dict[tuple[int, int], Dropped]
 
 
 class Site(NamedTuple):
     """Records one draw of a pass."""
 
     module: int  # This is the module's id.
-    axis: int
-    may_fold: bool = False
-    name: str = "a module that is not keyed"
+    member: Member
     key: tuple[int, int] | None = None
     batch: Batch | None = None
     block: int | None = None  # This is the number of its `KeyedBlock`.
@@ -59,7 +63,7 @@ TRACED: dict[int, TracedExtent] = {}
 @dataclass(eq=False)
 class KeyedBlock:
     key: tuple[int, int]
-    members: dict[int, Member]  # These are the model's modules, by their ids.
+    members: Members
     batch: Batch | None = None
     follows_rows: bool = True  # This turns false if there are ids, but not one for each index of every site's axis 0.
     traced: TracedExtent = field(default_factory=TracedExtent)
@@ -72,25 +76,25 @@ class KeyedBlock:
     has_met_tokens: bool = False
     tokenless_shape: tuple[int, ...] = ()  # A site dropped a tensor of this shape, in which it found no tokens.
     mapped_seed: Tensor | None = None  # Under a `vmap` of our own, this takes the place of the key's seed.
-    log: list[tuple[int, Dropped]] | None = None  # If this is a list, it gets each draw's module and tensor.
+    log: Log | None = None  # Unless this is None, it gets each draw's tensor.
     number: int = field(default_factory=itertools.count().__next__)
 
     def change_batch(self, batch: Batch | None) -> None:
         self.batch, self.traced.lengths = batch, None
         if batch is None:
             return
-        _, axes, folds = zip(*self.members.values(), strict=True)
+        _, axes, folds, _ = zip(*self.members.values(), strict=True)
         self.follows_rows &= not (batch.extent.is_packed or any(axes) or any(folds))
         if batch.extent.tokens or any(folds):
             rows, tokens, self.traced.is_packed = batch.extent
             self.traced.lengths, self.traced.has_tokens = torch.empty(rows, tokens, 0, device="cpu"), tokens > 0
 
     def next_site(self, module: int) -> Site:
-        member, (seed, stream) = self.members[module], self.key
+        member, (seed, stream) = self.members.get((module, self.counts[module]), self.members[module]), self.key
         digest = hashlib.sha256(f"{stream} {self.counts[module]} {member.name}".encode()).digest()
         self.counts[module] += 1
         batch, kept = self.batch, running.now.rows
         if batch is not None and kept is not None and kept.batch == batch.extent.rows:
             batch = kept.subsets.get(batch) or kept.subsets.setdefault(batch, batch.subset(kept.rows))
         key = seed, int.from_bytes(digest[:8], "little")
-        return Site(module, member.axis, member.may_fold, member.name, key, batch, self.number)
+        return Site(module, member, key, batch, self.number)

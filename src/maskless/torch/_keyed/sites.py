@@ -16,8 +16,7 @@ from maskless._core.mask import Draw, Where, signed
 from maskless._core.warning import MasklessWarning
 from maskless._front.samples import key_table
 from maskless.torch._internals import is_vmapping, runs_while_tracing
-from maskless.torch._keyed import generators, passes
-from maskless.torch._keyed.generators import CPU
+from maskless.torch._keyed import passes
 from maskless.torch._keyed.passes import NO_MODULE, OTHER_MODULE, PASSES, Request, site_label
 from maskless.torch._keyed.placing import (
     NO_SAMPLES,
@@ -32,6 +31,8 @@ from maskless.torch._keyed.placing import (
     where_of,
 )
 from maskless.torch._keyed.records import TRACED, LeftToTorchError, Site
+from maskless.torch._probe import generators
+from maskless.torch._probe.generators import CPU
 from maskless.torch._runtime.ambient import running
 from maskless.torch._runtime.keys import BySample, Chosen, KeyedIds, draw_key, key_tensor
 from maskless.torch._runtime.schemas import LIBRARY
@@ -90,10 +91,10 @@ def refuse(reason: str, cure: str) -> None:
 
 def _placing_in(site: Site, dropped: Dropped, has_ids: bool) -> Placing:
     """Raises a ValueError if the site's batch does not fit."""
-    extent = site.batch.extent if site.batch else None
-    placing = placing_of(dropped, NO_SAMPLES if has_ids else site.axis, site.may_fold, extent)
+    (_, axis, may_fold, token_axes), extent = site.member, site.batch.extent if site.batch else None
+    placing = placing_of(dropped, NO_SAMPLES if has_ids else axis, may_fold, extent, token_axes)
     if placing.axis >= 0 and site.batch:
-        check_placing(dropped, placing, site.batch)
+        check_placing(dropped, placing, site.batch, token_axes)
     return placing
 
 
@@ -112,8 +113,8 @@ class MisfitError(ValueError):
 
 
 def _misfit(site: Site, reason: ValueError) -> MisfitError:
-    error = MisfitError(f"{site_label(site.name)} does not fit the ids: {reason}")
-    error.site_name = site.name
+    error = MisfitError(f"{site_label(site.member.name)} does not fit the ids: {reason}")
+    error.site_name = site.member.name
     return error
 
 
@@ -121,7 +122,7 @@ def _key_of(site: Site, dropped: Dropped, placing: Placing) -> tuple[int, int] |
     assert site.key is not None
     block = next(iter(passes.blocks_of(site.module)), None)
     if block and block.log is not None:
-        block.log.append((site.module, dropped))
+        block.log[site.module, block.counts[site.module] - 1] = dropped
     if placing.axis < 0 or site.batch is None:
         return site.key
     if block and has_tokens(placing):
@@ -154,7 +155,7 @@ def _eager_key(
         return where, None
     seed = next((each.mapped_seed for each in passes.blocks_of(site.module)), None) if is_vmapping() else None
     if seed is None and is_vmapping():
-        raise RuntimeError(f"keyed cannot choose the mask of {site_label(site.name)} under vmap")
+        raise RuntimeError(f"keyed cannot choose the mask of {site_label(site.member.name)} under vmap")
     if device.type == "cuda" and generators.is_capturing():
         warnings.warn(_CAPTURED, MasklessWarning, stacklevel=1)
     try:
@@ -199,7 +200,7 @@ def _site_key(mark: Tensor, device: torch.device, axis: int, traced: list[Any], 
     has_ids, like = placing.axis == NO_SAMPLES, mark.new_empty(0, device=_key_device(device))
 
     def fits(site: Site) -> bool:
-        return site.axis == axis and _fits(site, dropped, has_ids)
+        return site.member.axis == axis and _fits(site, dropped, has_ids)
 
     site = passes.next_site(Request(module, device, fits, axis))
     for block in passes.blocks_of(module):
@@ -207,12 +208,14 @@ def _site_key(mark: Tensor, device: torch.device, axis: int, traced: list[Any], 
     if site.key is None:  # It may have been keyed earlier, and now run in another model's block.
         return key_tensor(_unkeyed(draw_key(None, mark, plain=True), table_shape(dropped, placing)), like.device)
     try:
-        is_as_traced = site.axis == axis and _placing_in(site, dropped, has_ids) == placing
+        is_as_traced = site.member.axis == axis and _placing_in(site, dropped, has_ids) == placing
     except ValueError as error:
         raise _misfit(site, error) from None
+    if not is_as_traced and passes.blocks_of(module):
+        raise _misfit(site, ValueError("compiled code goes by lengths, which fit only by chance. Run it eagerly"))
     if not is_as_traced:
         raise RuntimeError(
-            f"{site_label(site.name)} is recomputed in compiled code that was not traced for its keyed pass"
+            f"{site_label(site.member.name)} is recomputed in compiled code that was not traced for its keyed pass"
         )
     return key_tensor(draw_key(Chosen(_key_of(site, dropped, placing)), like, plain=False), like.device)
 

@@ -1,7 +1,5 @@
 """Keeps, between blocks, what `keyed` has found out about a model by reading and by watching it."""
 
-import functools
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -14,13 +12,11 @@ from maskless.torch._patch import recurrent
 from maskless.torch._patch.classes import own_class, patch_of, refusal
 from maskless.torch._patch.methods import Variant, is_drop_path, replaced_methods
 from maskless.torch._patch.report import describe
+from maskless.torch._probe.findings import findings_about
 from maskless.torch._sites.catalogue import DROP_PATH, RECURRENT
 from maskless.torch._sites.leftovers import draws_single_numbers, has_recurrent_dropout, scripted_dropout_in
 from maskless.torch._sites.naming import Modules
 from maskless.torch._warnings import label
-
-_MOST_SURVEYS = 8  # This many are kept for one model, which has another in each mode.
-_find = functools.lru_cache(maxsize=1024)(replaced_methods)
 
 
 @dataclass
@@ -34,10 +30,6 @@ class Survey:
     # The CPU's generator went this far in watched blocks that drew only single numbers. None means that it stood still.
     harmless_moves: set[int | None] = field(default_factory=set)
     matches: dict[str, set[str]] = field(default_factory=dict)  # This maps each pattern to the names that it matches.
-    findings: object = None  # `sample_outputs` keeps what it has found out here.
-
-
-_SURVEYS: weakref.WeakKeyDictionary[nn.Module, dict[tuple[object, ...], Survey]] = weakref.WeakKeyDictionary()
 
 
 def is_unpatched(module: nn.Module) -> bool:
@@ -47,7 +39,9 @@ def is_unpatched(module: nn.Module) -> bool:
         return (patch := patch_of(module)) is None or patch.variant.role != RECURRENT
     if patch_of(module) or is_compiled_wrapper(module) or cls.__module__.startswith("maskless."):
         return False
-    return (any(method.kinds for method in _find(cls, Variant())) or is_drop_path(module, cls)) and not refusal(cls)
+    return (
+        any(method.kinds for method in replaced_methods(cls, Variant())) or is_drop_path(module, cls)
+    ) and not refusal(cls)
 
 
 def _cures(module: nn.Module, reason: str) -> Iterator[str]:
@@ -79,7 +73,7 @@ def _new_survey(model: nn.Module, modules: Modules) -> Survey:
             scripted_dropout_in(module) or (is_unpatched(module) and _has_a_rate(module))
         ):
             raise refusal_of_mask(name, module)
-    reasons = describe(model, _find, is_keyed=True).left
+    reasons = describe(model, is_keyed=True).left
     left = {id(module): reasons[name] for name, module in model.named_modules() if name in reasons}
     left |= {number: "" for number, (_, module) in modules.items() if is_unpatched(module)}
     with torch.inference_mode(False):
@@ -90,7 +84,7 @@ def _new_survey(model: nn.Module, modules: Modules) -> Survey:
 
 def _has_a_rate(module: nn.Module) -> bool:
     """Tells whether the module is known to drop. A drop path often has no rate, which only running it shows."""
-    kinds = {kind for method in _find(own_class(module), Variant()) for kind in method.kinds}
+    kinds = {kind for method in replaced_methods(own_class(module), Variant()) for kind in method.kinds}
     return getattr(module, "p", None) != 0 and bool(kinds - {DROP_PATH})
 
 
@@ -99,9 +93,7 @@ def survey_of(model: nn.Module, modules: Modules) -> Survey:
     state = tuple(
         [(name, id(each), id(type(each)), getattr(each, "training", None), has_hooks(each)) for name, each in named]
     )
-    known = _SURVEYS.setdefault(model, {})
+    known = findings_about(model)
     if (survey := known.get(state)) is None:
-        if len(known) >= _MOST_SURVEYS:
-            known.clear()
         survey = known[state] = _new_survey(model, modules)
     return survey

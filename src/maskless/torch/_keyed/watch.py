@@ -14,22 +14,21 @@ import torch
 from torch import Tensor, nn
 
 from maskless.torch._internals import (
-    Args,
-    Operator,
     enters_compiled_code,
     has_dropout_argument,
     is_inductors_mask_kernel,
     is_inductors_seed,
     words_between,
 )
-from maskless.torch._keyed import generators, passes
-from maskless.torch._keyed.generators import CPU
+from maskless.torch._keyed import passes
 from maskless.torch._keyed.records import KeyedBlock
 from maskless.torch._keyed.survey import Survey, refusal_of_mask
+from maskless.torch._probe import generators
+from maskless.torch._probe.generators import CPU
+from maskless.torch._probe.watching import FRESH_KEY, Call, Drawn, Marks, Watcher
 from maskless.torch._runtime.keys import in_backward
-from maskless.torch._sites.masking import Trail
+from maskless.torch._sites.masking import Random, follow_random
 from maskless.torch._sites.naming import Modules
-from maskless.torch._sites.watching import FRESH_KEY, Drawn, Watcher
 from maskless.torch._warnings import label, warn_once
 
 _SITE_KEY = torch.ops.maskless.site_key.default
@@ -51,17 +50,12 @@ class _KeyedWatcher(Watcher):
     def __init__(self, modules: Modules, survey: Survey, block: KeyedBlock) -> None:
         super().__init__()
         self.modules, self.survey, self.block = modules, survey, block
-        self.trail, self.has_run = Trail[int](), False
+        self.trail, self.has_run = Marks[Random](), False
         self.positions = generators.python_positions()
         self.outer_frames = set(_frames())
         self.seen = set(block.states.values())
         self.is_harmless = True  # This stays true while nothing has drawn but single numbers in the model.
         self.doubts: dict[str, str] = {}  # These warnings, by topic, wait since a draw may yet turn out to be a mask.
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Compiled code stays compiled, so a checkpoint's second run is like its first."""
-        return True
 
     def _module_of(self, frames: Iterable[FrameType]) -> int | None:
         """Returns the id of the first of the model's modules that has a method among these frames."""
@@ -98,19 +92,19 @@ class _KeyedWatcher(Watcher):
                 self._doubt("unseen", f"an extension or another thread drew random numbers on {device} inside keyed")
         self.block.states.update(states)
 
-    def run(self, func: Operator, args: Args, kwargs: dict[str, object], drawn: Drawn | None) -> object:
-        self.has_run = True
+    def run(self, call: Call) -> object:
+        self.has_run, func, drawn = True, call.func, call.drawn()
         self._look_for_pythons_draws()
-        if drawn is None or drawn.is_ours:
+        if drawn is None or drawn.is_ours or in_backward():
             is_opaque = func.namespace not in ("aten", "prim", "maskless") or func is _SITE_KEY
-            out = self._run_opaque(func, args, kwargs) if is_opaque and not in_backward() else func(*args, **kwargs)
-            if (module := self.trail.follow(func, args, out)) is not None:
+            out = self._run_opaque(call) if is_opaque and not in_backward() else call.run()
+            if (module := follow_random(self.trail, call, out)) is not None:
                 raise self._refusal(module)
             return out
         self.look_for_unseen_draws()
-        out = func(*args, **kwargs)
+        out = call.run()
         self._note_states()
-        self._judge(drawn, out)
+        self._judge(call, drawn, out)
         return out
 
     def _look_for_pythons_draws(self) -> None:
@@ -130,24 +124,24 @@ class _KeyedWatcher(Watcher):
         self.seen.update(states.values())
         return has_moved
 
-    def _run_opaque(self, func: Operator, args: Args, kwargs: dict[str, object]) -> object:
+    def _run_opaque(self, call: Call) -> object:
         """Other libraries' operators, such as flash-attention's, do not say when they draw. Nor does `site_key`."""
         self.look_for_unseen_draws()
-        out = func(*args, **kwargs)
+        out = call.run()
         if self._note_states():
             self.is_harmless = False
             if (module := self._running_module()) is not None:
-                if func is _SITE_KEY or has_dropout_argument(func):
+                if call.func is _SITE_KEY or has_dropout_argument(call.func):
                     raise self._refusal(module)
-                self._doubt("noise", f"{label(*self.modules[module])} draws random numbers in {func}")
+                self._doubt("noise", f"{label(*self.modules[module])} draws random numbers in {call.func}")
         return out
 
-    def _judge(self, drawn: Drawn, out: object) -> None:
+    def _judge(self, call: Call, drawn: Drawn, out: object) -> None:
         module = self._running_module()
-        if is_inductors_seed(drawn.operator, drawn.arguments) or (module is None and _is_in_compiled_code()):
+        if is_inductors_seed(call.name, call.arguments) or (module is None and _is_in_compiled_code()):
             self._judge_compiled(module)
             return
-        has_own_generator = drawn.arguments.get("generator") not in (None, torch.default_generator)
+        has_own_generator = call.arguments.get("generator") not in (None, torch.default_generator)
         is_single = isinstance(out, Tensor) and out.numel() <= 1
         if module is None:
             self.is_harmless &= has_own_generator
@@ -164,7 +158,8 @@ class _KeyedWatcher(Watcher):
             raise self._refusal(module)
         self.is_harmless &= not isinstance(out, Tensor) or out.is_cpu  # Only the CPU's moves can be counted.
         if is_decision or passes.is_undisturbed():  # After seeding, a pattern may well be the same each time.
-            self.trail.start(out, module, is_decision or drawn.arguments.get("high") == 2)
+            is_decision |= call.arguments.get("high") == 2
+            self.trail.put(out, Random(module, is_decision, is_decision))
         if not is_single:
             self.block.has_cpu_noise |= isinstance(out, Tensor) and out.is_cpu
             self._doubt("noise", f"{label(*self.modules[module])} draws random numbers with {drawn.kind}")

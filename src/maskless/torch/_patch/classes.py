@@ -4,11 +4,9 @@ Nothing is stored on the module, so copies, collection and compilation work as t
 """
 
 import abc
-import collections
 import sys
-import weakref
 from types import FunctionType
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple
 
 from torch import fx, jit, nn
 
@@ -17,7 +15,8 @@ from maskless.torch._code.members import functions_in
 from maskless.torch._fusion.steps import OPENED
 from maskless.torch._patch.disguise import KEEPS_PATCH, is_wrapper_name, metaclass_for
 from maskless.torch._patch.live import live_function, live_method
-from maskless.torch._patch.methods import Find, Method, Variant, replaced_methods
+from maskless.torch._patch.methods import Method, Variant, replaced_methods
+from maskless.torch._probe.findings import remembered
 from maskless.torch._sites.naming import PATCH_ATTRIBUTE, original_of
 
 # From Python 3.14 on, a class holds a function that makes its annotations.
@@ -43,24 +42,6 @@ class Patched:
             value = _with_base(value, own) if _beneath_wrappers(value) is original_of(own) else value
         super().__setattr__(name, value)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
-        """Pickle finds a class by its name, which is the original's."""
-        cls, reduced = type(self), super().__reduce_ex__(protocol)
-        if PATCH_ATTRIBUTE not in vars(cls) or isinstance(reduced, str):
-            return reduced
-        patch = vars(cls)[PATCH_ATTRIBUTE]
-        recipe = tuple(patch.original if each is cls else each for each in (reduced[0], *reduced[1]))
-        return _restore_patched, (recipe, *patch.variant[:-1]), *reduced[2:]
-
-
-def _restore_patched(recipe: tuple[Any, ...], *variant: Any) -> nn.Module:
-    module = recipe[0](*recipe[1:])
-    set_patch(module, Variant(*variant))
-    return module
-
-
-_restore_patched.__module__ = "maskless.torch"
-
 
 def refusal(cls: type) -> str:
     """Returns why this class cannot safely be subclassed, or "" if it can."""
@@ -79,41 +60,31 @@ def refusal(cls: type) -> str:
     return ""
 
 
-def _is_patched(module: object) -> bool:
-    return isinstance(module, Patched)
-
-
-def _is_patched_and_training(module: object) -> bool:
-    return isinstance(module, Patched) and module.training  # type: ignore[attr-defined]
-
-
-def _replacement(method: Method, variant: Variant) -> object:
+def _replacement(method: Method) -> object:
     owner, name = method.owner, method.name
     if isinstance(vars(owner)[name], staticmethod):
         return staticmethod(live_function(lambda: getattr(owner, name), method.replace))
     if isinstance(member := vars(owner)[name], property) and member.fget:
         return member.getter(method.replace(member.fget))
-    applies_to = _is_patched_and_training if variant.format_1 else _is_patched
-    return live_method(lambda: getattr(owner, name), method.replace, applies_to)
+    return live_method(lambda: getattr(owner, name), method.replace, method.applies or _is_patched)
 
 
-_CLASSES: weakref.WeakValueDictionary[tuple[object, ...], type] = weakref.WeakValueDictionary()
-# A class that was collected and made again would make compiled code compile again, so the latest ones are kept.
-_LATEST: collections.deque[type] = collections.deque(maxlen=1024)
+def _is_patched(module: object) -> bool:
+    return isinstance(module, Patched)
 
 
-def _patched_class(cls: type, variant: Variant, methods: list[Method]) -> type:
-    key = cls, variant, tuple(methods)
-    if (known := _CLASSES.get(key)) is not None:
-        return known
+@remembered  # A class that was made again would make compiled code compile again.
+def _patched_class(cls: type, variant: Variant) -> type:
+    if not (methods := replaced_methods(cls, variant)) or refusal(cls):
+        return cls
     # Each class's replacements come just before it in the method order, so that `super()` finds them too.
     bases: list[type] = [Patched]
     for owner in cls.__mro__:
         owned = [each for each in methods if each.owner is owner]
-        replacements = {each.name: _replacement(each, variant) for each in owned}
+        replacements = {each.name: _replacement(each) for each in owned}
         for each in owned:
             if each.opened is not None:
-                twin = _replacement(each._replace(replace=each.opened), variant)
+                twin = _replacement(each._replace(replace=each.opened))
                 replacements[OPENED + each.name] = replacements[each.name], twin
         if replacements:
             bases.append(type(f"Patched{owner.__name__}", (), {"__slots__": (), **replacements}))
@@ -121,9 +92,7 @@ def _patched_class(cls: type, variant: Variant, methods: list[Method]) -> type:
     kept = {name: vars(cls)[name] for name in _NOT_INHERITED if name in vars(cls)}
     patch = Patch(cls, variant, methods)
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, PATCH_ATTRIBUTE: patch}
-    _CLASSES[key] = patched = metaclass_for(cls)(cls.__name__, tuple(bases), kept | names)
-    _LATEST.append(patched)
-    return patched
+    return metaclass_for(cls)(cls.__name__, tuple(bases), kept | names)
 
 
 def _is_wrapper(cls: type) -> bool:
@@ -135,17 +104,15 @@ def _beneath_wrappers(cls: type) -> type:
     return _beneath_wrappers(cls.__bases__[-1]) if _is_wrapper(cls) else cls
 
 
+@remembered
 def _with_base(cls: type, base: type) -> type:
     """Makes the wrappers of `cls` again, around `base`."""
     if not _is_wrapper(cls):
         return base
     old, new = cls.__bases__[-1], _with_base(cls.__bases__[-1], base)
-    if (known := _CLASSES.get((cls, id(new)))) is not None:
-        return known
     # A base's `__init_subclass__` may have given the wrapper methods around the old base's. It will make new ones.
     members = {name: each for name, each in vars(cls).items() if not _wraps(each, getattr(old, name, None))}
-    _CLASSES[cls, id(new)] = wrapper = type(cls.__name__, (*cls.__bases__[:-1], new), members | {KEEPS_PATCH: True})
-    return wrapper
+    return type(cls.__name__, (*cls.__bases__[:-1], new), members | {KEEPS_PATCH: True})
 
 
 def _wraps(member: object, inner: object) -> bool:
@@ -161,10 +128,8 @@ def patch_of(module: nn.Module) -> Patch | None:
     return vars(_beneath_wrappers(type(module))).get(PATCH_ATTRIBUTE)
 
 
-def set_patch(module: nn.Module, variant: Variant | None, find: Find = replaced_methods) -> None:
+def set_patch(module: nn.Module, variant: Variant | None) -> None:
     """Gives the module the class for this variant, or with None its own. One with nothing to replace keeps its own."""
-    cls = own_class(module)
-    if variant is not None and (methods := find(cls, variant)) and not refusal(cls):
-        cls = _patched_class(cls, variant, methods)
+    cls = own_class(module) if variant is None else _patched_class(own_class(module), variant)
     if cls is not _beneath_wrappers(type(module)):
         module.__class__ = _with_base(type(module), cls)

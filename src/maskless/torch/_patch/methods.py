@@ -6,17 +6,18 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from maskless.torch._code.members import methods_of, names_in, reached_from_forward
+from maskless.torch._code.members import methods_of, names_in
 from maskless.torch._code.source import edited
 from maskless.torch._fusion import chains, steps
 from maskless.torch._fusion.parts import DROPOUT, ENDS_IN_DROPOUT, SEQUENCE_TO_FUSE, Parts
 from maskless.torch._patch import drop_paths, lora, recurrent
 from maskless.torch._patch.live import Function, Replace
 from maskless.torch._patch.rebinding import HelperEdit, rebind
+from maskless.torch._probe.findings import remembered
 from maskless.torch._sites.catalogue import DROP_PATH, RECURRENT, is_stock_forward
 from maskless.torch._sites.drop_paths import is_drop_path_forward
 from maskless.torch._sites.reach import calls_our_dropout, reach
@@ -30,12 +31,12 @@ _FUSED = HelperEdit("fused", functools.partial(edited, edit=functools.partial(ch
 
 
 class Variant(NamedTuple):
-    """Holds what a module's patched class depends on, beside its own class. Pickles hold the fields in this order."""
+    """Holds what a module's patched class depends on, beside its own class."""
 
     role: str = ""
-    format_1: bool = False  # Format 1 replaced only what a pass in training reaches, and seeds must keep their masks.
     parts: Parts | None = None  # It is None if nothing is fused.
     gates: tuple[str, ...] | None = None  # These children are drop paths. It is None if no branch is to be skipped.
+    narrowing: "Overlay | None" = None  # It keeps a stored model to the methods that its release replaced.
     overlay: "Overlay | None" = None  # This change lasts for a block, such as `monte_carlo`'s. Pickles leave it out.
 
 
@@ -108,13 +109,13 @@ class Method(NamedTuple):
     fused: frozenset[str] = frozenset()
     opened: Replace | None = None  # It makes the twin that `steps.opened` looks for.
     branches: tuple[Branch, ...] = ()
+    applies: Callable[[Any], bool] | None = None  # Where this is false, the original runs.
 
 
 Overlay = Callable[[type, list[Method]], list[Method]]  # It gets a class and the methods that `patch` would replace.
-Find = Callable[[type, Variant], list[Method]]  # This is `replaced_methods`, perhaps behind a cache.
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def _own_forwards(cls: type) -> list[Subject]:
     """Returns those of the class's `forward`s that may be drop paths."""
     subjects = (Subject(function, cls) for _, name, function in methods_of(cls) if name == "forward")
@@ -126,9 +127,9 @@ def is_drop_path(module: nn.Module, cls: type) -> bool:
     return any(is_drop_path_forward(subject, module) for subject in _own_forwards(cls))
 
 
+@remembered
 def replaced_methods(cls: type, variant: Variant) -> list[Method]:
     found = []
-    allowed = reached_from_forward(cls) if variant.format_1 else None
     for owner, name, function in methods_of(cls):
         if name == "forward" and variant.role in _FORWARD_OF_ROLE:
             found.append(Method(owner, name, frozenset([variant.role]), _FORWARD_OF_ROLE[variant.role]))
@@ -136,15 +137,15 @@ def replaced_methods(cls: type, variant: Variant) -> list[Method]:
             found.append(Method(owner, name, frozenset([RECURRENT]), recurrent.replace_forward))
         elif variant.role == DROP_PATH and Subject(function, cls) in _own_forwards(cls):
             found.append(Method(owner, name, frozenset([DROP_PATH]), _DroppingPaths(cls)))
-        elif allowed is None or name in allowed:
-            kinds = reach(function)
-            if (kinds - {DROP_PATH} if variant.format_1 else kinds) or calls_our_dropout(function):
-                found.append(Method(owner, name, kinds, rebind))
+        elif (kinds := reach(function)) or calls_our_dropout(function):
+            found.append(Method(owner, name, kinds, rebind))
     if variant.parts is not None and not variant.role:
         found = _with_fusions(cls, variant.parts, found)
     if variant.gates is not None and not variant.role:
         found = _with_skipping(cls, variant.gates, found)
-    return found if variant.overlay is None else variant.overlay(cls, found)
+    for change in filter(None, (variant.narrowing, variant.overlay)):
+        found = change(cls, found)
+    return found
 
 
 def _with_fusions(cls: type, parts: Parts, unfused: list[Method]) -> list[Method]:

@@ -1,9 +1,6 @@
 """Implements `patch` and `unpatch`."""
 
-import contextlib
-import functools
 import itertools
-from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
@@ -12,9 +9,11 @@ from torch import jit, nn
 from maskless.torch._fusion.parts import parts_of
 from maskless.torch._patch import lora
 from maskless.torch._patch.classes import own_class, patch_of, set_patch
-from maskless.torch._patch.methods import LORA_DROPOUT, LORA_LINEAR, Find, Variant, is_drop_path, replaced_methods
+from maskless.torch._patch.methods import LORA_DROPOUT, LORA_LINEAR, Variant, is_drop_path
 from maskless.torch._patch.report import PatchReport, describe
 from maskless.torch._patch.skip_report import add_branches, gates_of
+from maskless.torch._probe.findings import forget_if_code_changed
+from maskless.torch._probe.restoring import Changes
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._sites.catalogue import DROP_PATH, RECURRENT
 from maskless.torch._sites.leftovers import has_recurrent_dropout
@@ -45,13 +44,17 @@ def _replacements(module: nn.Module) -> list[tuple[Any, Any]]:
     return [pair for pair in pairs if callable(pair[0])]
 
 
-def patch_module(module: nn.Module, variant: Variant | None, find: Find = replaced_methods) -> None:
-    """Sets the module's patch, also in the bound methods that libraries such as accelerate keep as its attributes."""
+def patch_module(module: nn.Module, variant: Variant | None) -> None:
     if id(module) in _BENEATH_OVERLAYS:
         _BENEATH_OVERLAYS[id(module)] = variant
-        return
+    else:
+        _change_class(module, variant)
+
+
+def _change_class(module: nn.Module, variant: Variant | None) -> None:
+    """Also changes the bound methods that libraries such as accelerate keep as the module's attributes."""
     originals = {each: original for original, ours in _replacements(module) for each in (ours, ours.__wrapped__)}
-    set_patch(module, variant, find)
+    set_patch(module, variant)
     replacements = dict(_replacements(module))
     for name, value in list(vars(module).items()):
         if isinstance(value, MethodType) and value.__self__ is module:
@@ -70,16 +73,16 @@ def patch(model: nn.Module, *, fuse: bool = True, skip: bool = False) -> PatchRe
     for name, flag in (("fuse", fuse), ("skip", skip)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
+    forget_if_code_changed(model.modules())
     roles = {id(module): role for layer in model.modules() for module, role in adapter_roles(layer)}
-    find = functools.cache(replaced_methods)
     for module in model.modules():
         cls = own_class(module)
         role = own_role(module, cls) or roles.get(id(module), "")
         adapters = [each for each, its_role in adapter_roles(module) if its_role == LORA_LINEAR]
         is_fused = fuse and not role and not isinstance(module, jit.ScriptModule)
         parts = parts_of(module, cls, adapters) if is_fused else None
-        patch_module(module, Variant(role, parts=parts, gates=gates_of(module) if skip else None), find)
-    report = describe(model, find)
+        patch_module(module, Variant(role, parts=parts, gates=gates_of(module) if skip else None))
+    report = describe(model)
     if skip:
         add_branches(report, model)
     return report
@@ -92,13 +95,14 @@ def unpatch(model: nn.Module) -> None:
         patch_module(module, None)
 
 
-@contextlib.contextmanager
-def overlaid(module: nn.Module, variant: Variant, find: Find) -> Iterator[None]:
-    """Gives the module this variant for the time of a block. A `patch` or `unpatch` meanwhile waits for its end."""
-    patch = patch_of(module)
-    patch_module(module, variant, find)
-    _BENEATH_OVERLAYS[id(module)] = patch and patch.variant
-    try:
-        yield
-    finally:
-        patch_module(module, _BENEATH_OVERLAYS.pop(id(module)), find)
+def overlay(changes: Changes, module: nn.Module, variant: Variant) -> None:
+    """Gives the module this variant until the changes are undone. A `patch` or `unpatch` meanwhile waits for that."""
+
+    def lift() -> None:
+        if id(module) in _BENEATH_OVERLAYS:
+            _change_class(module, _BENEATH_OVERLAYS[id(module)])
+            del _BENEATH_OVERLAYS[id(module)]
+
+    changes.append(lift)
+    _BENEATH_OVERLAYS[id(module)] = (patch := patch_of(module)) and patch.variant
+    _change_class(module, variant)

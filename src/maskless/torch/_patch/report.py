@@ -11,7 +11,7 @@ from torch import Tensor, jit, nn
 from maskless.torch._internals import is_compiled_wrapper
 from maskless.torch._patch import huggingface
 from maskless.torch._patch.classes import Patch, own_class, patch_of, refusal
-from maskless.torch._patch.methods import LORA_DROPOUT, LORA_LINEAR, Find, Method, Variant, is_drop_path
+from maskless.torch._patch.methods import LORA_DROPOUT, LORA_LINEAR, Method, Variant, is_drop_path, replaced_methods
 from maskless.torch._runtime.devices import device_obstacle, obstacle
 from maskless.torch._sites.catalogue import (
     ATTENTION,
@@ -40,10 +40,6 @@ class PatchReport:
     skipped: dict[str, str] = field(default_factory=dict)
     not_skipped: dict[str, str] = field(default_factory=dict)
 
-    def __setstate__(self, state: dict[str, dict[str, str]]) -> None:
-        """A report that an earlier release pickled lacks some fields."""
-        vars(self).update(vars(PatchReport(**state)))
-
     def __str__(self) -> str:
         lines = [] if self.taken else ["Nothing was taken over."]
         sections = {
@@ -62,9 +58,6 @@ class PatchReport:
                 lines.append(f"  {len(found)} x {what} ({found[0]}{', ...' if len(found) > 1 else ''})")
         lines.append("Reading the code can miss a mask. `audit` runs a step, and tells who drew each one.")
         return "\n".join(lines)
-
-
-PatchReport.__module__ = "maskless.torch"
 
 
 def runs_replacement(module: nn.Module, method: Method) -> bool:
@@ -119,12 +112,14 @@ def keys_recurrent_dropout(module: nn.Module) -> bool:
     )
 
 
-def left_to_torch(module: nn.Module, find: Find, is_keyed: bool = False) -> list[str]:
+def left_to_torch(module: nn.Module, is_keyed: bool = False) -> list[str]:
     """Says why torch may draw in this module, apart from what stands in the way of a replaced method."""
     cls, patch = own_class(module), patch_of(module)
     if is_compiled_wrapper(module):
         return []
-    if isinstance(module, jit.ScriptModule) or (refusal(cls) and (find(cls, Variant()) or is_drop_path(module, cls))):
+    if isinstance(module, jit.ScriptModule) or (
+        refusal(cls) and (replaced_methods(cls, Variant()) or is_drop_path(module, cls))
+    ):
         return [refusal(cls)]
     forward = Subject(inspect.getattr_static(cls, "forward"), cls)
     is_whole = patch is not None and patch.variant.role == DROP_PATH and is_drop_path_forward(forward, module)
@@ -136,7 +131,7 @@ def left_to_torch(module: nn.Module, find: Find, is_keyed: bool = False) -> list
     return reasons
 
 
-def describe(model: nn.Module, find: Find, is_keyed: bool = False) -> PatchReport:
+def describe(model: nn.Module, is_keyed: bool = False) -> PatchReport:
     """Returns the report on a model. With `is_keyed`, attention counts as ours on a GPU too, as inside `keyed`."""
     report, samples = PatchReport(), dict[str, Tensor | None]()
     for name, module in model.named_modules():
@@ -146,7 +141,7 @@ def describe(model: nn.Module, find: Find, is_keyed: bool = False) -> PatchRepor
         if fused := {each for method in methods if runs_replacement(module, method) for each in method.fused}:
             report.fused[name] = "; ".join(sorted(fused))
         findings = [] if patch is None else list(_findings_in_patch(module, patch, samples[name], is_keyed))
-        findings += [(False, f"{cls.__name__}: {reason}") for reason in left_to_torch(module, find, is_keyed)]
+        findings += [(False, f"{cls.__name__}: {reason}") for reason in left_to_torch(module, is_keyed)]
         for entries, wanted in ((report.taken, True), (report.left, False)):
             if texts := [text for is_taken, text in findings if is_taken == wanted]:
                 entries[name] = "; ".join(texts)

@@ -16,7 +16,9 @@ from maskless.torch._skipping.guard import BATCH_NORM, BATCH_NORMS, COMPILED, HO
 from maskless.torch._skipping.regions import Branch
 from maskless.torch._skipping.steps import refusal_at
 
-_NOT_FOUND = "no code was found that computes its input and nothing else"
+_NOT_FOUND = (
+    "its input is computed outside an `if` that holds it, or is also read by other code. Call drop_branch in its place"
+)
 
 
 def gates_of(module: nn.Module) -> tuple[str, ...]:
@@ -52,7 +54,10 @@ def _branches_of(owner: nn.Module, is_compiled: bool) -> Iterator[tuple[str, str
     for branch in branches:
         yield branch.gate, COMPILED if is_compiled else _refusal(owner, branch)
     gates = [*gates_of(owner), *([""] if any(DROP_PATH in each.kinds for each in methods) else [])]
-    yield from ((name, _NOT_FOUND) for name in gates if all(each.gate != name for each in branches))
+    is_mixing = any(isinstance(each, BATCH_NORMS) and each.training for each in owner.children())
+    yield from (
+        (name, BATCH_NORM if is_mixing else _NOT_FOUND) for name in gates if all(each.gate != name for each in branches)
+    )
 
 
 def add_branches(report: PatchReport, model: nn.Module) -> None:

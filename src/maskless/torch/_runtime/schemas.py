@@ -31,23 +31,7 @@ scaled_dropout_add_norm.typed(Tensor? x, Tensor? x_bias, Tensor? residual, Tenso
 scaled_dropout_add_norm_backward.typed(Tensor? h, Tensor? weight, Tensor? x, Tensor? x_bias, Tensor? row_scale, Tensor? column_scale, Tensor? d_out, Tensor? d_h, Tensor? rng, float p, float kept_scale, int[] shared_axes, SymInt[] whole, SymInt[] start, float eps, bool centred, bool widens, ScalarType? out_dtype, int[] wanted) -> Tensor[]
 softmax_dropout.typed(Tensor? x, Tensor? attn_mask, Tensor? rng, float p, float kept_scale, int[] shared_axes, SymInt[] whole, SymInt[] start, float scale, bool causal, bool widens) -> Tensor[]
 softmax_dropout_backward.typed(Tensor? x, Tensor? attn_mask, Tensor? d_out, Tensor? rng, float p, float kept_scale, int[] shared_axes, SymInt[] whole, SymInt[] start, float scale, bool causal, bool widens, int[] wanted) -> Tensor[]
-apply_mask(Tensor? x, Tensor? mask, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers) -> Tensor[]
-apply_mask_backward(Tensor? mask, Tensor? d_out, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers, int[] wanted) -> Tensor[]
-attention(Tensor? query, Tensor? key, Tensor? value, Tensor? attn_mask, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers) -> Tensor[]
-attention_backward(Tensor? query, Tensor? key, Tensor? value, Tensor? attn_mask, Tensor? d_out, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers, int[] wanted) -> Tensor[]
-bias_act_dropout(Tensor? x, Tensor? bias, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers) -> Tensor[]
-bias_act_dropout_backward(Tensor? x, Tensor? bias, Tensor? d_out, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers, int[] wanted) -> Tensor[]
-bias_dropout_add(Tensor? x, Tensor? bias, Tensor? residual, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers) -> Tensor[]
-bias_dropout_add_backward(Tensor? d_out, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers, int[] wanted) -> Tensor[]
-dropout(Tensor? x, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers) -> Tensor[]
-dropout_add_norm(Tensor? x, Tensor? x_bias, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers) -> Tensor[]
-dropout_add_norm_backward(Tensor? h, Tensor? weight, Tensor? d_out, Tensor? d_h, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers, int[] wanted) -> Tensor[]
-dropout_backward(Tensor? d_out, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers, int[] wanted) -> Tensor[]
-dropout_linear(Tensor? x, Tensor? weight, Tensor? bias, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers) -> Tensor[]
-dropout_linear_backward(Tensor? x, Tensor? weight, Tensor? d_out, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers, int[] wanted) -> Tensor[]
 keep_mask(Tensor key, SymInt[] shape, ScalarType dtype, bool packed, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start) -> Tensor
-softmax_dropout(Tensor? x, Tensor? attn_mask, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers) -> Tensor[]
-softmax_dropout_backward(Tensor? x, Tensor? attn_mask, Tensor? d_out, Tensor? rng, float p, float scale, int[] shared_axes, SymInt[] whole, SymInt[] start, str variant, float[] numbers, int[] wanted) -> Tensor[]
 """
 ARGUMENTS: dict[str, list[str]] = {}  # It holds the names of each operator's arguments.
 for _schema in _SCHEMAS.strip().splitlines():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Iterator, Sequence
 from types import FunctionType
 from typing import NamedTuple
@@ -13,12 +14,15 @@ from maskless.torch._code.references import is_library
 from maskless.torch._internals import hooks_of, is_compiled_wrapper
 from maskless.torch._patch.classes import patch_of, refusal
 from maskless.torch._patch.methods import Variant, replaced_methods
-from maskless.torch._patch.model import overlaid, own_role
+from maskless.torch._patch.model import overlay, own_role
 from maskless.torch._patch.report import runs_replacement
+from maskless.torch._probe.findings import forget_if_code_changed
+from maskless.torch._probe.restoring import Changes
+from maskless.torch._runtime import ambient
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._sampling import modes, notices
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline, is_called_dropout, outlines_in
-from maskless.torch._sampling.rates import Selection, check_sites, rate_names, rates_set, selection_of
+from maskless.torch._sampling.rates import Selection, check_sites, follows_its_rate, selection_of, set_rates
 from maskless.torch._sampling.switches import OwnRate, SamplingOverlay, has_other_use, switches_in
 from maskless.torch._sites.catalogue import DROP_PATH, DROPOUT_MODULES
 from maskless.torch._sites.leftovers import (
@@ -28,13 +32,13 @@ from maskless.torch._sites.leftovers import (
     modules_beside_children,
     scripted_dropout_in,
 )
-from maskless.torch._sites.naming import named_modules
+from maskless.torch._sites.naming import Modules, named_modules
 from maskless.torch._sites.reach import reach
 from maskless.torch._warnings import label
 
 # In the code of these, `training` only chooses between dropout and a fast path that has none.
 _TORCHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.RNNBase)
-_find = functools.lru_cache(maxsize=1024)(replaced_methods)
+TURN = threading.RLock()  # A thread holds this while it changes a model, and throughout a call of `sample_outputs`.
 
 
 class _Change(NamedTuple):
@@ -87,7 +91,7 @@ def _change_for(name: str, module: nn.Module, outline: Outline) -> _Change:
         doubts = tuple(f"it must be in training, where its {each} may do more than drop" for each in users)
         return _Change(observed, True, doubts)
     switches, is_scripted = switches_in(outline), scripted_dropout_in(module)
-    needs_class = bool(switches.edited or _find(cls, Variant()))
+    needs_class = bool(switches.edited or replaced_methods(cls, Variant()))
     certain = "it is in TorchScript" if is_scripted else refusal(cls) if switches.edited else ""
     if unreadable := certain or switches.unreadable:
         if not is_scripted and not any(has_other_use(each) for *_, each in methods_of(cls)):
@@ -116,11 +120,82 @@ def _chosen_change(name: str, module: nn.Module, outline: Outline, selection: Se
     if not outline.may_drop:
         return change
     variant, rate = change.variant or Variant(), selection.rate_in(module, outline)
-    if rate and _is_hand_made(module, outline) and variant.role != DROP_PATH and not rate_names(module, outline):
-        raise ValueError(f"rate cannot be set in {label(name, module)}, since no attribute is known to hold it")
+    if rate and _is_hand_made(module, outline) and variant.role != DROP_PATH and not follows_its_rate(module, outline):
+        raise ValueError(
+            f"rate cannot be set in {label(name, module)}, since no attribute is known to hold all of it. Let its "
+            "forward work everything out from one with a name such as p, or build it with the rate that you want"
+        )
     # A fused chain would draw for its children, which may have another rate.
-    overlay = SamplingOverlay(getattr(variant.overlay, "outline", None), OwnRate(rate))
-    return change._replace(variant=Variant(variant.role, variant.format_1, overlay=overlay))
+    own = SamplingOverlay(getattr(variant.overlay, "outline", None), OwnRate(rate))
+    return change._replace(variant=Variant(variant.role, narrowing=variant.narrowing, overlay=own))
+
+
+class _Hold(NamedTuple):
+    """Records what a block has changed. That is undone once all the blocks that rely on it have ended."""
+
+    changes: Changes
+    modules: set[int]
+    chooser: int | None  # This is the thread that gave it `rate` or `only`, if one did.
+    users: set[object]
+
+
+_HOLDS: list[_Hold] = []
+
+
+def _release(user: object) -> None:
+    with TURN:
+        for place, hold in reversed(list(enumerate(_HOLDS))):
+            hold.users.discard(user)
+            if not hold.users:
+                hold.changes.undo()
+                del _HOLDS[place]
+
+
+def _prepare(changes: Changes, model: nn.Module, modules: Modules, selection: Selection | None) -> notices.Listener:
+    outlines, held = outlines_in(model), {number for hold in _HOLDS for number in hold.modules}
+    if selection:
+        set_rates(changes, selection, modules, outlines)
+        check_sites(selection, modules, outlines := outlines_in(model))  # A recurrent layer may have been woken.
+    free = [(name, each) for name, each in modules.values() if id(each) not in held]
+    needs = {each: _chosen_change(name, each, outlines[id(each)], selection) for name, each in free}
+    roots = {number for number, (name, _) in modules.items() if not name}
+    chosen = selection.chosen if selection else modules
+    hand_made = {number for number in chosen if _is_hand_made(modules[number][1], outlines[number])}
+    training = [module for module, change in needs.items() if change.is_training]
+    notices.listen(changes, listener := notices.Listener(model, modules, roots, hand_made, training))
+    modes.hold_modes(changes, list(needs), set(map(id, training)), outlines, listener.tell)
+    if selection:  # A model's own `train` may have set the rates again.
+        set_rates(changes, selection, modules, outlines)
+    for module, change in needs.items():
+        for doubt in change.doubts:
+            listener.tell(id(module), doubt)
+        if change.variant is not None:
+            overlay(changes, module, change.variant)
+            patch = patch_of(module) if change.has_edits else None
+            if patch and (hidden := [each.name for each in patch.methods if not runs_replacement(module, each)]):
+                listener.tell(id(module), f"its {hidden[0]} was replaced on the module itself")
+    return listener
+
+
+def turn_dropout_on(changes: Changes, model: nn.Module, rate: float | None, only: object) -> notices.Listener:
+    """Does the work of `monte_carlo`, until the changes are undone. Blocks that overlap share the first one's work."""
+    modules, thread, user = named_modules(model), threading.get_ident(), object()
+    selection, surroundings = selection_of(modules, rate, only), vars(ambient.running.now)
+    with TURN:
+        shared = [hold for hold in _HOLDS if not hold.modules.isdisjoint(modules)]
+        if any(selection or hold.chooser not in (None, thread) for hold in shared):
+            raise ValueError(
+                "rate and only belong to the outermost monte_carlo block, which no other thread can then share, got "
+                f"{rate!r} and {only!r} while one is open"
+            )
+        forget_if_code_changed(module for _, module in modules.values())
+        changes += [functools.partial(surroundings.update, dict(surroundings)), functools.partial(_release, user)]
+        for hold in shared:
+            hold.users.add(user)
+        _HOLDS.append(own := _Hold(Changes(), set(), thread if selection else None, {user}))
+        listener = _prepare(own.changes, model, modules, selection)
+        own.modules.update(modules)
+    return listener
 
 
 @contextlib.contextmanager
@@ -135,32 +210,5 @@ def monte_carlo(model: nn.Module, *, rate: float | None = None, only: Sequence[s
         only: The modules whose sites drop, with all that is inside them: names, their last parts, or shell patterns.
     """
     check_model(model)
-    outlines, modules = outlines_in(model), named_modules(model)
-    named, selection = list(modules.values()), selection_of(modules, rate, only)
-    if selection and any(modes.is_held(each) for _, each in named):
-        raise ValueError(
-            f"rate and only belong to the outermost monte_carlo block, got {rate!r} and {only!r} inside one"
-        )
-    with contextlib.ExitStack() as stack:
-        if selection:
-            stack.enter_context(rates_set(selection, modules, outlines))
-            check_sites(selection, modules, outlines := outlines_in(model))  # A recurrent layer may have been woken.
-        free = [(name, each) for name, each in named if not modes.is_held(each)]
-        changes = {each: _chosen_change(name, each, outlines[id(each)], selection) for name, each in free}
-        roots = {id(module) for name, module in named if not name}
-        chosen = selection.chosen if selection else modules
-        hand_made = {number for number in chosen if _is_hand_made(modules[number][1], outlines[number])}
-        training = [module for module, change in changes.items() if change.is_training]
-        listener = stack.enter_context(notices.listening(model, roots, hand_made, training))
-        stack.enter_context(modes.held(list(changes), set(map(id, training)), outlines, listener.tell))
-        if selection:  # A model's own `train` may have set the rates again.
-            stack.enter_context(rates_set(selection, modules, outlines))
-        for module, change in changes.items():
-            for doubt in change.doubts:
-                listener.tell(id(module), doubt)
-            if change.variant is not None:
-                stack.enter_context(overlaid(module, change.variant, _find))
-                patch = patch_of(module) if change.has_edits else None
-                if patch and (hidden := [each.name for each in patch.methods if not runs_replacement(module, each)]):
-                    listener.tell(id(module), f"its {hidden[0]} was replaced on the module itself")
+    with Changes() as changes, changes, notices.expecting_dropout(turn_dropout_on(changes, model, rate, only)):
         yield

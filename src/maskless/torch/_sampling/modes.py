@@ -1,10 +1,9 @@
 """Holds each module in the mode that `monte_carlo` needs, whoever calls `train` or `eval` meanwhile."""
 
-import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from torch import nn
 from maskless.torch._code import bytecode
 from maskless.torch._code.members import names_in
 from maskless.torch._patch.classes import own_class
+from maskless.torch._probe.restoring import Changes
 from maskless.torch._sampling.influence import verdict_on_attribute
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline
 from maskless.torch._sampling.scope import methods_and_properties
@@ -23,7 +23,7 @@ _DEAF = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Embedding, nn.LayerNorm)
 _PLAIN = (bool, int, float, str, dict, list, tuple, type(None))
 
 
-class _Call(NamedTuple):
+class _Switch(NamedTuple):
     module: nn.Module
     name: str
     args: tuple[object, ...]
@@ -33,7 +33,7 @@ class _Call(NamedTuple):
 class _Off(int):
     """Acts as a false `training` flag, and holds the calls that are put off. Restoring a saved flag restores those."""
 
-    calls: tuple[_Call, ...] = ()
+    calls: tuple[_Switch, ...] = ()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return bool, ()
@@ -50,10 +50,10 @@ class _Calls:
         self._keeper, self._restored = nn.Module() if keeper is None else keeper, set[nn.Module]()
 
     @property
-    def waiting(self) -> tuple[_Call, ...]:
+    def waiting(self) -> tuple[_Switch, ...]:
         return getattr(self._keeper.training, "calls", ())
 
-    def add(self, call: _Call) -> None:
+    def add(self, call: _Switch) -> None:
         waiting, inside = self.waiting, set(call.module.modules())
         # A module that is given the mode which it shows, after an `eval`, is being put back by code that had saved it.
         is_shown = call.name == "train" and call.args[:1] == (call.module.training,)
@@ -77,16 +77,12 @@ class _PutOff:
         mode = args[0] if args else kwargs.get("mode", True)
         if not isinstance(mode, bool | _Off):
             raise ValueError(f"training mode is expected to be boolean, got {mode!r}")
-        self._calls.add(_Call(self.module, self.name, (*map(bool, args[:1]), *args[1:]), kwargs))
+        self._calls.add(_Switch(self.module, self.name, (*map(bool, args[:1]), *args[1:]), kwargs))
         return self.module
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy of the module is in no block."""
         return functools.partial, (getattr(own_class(self.module), self.name), self.module)
-
-
-def is_held(module: nn.Module) -> bool:
-    return any(isinstance(vars(module).get(name), _PutOff) for name in _SWITCHES)
 
 
 def _is_a_switch(name: str, function: FunctionType) -> bool:
@@ -117,7 +113,8 @@ def _set_modes(modes: dict[nn.Module, bool]) -> None:
     for module, mode in modes.items():
         if module.training != mode:
             _set_mode(module, mode)
-        module.training = mode
+        elif module.training is not mode:
+            module.training = mode
 
 
 def _rates_set_by(module: nn.Module, outlines: dict[int, Outline], tell: Tell) -> list[tuple[nn.Module, str]]:
@@ -150,40 +147,38 @@ def _assign(values: list[tuple[nn.Module, str, object]]) -> None:
         setattr(part, name, value)
 
 
-def _put_back(attributes: dict[str, object], name: str, value: object) -> None:
-    attributes.pop(name, None)
-    if value is not None:
-        attributes[name] = value
-
-
-def _replay(calls: list[_Call]) -> None:
+def _replay(calls: list[_Switch]) -> None:
     for module, name, args, kwargs in calls:
         getattr(module, name)(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def held(
-    modules: list[nn.Module], training: Collection[int], outlines: dict[int, Outline], tell: Tell
-) -> Iterator[None]:
+def _put_back(own: dict[nn.Module, dict[str, object]]) -> None:
+    for module, attributes in own.items():
+        for name in _SWITCHES:
+            vars(module).pop(name, None)
+        vars(module).update(attributes)
+
+
+def hold_modes(
+    changes: Changes, modules: list[nn.Module], training: Collection[int], outlines: dict[int, Outline], tell: Tell
+) -> None:
     """Keeps the modules with the ids in `training` in that mode, and the others in evaluation. Parents come first."""
     modules = [each for each in modules if hasattr(each, "training")]  # A frozen one has no mode.
-    waiting: list[_Call] = []
+    waiting: list[_Switch] = []
     rates = {each: _rates_set_by(each, outlines, tell) for each in modules if id(each) not in training}
-    with contextlib.ExitStack() as stack:
-        stack.callback(_replay, waiting)
-        stack.callback(_assign, _values_of([rate for found in rates.values() for rate in found]))
-        stack.callback(_set_modes, {module: module.training for module in modules})
-        trained = []
-        for module in filter(rates.get, rates):  # Only running its `train` shows what that sets the rates to.
-            if not module.training:
-                _set_mode(module, True)
-            trained += _values_of(rates[module])
-        _set_modes({module: id(module) in training for module in modules})
-        _assign(trained)
-        calls = _Calls(next((each for each in modules if type(each) in _DEAF), None))
-        stack.callback(lambda: waiting.extend(calls.waiting))
-        for module in modules:
-            for name in (name for name in _SWITCHES if _own_switches(module).get(name, True)):
-                stack.callback(_put_back, vars(module), name, vars(module).get(name))
-                vars(module)[name] = _PutOff(module, name, calls)
-        yield
+    changes.append(functools.partial(_replay, waiting))
+    changes.append(functools.partial(_assign, _values_of([rate for found in rates.values() for rate in found])))
+    changes.append(functools.partial(_set_modes, {module: module.training for module in modules}))
+    trained = []
+    for module in filter(rates.get, rates):  # Only running its `train` shows what that sets the rates to.
+        if not module.training:
+            _set_mode(module, True)
+        trained += _values_of(rates[module])
+    _set_modes({module: id(module) in training for module in modules})
+    _assign(trained)
+    calls = _Calls(next((each for each in modules if type(each) in _DEAF), None))
+    own = {module: {name: vars(module)[name] for name in _SWITCHES if name in vars(module)} for module in modules}
+    changes += [lambda: waiting.extend(calls.waiting), functools.partial(_put_back, own)]
+    for module in modules:
+        for name in (name for name in _SWITCHES if _own_switches(module).get(name, True)):
+            vars(module)[name] = _PutOff(module, name, calls)

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from torch import nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
-from maskless.torch._internals import runs_while_tracing, with_side_effects
-from maskless.torch._keyed import generators, passes
+from maskless.torch._internals import before_recomputation, runs_while_tracing, with_side_effects
+from maskless.torch._keyed import passes
+from maskless.torch._probe import generators
+from maskless.torch._probe.restoring import Changes
+from maskless.torch._sites.naming import Modules
 from maskless.torch._warnings import label, warn_once
 
 _NOTHING_DROPPED = (
@@ -23,7 +26,7 @@ class Listener:
     """Collects what happens in one open block."""
 
     model: nn.Module
-    labels: dict[int, str]  # This maps the id of each of its modules to how messages name it.
+    modules: Modules
     roots: set[int]  # These are the ids of the model, and of what it is a wrapper of.
     hand_made: set[int]  # These dropout modules have a rate, and draw by themselves.
     training: list[nn.Module]  # These modules must be in training.
@@ -34,8 +37,15 @@ class Listener:
         """Returns a value that changes whenever a mask is drawn."""
         return self.own_drops, passes.keyed_draws, generators.states()
 
+    def check_open(self) -> None:
+        if self not in _LISTENERS:
+            raise RuntimeError(
+                "a checkpoint recomputes a pass from a monte_carlo block that has ended, so it would drop otherwise. "
+                "Run backward inside the block"
+            )
+
     def tell(self, module: int, reason: str) -> None:
-        where = self.labels.get(module, "the model")
+        where = label(*self.modules[module]) if module in self.modules else "the model"
         message = (
             f"monte_carlo may leave dropout off in {where}, or turn on more: {reason}. It is sure of a mask that has a "
             "module of its own, such as nn.Dropout, which is called in either mode"
@@ -54,21 +64,21 @@ _ACTIVITY = _Activity()
 
 
 def _listener_of(module: int) -> Listener | None:
-    return next((each for each in reversed(_LISTENERS) if module in each.labels), None)
+    return next((each for each in reversed(_LISTENERS) if module in each.modules), None)
+
+
+def listen(changes: Changes, listener: Listener) -> None:
+    changes.append(lambda: _LISTENERS.remove(listener) if listener in _LISTENERS else None)
+    _LISTENERS.append(listener)
 
 
 @contextlib.contextmanager
-def listening(model: nn.Module, roots: set[int], hand_made: set[int], training: list[nn.Module]) -> Iterator[Listener]:
-    labels = {id(module): label(name, module) for name, module in model.named_modules()}
-    listener = Listener(model, labels, roots, hand_made, training)
+def expecting_dropout(listener: Listener) -> Iterator[None]:
+    """Compiled code, and a call of only a part of the model, cannot warn as they run."""
     before, _ACTIVITY.has_run = listener.progress(), False
-    _LISTENERS.append(listener)
-    try:
-        yield listener
-    finally:
-        _LISTENERS.remove(listener)
+    yield
     if _ACTIVITY.has_run and not listener.has_dropped and listener.progress() == before:
-        warn_once(model, "nothing", _NOTHING_DROPPED)
+        warn_once(listener.model, "nothing", _NOTHING_DROPPED)
 
 
 @runs_while_tracing
@@ -86,6 +96,18 @@ def unexplained(value: object, module: object, reason: str, matters: bool) -> ob
 
 def _note_run() -> None:
     _ACTIVITY.has_run = True
+
+
+def refusing_late_backward(method: Callable[..., object]) -> Callable[..., object]:
+    """Returns a method that no checkpoint around it can recompute after the block, when its dropout would be off."""
+
+    @functools.wraps(method)
+    def run(*args: object, **kwargs: object) -> object:
+        if not is_dynamo_compiling() and args and (listener := _listener_of(id(args[0]))):
+            before_recomputation(listener.check_open)
+        return method(*args, **kwargs)
+
+    return run
 
 
 def observed(forward: Callable[..., object]) -> Callable[..., object]:

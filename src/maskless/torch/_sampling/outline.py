@@ -1,6 +1,5 @@
 """Describes what a module is made of, as far as that decides which of its reads of `training` are dropout's."""
 
-import functools
 import re
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from maskless.torch._code.members import methods_of, names_in
 from maskless.torch._internals import children_of
 from maskless.torch._patch.classes import own_class
 from maskless.torch._patch.methods import is_drop_path
+from maskless.torch._probe.findings import remembered
 from maskless.torch._sites.catalogue import MULTI_HEAD
 from maskless.torch._sites.leftovers import class_drops, has_recurrent_dropout
 from maskless.torch._sites.trials import Subject, only_masks
@@ -49,12 +49,12 @@ def _is_dropout(module: nn.Module, cls: type) -> bool:
     return forward is not None and only_masks(forward, module)
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def _forward_of(cls: type) -> Subject | None:
     return next((Subject(function, cls) for _, name, function in methods_of(cls) if name == "forward"), None)
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def _mentions_dropout(cls: type) -> bool:
     return class_drops(cls) or any(DROPOUT_NAME.search(name) for *_, each in methods_of(cls) for name in names_in(each))
 

@@ -10,36 +10,46 @@ from torch import Tensor, nn
 
 from maskless._core.mask import check_int
 from maskless._front.samples import checked_ids
+from maskless.torch._keyed import passes
 from maskless.torch._keyed.batches import Batch, batch_of_rows
 from maskless.torch._keyed.block import checked_key
 from maskless.torch._keyed.features import contents_of, features_of_call
+from maskless.torch._keyed.placing import OPTIONS_OF_KEYED
 from maskless.torch._keyed.records import LeftToTorchError
 from maskless.torch._keyed.sites import MisfitError
+from maskless.torch._probe.restoring import Changes, Snapshot, without_gradients
+from maskless.torch._probe.trees import Inputs, checked_inputs, leaves_of, tensors_of
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._runtime.keys import Rng, Samples, draw_key
-from maskless.torch._sampling.block import monte_carlo
+from maskless.torch._sampling.block import TURN, turn_dropout_on
 from maskless.torch._sampling.sampler import Sampler
 from maskless.torch._sites.naming import named_modules
-from maskless.torch._trees import Inputs, checked_inputs, tensors_of
 
 Select = Callable[[Any], Tensor] | str | int | None
 _SECONDS_BEFORE_A_BAR = 2
+_NO_IDS = "If the samples do not lie along one axis, as with graphs or routed experts, leave out samples"
+_NO_KEY = "Without rng and samples, sample_outputs runs such a model with masks that are not keyed."
 
 
-def _batch_in(model: nn.Module, inputs: Inputs, samples: Samples | None) -> tuple[Batch, int]:
-    """Returns the batch, and its axis in the inputs."""
+def _batch_in(model: nn.Module, inputs: Inputs, samples: Samples | None) -> tuple[Batch | None, list[int]]:
+    """Returns the batch if a tensor shows it, and the axes of the inputs along which it may lie."""
     innermost = dict(named_modules(model).values())[""]
     contents = contents_of(features_of_call(innermost, *inputs))
-    assert contents is not None
-    ids = np.arange(contents.count) if samples is None else checked_ids(samples)
+    if samples is None and contents is None:
+        return None, []
+    ids = np.arange(contents.count) if contents and samples is None else checked_ids(samples)
     if not len(ids):
         raise ValueError("the batch must have one or more samples, got 0")
-    if len(ids) == contents.count:
-        return contents.batch(ids), 0
+    shapes = [x.shape for x in tensors_of(inputs) if x.dim()]
+    if contents and len(ids) == contents.count:
+        is_square = samples is not None and len(ids) > 1 and shapes[0][:2] == ids.shape * 2
+        return contents.batch(ids), [0, 1] if is_square else [0]
     for axis in (0, 1):
-        if any(each.shape[axis : axis + 1] == ids.shape for each in tensors_of(inputs)):
-            return batch_of_rows(ids), axis
-    raise ValueError(f"samples must have an id for each of the {contents.count} samples, got {len(ids)}")
+        if contents is None or any(shape[axis : axis + 1] == ids.shape for shape in shapes):
+            return batch_of_rows(ids), [axis]
+    raise ValueError(
+        f"samples must have an id for each of the {contents and contents.count} samples, got {len(ids)}. {_NO_IDS}"
+    )
 
 
 def _selected(output: Any, select: Select) -> object:
@@ -61,24 +71,24 @@ def _selected(output: Any, select: Select) -> object:
     raise ValueError(f"select must pick a tensor from the model's {type(output).__name__}{parts}, got {select!r}")
 
 
-def _pick(output: object, select: Select, rows: int) -> Tensor:
-    picked = _selected(output, select)
-    if not isinstance(picked, Tensor):
+def _pick(output: object, select: Select) -> Tensor:
+    if not isinstance(picked := _selected(output, select), Tensor):
         raise TypeError(f"select must pick a tensor, got {select!r}, which gives a {type(picked).__name__}")
-    if picked.shape[:1] != (rows,):
-        raise ValueError(
-            f"the output must have the batch of {rows} as its first axis, got shape {tuple(picked.shape)}. Pick or "
-            "rearrange it with select. If the first input does not start with the batch either, give samples"
-        )
     return picked
 
 
-def _collected(groups: Iterable[Tensor], draws: int, progress: bool) -> Tensor:
+def _collected(groups: Iterable[Tensor], draws: int, rows: int | None, progress: bool) -> Tensor:
+    """`rows` is the length that the output's first axis must have, if any."""
     from tqdm.auto import tqdm  # Nothing else needs it, and in a notebook it loads the widgets.
 
     outputs, done = torch.empty(0), 0
     with tqdm(total=draws, unit="draw", leave=False, delay=_SECONDS_BEFORE_A_BAR, disable=not progress) as bar:
         for group in groups:
+            if rows is not None and group.shape[1:2] != (rows,):
+                raise MisfitError(
+                    f"the output must have the batch of {rows} as its first axis, got shape {tuple(group.shape[1:])}. "
+                    "Pick or rearrange it with select"
+                )
             outputs = outputs if done else group.new_empty(draws, *group.shape[1:])
             if group.shape[1:] != outputs.shape[1:]:
                 shapes = tuple(outputs.shape[1:]), tuple(group.shape[1:])
@@ -91,7 +101,7 @@ def _collected(groups: Iterable[Tensor], draws: int, progress: bool) -> Tensor:
 
 def sample_outputs(
     model: nn.Module,
-    args: Sequence[Any] | Tensor = (),
+    args: Any = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
     draws: int,
@@ -107,8 +117,8 @@ def sample_outputs(
     A draw of a sample depends only on the key, the draw's number and the sample's id. There are no gradients.
 
     Args:
-        model: Any model, in any mode. It is left as it was.
-        args: The positional arguments of one call, or a single tensor.
+        model: Any model, in any mode. Each draw finds it and its arguments as they were, and so does the caller.
+        args: The positional arguments of one call, or a single tensor or batch object.
         kwargs: Its keyword arguments. An `attention_mask` shows the padding.
         draws: How many draws to make.
         rng: An int, a `Key`, a key tensor or a generator. By default the key follows `torch.manual_seed`.
@@ -125,17 +135,25 @@ def sample_outputs(
         raise TypeError(f"select must be a name, an index or a function, got {select!r}")
     if not isinstance(progress, bool):
         raise TypeError(f"progress must be True or False, got {progress!r}")
-    batch, axis = _batch_in(model, inputs, samples)
-    pick = functools.partial(_pick, select=select, rows=batch.extent.rows)
-    with torch.no_grad(), monte_carlo(model, rate=rate, only=only):
+    batch, axes = _batch_in(model, inputs, samples)
+    rows = batch.extent.rows if batch and samples is not None else None
+    with TURN, Changes() as changes, changes:
         key = draw_key(None, torch.empty(0, device="cpu"), plain=True) if rng is None else checked_key(rng)
-        sampler = Sampler(model, inputs, axis, pick, key, batch, count)
-        try:
-            return _collected(sampler.groups(), count, progress)
-        except (LeftToTorchError, MisfitError) as error:
-            if rng is not None or samples is not None:
-                error.add_note(
-                    "Without rng and samples, sample_outputs runs such a model with masks that are not keyed."
-                )
-                raise
-        return _collected((sampler.call()[None] for _ in range(count)), count, progress)
+        passes.set_aside(changes)
+        without_gradients(changes)
+        turn_dropout_on(changes, model, rate, only)
+        snapshot = Snapshot(model.modules(), [leaf for leaf in leaves_of(inputs) if not isinstance(leaf, Tensor)])
+        changes.append(snapshot.put_back)
+        sampler = Sampler(model, inputs, snapshot, functools.partial(_pick, select=select), key, batch)
+        while True:  # Each error that the caller's arguments allow for takes away its own cause.
+            try:
+                return _collected(sampler.groups(count, axes), count, rows, progress)
+            except MisfitError as error:
+                if samples is not None or sampler.batch is None:
+                    raise ValueError(f"{str(error).removesuffix(OPTIONS_OF_KEYED)}. {_NO_IDS}") from None
+                sampler = Sampler(model, inputs, snapshot, sampler.pick, key, None)
+            except LeftToTorchError as error:
+                if rng is not None or samples is not None or sampler.key is None:
+                    error.add_note(_NO_KEY)
+                    raise
+                sampler = Sampler(model, inputs, snapshot, sampler.pick, None, None)

@@ -4,24 +4,28 @@ A rate that no attribute holds, such as a literal, is replaced as it is used: se
 """
 
 import contextlib
-import functools
 import numbers
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from maskless._core.mask import check_p
-from maskless.torch._code.members import methods_of, names_in
+from maskless.torch._code.members import methods_of, names_in, reached_from_forward
 from maskless.torch._keyed.options import names_matching
+from maskless.torch._probe.findings import remembered
+from maskless.torch._probe.restoring import Changes, run_apart
 from maskless.torch._sampling.influence import verdict_on_attribute
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline
 from maskless.torch._sites.leftovers import scripted_dropout_in
 from maskless.torch._sites.naming import Modules
+from maskless.torch._sites.trials import made_up
 from maskless.torch._warnings import label
 
 _RATE_NAME = re.compile(r"(?!.*(keep|surviv))(p$|.*(drop|prob|rate))")
+_SHAPES = (2048, 2, 14, 14), (2048, 16, 16), (2048, 64)  # With a mask for each sample, the mean is then good to 3%.
 
 
 class Selection(NamedTuple):
@@ -67,12 +71,12 @@ def check_sites(selection: Selection, modules: Modules, outlines: dict[int, Outl
         raise ValueError(f"rate cannot be set in {label(*modules[min(scripted)])}, which is in TorchScript")
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def _names_read_by(cls: type) -> frozenset[str]:
     return frozenset(name for *_, each in methods_of(cls) for name in names_in(each))
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def _is_a_rate(outline: Outline, name: str) -> bool:
     if issubclass(outline.cls, nn.MultiheadAttention | nn.RNNBase) and name == "dropout":
         return True
@@ -89,22 +93,54 @@ def rate_names(module: nn.Module, outline: Outline) -> list[str]:
     return [name for name in named if _is_a_rate(outline, name)]
 
 
+class _Woken(float):
+    """Acts as the block's rate in a configuration. A copy has the configuration's own, so that is what gets saved."""
+
+    own: float
+
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return float, (self.own,)
+
+
 def _settings(selection: Selection, module: nn.Module, outline: Outline) -> Iterator[tuple[object, str, float]]:
     rate = selection.rate if id(module) in selection.chosen else 0.0
     if rate is None:
         return
     yield from ((module, name, rate) for name in rate_names(module, outline))
-    # Modules share their configuration, so it is only woken. Those that are not chosen get 0 as they draw.
+    # All modules read one configuration, so it gets the rate. Those that are not chosen get 0 as they draw.
     if rate and (config := vars(module).get("config")) is not None:
         names = filter(DROPOUT_NAME.search, _names_read_by(outline.cls))
-        yield from ((config, name, rate) for name in names if type(getattr(config, name, None)) is float)
+        for name in (name for name in names if type(getattr(config, name, None)) is float):
+            woken = _Woken(rate)
+            woken.own = getattr(config, name)
+            yield config, name, woken
 
 
-@contextlib.contextmanager
-def rates_set(selection: Selection, modules: Modules, outlines: dict[int, Outline]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for number, (_, module) in modules.items():
-            for owner, name, rate in list(_settings(selection, module, outlines[number])):
-                stack.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, rate)
-        yield
+def set_rates(changes: Changes, selection: Selection, modules: Modules, outlines: dict[int, Outline]) -> None:
+    for number, (_, module) in modules.items():
+        for owner, name, rate in list(_settings(selection, module, outlines[number])):
+            changes.assign(owner, name, rate)
+
+
+def _factors_at(rate: float, module: nn.Module, names: list[str], shape: tuple[int, ...]) -> torch.Tensor:
+    def run() -> torch.Tensor:
+        vars(module).update(dict.fromkeys(names, rate), training=True)
+        return module.forward(made_up(*shape)) / made_up(*shape)
+
+    return run_apart(run, module)
+
+
+def follows_its_rate(module: nn.Module, outline: Outline) -> bool:
+    """Tells whether setting its rate sets all of a hand-made dropout, which may keep `1 - p` or a scale from before.
+
+    If it reads more than flags and counts beside its rate, a higher rate must drop more and keep the mean.
+    """
+    names, read = rate_names(module, outline), reached_from_forward(outline.cls)
+    others = [getattr(module, name) for name in read.intersection([*vars(module), *dict(module.named_buffers())])]
+    if not names or sum(not isinstance(value, int | str | None) for value in others) <= len(names):
+        return bool(names)
+    for shape in _SHAPES:
+        with contextlib.suppress(Exception):
+            low, high = (_factors_at(rate, module, names, shape) for rate in (0.1, 0.6))
+            return bool(high.count_nonzero() < 0.85 * low.count_nonzero() and abs(high.mean() / low.mean() - 1) < 0.25)
+    return False

@@ -1,42 +1,53 @@
 """Runs the draws of `sample_outputs`.
 
-The plain way is a loop of keyed passes. There are two shortcuts. Draws run side by side under `vmap`, with only the
-seed mapped, so whatever depends on no mask is computed once for the group. And what comes before the first dropout is
-kept for later groups. A shortcut is taken only after it has reproduced the first draw.
+The plain way is a loop of keyed passes, each of which finds the model and its arguments as they were at first. There
+are two shortcuts. Draws run side by side under `vmap`, with only the seed mapped, so whatever depends on no mask is
+computed once for the group. And what comes before the first dropout is kept for later groups. In each call, a shortcut
+is taken only after it has reproduced the first draw.
 """
 
 import contextlib
+import functools
 import gc
 import hashlib
-import math
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from maskless._core.mask import signed
-from maskless.torch._internals import is_compiled_module, version_of
-from maskless.torch._keyed import generators
+from maskless.torch._internals import version_of
 from maskless.torch._keyed.batches import Batch
 from maskless.torch._keyed.block import open_block
-from maskless.torch._keyed.probing import members_from_copies
-from maskless.torch._keyed.records import KeyedBlock, Member
-from maskless.torch._keyed.survey import survey_of
+from maskless.torch._keyed.probing import Probed, probed
+from maskless.torch._keyed.records import KeyedBlock, Log
+from maskless.torch._keyed.sites import MisfitError
+from maskless.torch._probe import generators
+from maskless.torch._probe.findings import findings_about
+from maskless.torch._probe.restoring import Snapshot, run_apart
+from maskless.torch._probe.rows import rows_of
+from maskless.torch._probe.situation import state_of, summary_of
+from maskless.torch._probe.trees import Inputs, copied, is_close, leaves_of, tensors_of
 from maskless.torch._sampling.footprint import Footprint
 from maskless.torch._sampling.prefix import Prefix
-from maskless.torch._sites.naming import named_modules
-from maskless.torch._trees import Inputs, copied, is_close, tensors_of, with_tensors
 
 # The draws of one group may hold this many bytes. On a CPU, larger groups are no faster. The GPU's is a guess.
 CPU_BOUND, GPU_BOUND = 64 << 20, 1 << 30
 _TOLERANCE = 1e-4
+_LEAST_SHARE_OF_A_PREFIX = 0.2  # Keeping less of a pass than this would gain too little to pay for its check.
+_NOT_PROBED = Probed({}, {}, ())
 
 
 def seed_of_draw(seed: int, draw: int) -> int:
     return int.from_bytes(hashlib.sha256(f"draw {seed} {draw}".encode()).digest()[:8], "little")
+
+
+def _kinds_of(draws: Log) -> set[object]:
+    return {(draw, len(dropped.shape)) for draw, dropped in draws.items()}
 
 
 class _Way(NamedTuple):
@@ -45,121 +56,126 @@ class _Way(NamedTuple):
 
 
 @dataclass
-class _Findings:
-    """Holds what a call has found out about a model, for later calls with the same kind of inputs."""
-
-    kind: object
-    members: dict[int, Member]
-    # Draws side by side have proved right. With inputs of these shapes, each took this many bytes.
-    shapes: list[torch.Size] = field(default_factory=list)
-    peak: int = 0
-
-    def bytes_for(self, shapes: list[torch.Size]) -> float:
-        """Allows for attention, whose memory grows with the square of a length."""
-        pairs = [zip(*each, strict=True) for each in zip(shapes, self.shapes, strict=True)]
-        growth = max(math.prod(max(1, new / max(1, old)) for new, old in each) for each in pairs)
-        return self.peak * growth**2
-
-
-@dataclass
 class Sampler:
     """Needs an open `monte_carlo` block, and gradients off."""
 
     model: nn.Module
     inputs: Inputs
-    input_axis: int
+    snapshot: Snapshot
     pick: Callable[[object], Tensor]
-    key: tuple[int, int]
-    batch: Batch
-    count: int
+    key: tuple[int, int] | None  # If this is None, the masks are not keyed.
+    batch: Batch | None  # If this is None, they go by place and not by id.
+    found: Probed = _NOT_PROBED
+    block: KeyedBlock | None = None  # This is the latest.
 
-    def _block(self, seed: int) -> contextlib.AbstractContextManager[KeyedBlock]:
-        return open_block(self.model, (seed, self.key[1]), self.batch, self._findings.members)
-
-    def call(self) -> Tensor:
+    def _call(self, seed: Tensor | None = None) -> Tensor:
+        if self.block:
+            self.block.mapped_seed = seed
         args, kwargs = copied(self.inputs)
         return self.pick(self.model(*args, **kwargs))
 
-    def _run(self, first: int, way: _Way) -> Tensor:
-        """Returns the group of draws that starts at `first`."""
-        seeds = [seed_of_draw(self.key[0], draw) for draw in range(first, min(first + way.group, self.count))]
-        with (
-            self._block(seeds[0] if len(seeds) == 1 else self.key[0]) as block,
-            way.prefix.replaying() if way.prefix else contextlib.nullcontext(),
-        ):
-            if len(seeds) == 1:
-                return self.call()[None]
-
-            def with_seed(seed: Tensor) -> Tensor:
-                block.mapped_seed = seed
-                return self.call()
-
+    def _run(self, draws: Sequence[int], prefix: Prefix | None = None, footprint: Footprint | None = None) -> Tensor:
+        seeds = [seed_of_draw(self.key[0], draw) for draw in draws] if self.key else []
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.snapshot.put_back)
+            if self.key:
+                block = open_block(self.model, (seeds[0], self.key[1]), self.batch, self.found.members)
+                self.block = stack.enter_context(block)
+                self.block.log = {}
+                if prefix:
+                    prefix.serve(self.block)
+            if len(draws) == 1:
+                with footprint or contextlib.nullcontext():
+                    out = self._call()
+                return out.clone()[None]  # The model may have returned one of its buffers.
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")  # Torch then loops, as we would.
-                return torch.vmap(with_seed)(torch.tensor(list(map(signed, seeds)), device="cpu"))
+                return torch.vmap(self._call)(torch.tensor(list(map(signed, seeds)), device="cpu"))
 
-    def _attempt(self, way: _Way) -> Tensor | None:
-        """Returns None if the model does not run this way. A fault of its own shows again in the plain loop."""
-        try:
-            return self._run(0, way)
-        except Exception:
-            return None
+    def _axis_of_output(self, batch: Batch, found: Probed) -> int | None:
+        """Returns the axis along which the last sample gets what it gets alone, if there is one."""
+        last = np.array([batch.extent.rows - 1])
+        with contextlib.suppress(Exception):
+            whole = replace(self, found=found)._run([0])[0]
+            alone = replace(self, found=found, inputs=rows_of(self.inputs, found.cut, last), batch=batch.subset(last))
+            own = alone._run([0])[0]
+            return next(axis for axis in (0, 1) if is_close(whole.narrow(axis, -1, 1), own, _TOLERANCE))
+        return None
 
-    def _recall(self) -> None:
-        survey = survey_of(self.model, named_modules(self.model))
-        rates = [each for module in self.model.modules() for each in vars(module).values() if type(each) is float]
-        layouts = with_tensors(self.inputs, lambda x: (x.dim(), x.dtype, x.device))
-        kind = repr(layouts), self.input_axis, rates
-        if not isinstance(findings := survey.findings, _Findings) or findings.kind != kind:
-            members = members_from_copies(self.model, self.model, self.inputs, self.batch.extent.rows, self.input_axis)
-            # An axis that grows with the batch may be folded for a larger input, as Swin's windows are.
-            members = {number: each._replace(may_fold=True) for number, each in members.items()}
-            findings = survey.findings = _Findings(kind, members)
-        self._findings = findings
+    def _probe(self, batch: Batch, axes: Sequence[int]) -> Probed:
+        """If the batch could lie along either of two axes of the inputs, running a sample alone decides."""
+        guesses = [probed(self.model, self.model, self.inputs, *batch.extent[:2], axis) for axis in axes]
+        for guess in guesses if len(guesses) > 1 else ():
+            if (axis := run_apart(functools.partial(self._axis_of_output, batch, guess), self.model)) == 0:
+                return guess
+            if axis:
+                raise MisfitError(
+                    "the output must have the batch as its first axis, got it second. Move it with select"
+                )
+        return guesses[0]
 
-    def _state(self) -> tuple[object, ...]:
-        buffers = [(id(each), version_of(each)) for each in self.model.buffers()]
-        return buffers, generators.states(), generators.python_positions()
+    def _first_draw(self, axes: Sequence[int]) -> tuple[Tensor, Footprint]:
+        """An earlier call's findings are used if the model and the inputs are of the same kind, and it draws alike."""
+        if self.batch is None:
+            return self._run([0], footprint=(footprint := Footprint(self.snapshot))), footprint
+        rows, tokens, _ = self.batch.extent
+        buffers = [(id(buffer), version_of(buffer)) for buffer in self.model.buffers()]
+        given = summary_of(dict(enumerate(leaves_of(self.inputs))), rows), rows > 1, tokens > 0, *axes
+        known, situation = findings_about(self.model), (given, state_of(list(self.model.modules()), -1), *buffers)
+        if earlier := known.pop(situation, None):
+            self.found = earlier
+            with contextlib.suppress(MisfitError):
+                first = self._run([0], footprint=(footprint := Footprint(self.snapshot)))
+                if _kinds_of(getattr(self.block, "log", {})) <= _kinds_of(earlier.draws):
+                    known[situation] = earlier
+                    return first, footprint
+        found = self._probe(self.batch, axes)
+        # An axis that grows with the batch may be folded for a larger input, as Swin's windows are.
+        self.found = found._replace(members={key: one._replace(may_fold=True) for key, one in found.members.items()})
+        if found.draws:
+            known[situation] = self.found
+        return self._run([0], footprint=(footprint := Footprint(self.snapshot))), footprint
 
-    def _first_draw(self, bound: int) -> tuple[Tensor, list[_Way], int]:
-        """Returns the draw, the shortcuts that are worth trying, from the best, and the bytes that a draw takes."""
-        prefix, before = Prefix(), self._state()
-        with self._block(seed_of_draw(self.key[0], 0)) as block, prefix.recording(self.model), Footprint() as footprint:
-            first = self.call()
-        first = first.clone()[None]
-        if block.has_compiled_sites or not footprint.peak or self._state() != before:
-            return first, [], 0
+    def _shortcuts(self, footprint: Footprint, count: int) -> list[_Way]:
+        """Returns those that are worth trying, from the best."""
+        if self.block is None or self.block.has_compiled_sites or not footprint.peak or count < 3:
+            return []
         if footprint.alive:
             gc.collect()
-        # What the model or a hook keeps of a draw would be of no use to it, outside `vmap`.
-        group = 1 if footprint.alive else max(1, min(self.count, bound // footprint.peak))
-        # Alone, the prefix must save more than the draw that tries it out.
-        is_worth_keeping = footprint.made_before_dropout * (self.count - 1) > footprint.made
-        ways = [_Way(1, prefix)] if prefix and is_worth_keeping else []
-        if group > 1:
-            ways = [_Way(group, prefix), *ways, _Way(group)] if prefix else [_Way(group)]
-        return first, ways, footprint.peak
+        if footprint.alive:  # A hook keeps something of each draw, which would be of no use to it outside `vmap`.
+            return []
+        bound = CPU_BOUND if all(x.is_cpu for x in tensors_of(self.inputs)) else GPU_BOUND
+        group = max(1, min(count, bound // footprint.peak))
+        ways = [_Way(group)] if group > 1 else []
+        if footprint.made_before_dropout < _LEAST_SHARE_OF_A_PREFIX * footprint.made:
+            return ways
+        prefix = Prefix(self.model, set(self.block.counts))
+        if group == count:
+            return [*ways, _Way(1, prefix)]
+        return [_Way(size, prefix) for size in sorted({group, 1}, reverse=True)] + ways
 
-    def _start(self) -> tuple[Tensor, _Way]:
-        """Returns the first draws, and the way to the others."""
-        self._recall()
-        if self.count == 1 or any(map(is_compiled_module, self.model.modules())):
-            return self._run(0, _Way()), _Way()
-        findings, shapes = self._findings, [each.shape for each in tensors_of(self.inputs)]
-        bound = CPU_BOUND if all(each.is_cpu for each in tensors_of(self.inputs)) else GPU_BOUND
-        is_one_group = findings.peak and findings.bytes_for(shapes) * self.count <= bound
-        if is_one_group and (everything := self._attempt(_Way(self.count))) is not None:
-            return everything, _Way()
-        findings.peak = 0
-        first, ways, peak = self._first_draw(bound)
-        for way in ways:
-            if (found := self._attempt(way)) is not None and is_close(first, found[:1], _TOLERANCE):
-                if way.group > 1:
-                    findings.shapes, findings.peak = shapes, peak
-                return found, way
-        return first, _Way()
+    def _checked(self, way: _Way, first: Tensor, count: int) -> Tensor | None:
+        """Returns the draws after the first that were made to check the shortcut, or None if it does not work.
 
-    def groups(self) -> Iterator[Tensor]:
-        found, way = self._start()
-        yield found
-        yield from (self._run(first, way) for first in range(len(found), self.count, way.group))
+        The first draw is made again last, so it comes after others in its group, or gets a prefix that others computed.
+        """
+        others = range(1, min(count, way.group * (2 if way.prefix else 1)))
+        groups = [others[: way.group], [*others[way.group :], 0]] if way.prefix else [[*others, 0]]
+        with contextlib.suppress(Exception):  # A fault of the model's own shows again in the plain loop.
+            found = torch.cat([self._run(draws, way.prefix) for draws in groups])
+            return found[:-1] if is_close(first, found[-1:], _TOLERANCE) else None
+        return None
+
+    def groups(self, count: int, axes: Sequence[int]) -> Iterator[Tensor]:
+        """`axes` are those of the inputs along which the batch may lie."""
+        states, way, done = generators.states(), _Way(), 1
+        first, footprint = self._first_draw(axes)
+        has_noise = self.snapshot.has_drawn() or generators.states() != states
+        yield first
+        for shortcut in [] if has_noise else self._shortcuts(footprint, count):
+            if (found := self._checked(shortcut, first, count)) is not None:
+                way, done = shortcut, 1 + len(found)
+                yield found
+                break
+        for start in range(done, count, way.group):
+            yield self._run(range(start, min(start + way.group, count)), way.prefix)

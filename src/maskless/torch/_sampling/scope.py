@@ -15,6 +15,7 @@ from maskless.torch._code.flow import dotted, only_reads
 from maskless.torch._code.members import methods_of, properties_of
 from maskless.torch._code.references import is_library, resolve
 from maskless.torch._code.source import definition_of
+from maskless.torch._probe.findings import remembered
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline
 from maskless.torch._sites.catalogue import (
     DROP_PATH,
@@ -256,7 +257,7 @@ def _members(owner: Outline, node: ast.Attribute | ast.Subscript) -> Sequence[Ou
     return _scopes_named(owner, node.attr)
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def scope_of(function: FunctionType, outline: Outline | None, own_name: str) -> Scope | None:
     """Returns the scope of the function beneath any decorators, or None if its source is not available."""
     inner = inspect.unwrap(function)
@@ -269,7 +270,7 @@ def own_name_in(owner: type, name: str, function: FunctionType) -> str:
     return "" if isinstance(vars(owner)[name], staticmethod) or not code.co_argcount else code.co_varnames[0]
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def methods_and_properties(cls: type) -> list[tuple[type, str, FunctionType]]:
     return [*methods_of(cls), *properties_of(cls)]
 

@@ -7,60 +7,86 @@ from maskless._core.mask import check_int
 from maskless.torch._runtime.operation import working_dtype
 
 _SUM_TOLERANCE = 0.02  # Probabilities in bfloat16 sum to within 0.4% of 1.
+_FOR_ONE_LOGIT = "For a single logit z of each sample, pass torch.stack([torch.zeros_like(z), z], -1)"
+_FOR_CHANNELS = "If the classes follow the batch in the model's output, pass axis=2. If they are last, pass axis=-1"
 _ARGUMENTS = """
 
     Args:
         outputs: The draws, as (draws, batch, ...).
         logits: Whether they are logits, of which a softmax is taken first.
-        axis: The axis of `outputs` that holds the classes.
+        axis: The axis of `outputs` that holds the classes, counted with the draws' axis. By default it is the last,
+            except for images and volumes, which need it given.
     """
 
 
-def _values(outputs: Tensor, logits: bool, axis: int, least_draws: int = 1, has_classes: bool = False) -> Tensor:
-    """Checks the arguments, and gives the draws in 32 bits or more."""
-    if not isinstance(outputs, Tensor) or outputs.is_complex():
-        raise TypeError(f"outputs must be a real tensor, got {getattr(outputs, 'dtype', type(outputs).__name__)}")
+def _class_axis(shape: tuple[int, ...], axis: int | None) -> int:
+    """The first two axes hold the draws and the batch."""
+    if len(shape) < 3:
+        raise ValueError(
+            f"outputs must be (draws, batch, classes), got shape {shape}. For one sample's classes, pass "
+            f"outputs[:, None]. {_FOR_ONE_LOGIT}"
+        )
+    if axis is None and len(shape) > 4:
+        raise ValueError(f"axis must be given for images or volumes, got shape {shape}. {_FOR_CHANNELS}")
+    place = len(shape) - 1 if axis is None else check_int("axis", axis, -len(shape), len(shape)) % len(shape)
+    if place < 2:
+        raise ValueError(f"axis must be neither the draws' nor the batch's in {shape}, got {axis}. {_FOR_CHANNELS}")
+    if shape[place] < 2:
+        raise ValueError(f"axis must have two or more classes in {shape}, got {place}. Squeeze it. {_FOR_ONE_LOGIT}")
+    return place
+
+
+def _values(outputs: Tensor, least_draws: int = 1) -> Tensor:
+    """Checks the draws, and gives them in 32 bits or more."""
+    if not isinstance(outputs, Tensor):
+        raise TypeError(f"outputs must be a torch tensor, got {type(outputs).__name__}. Use torch.as_tensor")
+    if outputs.is_complex():
+        raise TypeError(f"outputs must be real, got {outputs.dtype}")
+    if not outputs.dim() or len(outputs) < least_draws:
+        shape = tuple(outputs.shape)
+        raise ValueError(f"outputs must have {least_draws} or more draws as its first axis, got shape {shape}")
+    return outputs.to(working_dtype(outputs.dtype))
+
+
+def _softened(values: Tensor, logits: bool, axis: int | None) -> Tensor:
     if not isinstance(logits, bool):
         raise TypeError(f"logits must be True or False, got {logits!r}")
-    shape, values = tuple(outputs.shape), outputs.to(working_dtype(outputs.dtype))
-    if not shape or shape[0] < least_draws:
-        raise ValueError(f"outputs must have {least_draws} or more draws as its first axis, got shape {shape}")
-    if not (logits or has_classes):
-        return values
-    if not check_int("axis", axis, -len(shape), len(shape)) % len(shape) or shape[axis] < 2:
+    return values.softmax(_class_axis(tuple(values.shape), axis)) if logits else values
+
+
+def _probabilities(values: Tensor, logits: bool, axis: int | None) -> Tensor:
+    """Returns them with the classes last."""
+    values = _softened(values, logits, axis).movedim(place := _class_axis(tuple(values.shape), axis), -1)
+    if not logits and ((values < 0).any() or ((values.sum(-1) - 1).abs() > _SUM_TOLERANCE).any()):
         raise ValueError(
-            f"axis must be one of two or more classes in shape {shape}, got {axis}. For a single logit z, stack 0 and z"
+            f"outputs must be probabilities that sum to 1 along axis {place}. For logits, pass logits=True"
         )
-    if logits:
-        return values.softmax(axis)
-    if (values < 0).any() or ((values.sum(axis) - 1).abs() > _SUM_TOLERANCE).any():
-        raise ValueError(f"outputs must be probabilities that sum to 1 along axis {axis}. For logits, pass logits=True")
     return values
 
 
-def _entropy(probabilities: Tensor, axis: int) -> Tensor:
-    return torch.special.entr(probabilities).sum(axis)
+def _entropy(probabilities: Tensor) -> Tensor:
+    return torch.special.entr(probabilities).sum(-1)
 
 
-def predictive_mean(outputs: Tensor, *, logits: bool = False, axis: int = -1) -> Tensor:
+def predictive_mean(outputs: Tensor, *, logits: bool = False, axis: int | None = None) -> Tensor:
     """Return the mean of the draws, which is the prediction."""
-    return _values(outputs, logits, axis).mean(0)
+    return _softened(_values(outputs), logits, axis).mean(0)
 
 
-def predictive_spread(outputs: Tensor, *, logits: bool = False, axis: int = -1) -> Tensor:
+def predictive_spread(outputs: Tensor, *, logits: bool = False, axis: int | None = None) -> Tensor:
     """Return the standard deviation of the draws, with Bessel's correction."""
-    return _values(outputs, logits, axis, least_draws=2).std(0)
+    return _softened(_values(outputs, least_draws=2), logits, axis).std(0)
 
 
-def predictive_entropy(outputs: Tensor, *, logits: bool = False, axis: int = -1) -> Tensor:
+def predictive_entropy(outputs: Tensor, *, logits: bool = False, axis: int | None = None) -> Tensor:
     """Return the entropy of the mean probabilities, in nats: all of the model's uncertainty."""
-    return _entropy(_values(outputs, logits, axis, has_classes=True).mean(0, keepdim=True), axis)[0]
+    return _entropy(_probabilities(_values(outputs), logits, axis).mean(0))
 
 
-def mutual_information(outputs: Tensor, *, logits: bool = False, axis: int = -1) -> Tensor:
+def mutual_information(outputs: Tensor, *, logits: bool = False, axis: int | None = None) -> Tensor:
     """Return the predictive entropy less the draws' mean entropy (BALD): the part on which the draws disagree."""
-    values = _values(outputs, logits, axis, least_draws=2, has_classes=True)
-    return (_entropy(values.mean(0, keepdim=True), axis)[0] - _entropy(values, axis).mean(0)).clamp(min=0)
+    values = _probabilities(_values(outputs, least_draws=2), logits, axis)
+    return (_entropy(values.mean(0)) - _entropy(values).mean(0)).clamp(min=0)
 
 
 for _function in (predictive_mean, predictive_spread, predictive_entropy, mutual_information):

@@ -16,6 +16,7 @@ from maskless.torch._code.source import definition_of, edited, encloses
 from maskless.torch._patch.live import Function, Replace
 from maskless.torch._patch.methods import Method
 from maskless.torch._patch.rebinding import HelperEdit, rebind
+from maskless.torch._probe.findings import remembered
 from maskless.torch._runtime.ambient import run_with
 from maskless.torch._sampling import notices
 from maskless.torch._sampling.influence import Verdict, verdict_on
@@ -60,7 +61,7 @@ def _hands_itself_over(scope: Scope) -> Iterator[tuple[ast.expr, Verdict]]:
                     yield call, Verdict("unexplained", reason)
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def _verdicts(scope: Scope) -> dict[ast.expr, Verdict]:
     """Returns the verdict on each read of `training`, except on those that only decide other code."""
     found = {read: verdict_on(scope, read) for read in scope.flags()} | dict(_hands_itself_over(scope))
@@ -124,7 +125,7 @@ def _may_matter(function: FunctionType) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def switches_in(outline: Outline) -> Switches:
     found, doubts, certain, likely = set(), list[str](), list[str](), list[str]()
     for owner, name, function in methods_and_properties(outline.cls):
@@ -197,6 +198,7 @@ class _Replacement:
             function = self.otherwise(function)
         if self.rate is not None:
             function = _at_rate(function, self.rate.value)
+        function = notices.refusing_late_backward(function)
         return notices.observed(function) if self.is_forward else function
 
 

@@ -12,9 +12,10 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from maskless.torch._internals import Args, Kwargs, Operator
+from maskless.torch._internals import Args, Kwargs
+from maskless.torch._probe.watching import FRESH_KEY, KINDS, Call, Watcher
 from maskless.torch._runtime.checks import check_model
-from maskless.torch._sites.watching import FRESH_KEY, KINDS, Drawn, Watcher
+from maskless.torch._runtime.keys import in_backward
 
 
 class AuditSite(NamedTuple):
@@ -39,9 +40,6 @@ class Audit:
             at = "" if rate is None else f" at {rate:g}"
             lines.append(f"{module or 'the model itself'}: {calls} x {kind}{at}, drawn by {drawn_by}")
         return "\n".join(lines) or "Nothing was drawn."
-
-
-Audit.__module__ = AuditSite.__module__ = "maskless.torch"
 
 
 class _RunningFunction(TorchFunctionMode):
@@ -79,17 +77,18 @@ class _Draws(Watcher):
         if threading.get_ident() == self.thread and id(module) in self.names:
             self.running.pop()
 
-    def run(self, func: Operator, args: Args, kwargs: dict[str, object], drawn: Drawn | None) -> object:
-        if drawn is not None and drawn.kind != FRESH_KEY:
+    def run(self, call: Call) -> object:
+        if (drawn := call.drawn()) and drawn.kind != FRESH_KEY and not in_backward():
             drawn_by = "maskless" if drawn.is_ours else "torch"
             self.counts[self.running[-1], self.calls.kind or drawn.kind, drawn.rate, drawn_by] += 1
-        return func(*args, **kwargs)
+        return call.run()
 
 
 def audit(model: nn.Module, step: Callable[[], object]) -> Audit:
     """Call `step()` once, eagerly, and tell who drew random numbers where. Recomputations are not counted.
 
-    >>> model = nn.Sequential(nn.Dropout(0.1))
+    >>> import torch
+    >>> model = torch.nn.Sequential(torch.nn.Dropout(0.1))
     >>> print(audit(model, lambda: model(torch.ones(4))))
     0: 1 x dropout at 0.1, drawn by torch
     """

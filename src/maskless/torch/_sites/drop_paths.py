@@ -3,7 +3,6 @@
 It must draw once, a number for each sample; make factors of those, one by one; and only multiply its input by them.
 """
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -14,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from maskless.torch._code.references import is_library
-from maskless.torch._internals import Args, Kwargs, Operator, TrialMode, arguments_by_name
+from maskless.torch._probe.findings import remembered
+from maskless.torch._probe.watching import Call, Marks, TrialWatcher
 from maskless.torch._sites.trials import (
     MOST_STEPS,
     Subject,
@@ -42,13 +42,13 @@ class DropPathForm(NamedTuple):
     dtype: torch.dtype  # This is the dtype of its result.
 
 
-class _Script(TrialMode):
+class _Script(TrialWatcher):
     """Hands out the given uniform numbers, and raises at anything that a drop path would not do."""
 
     def __init__(self, x: Tensor, uniform: Sequence[float]) -> None:
         super().__init__()
         self.uniform, self.drawn, self.steps = uniform, 0, iter(range(MOST_STEPS))
-        self.data, self.random = {x.untyped_storage()}, set[torch.UntypedStorage]()
+        self.contents = Marks[str]({x.untyped_storage(): "data"})
 
     def _draw(self, name: str, arguments: dict[str, Any]) -> Tensor:
         like = arguments["self"] if "self" in arguments else torch.empty(arguments["size"], dtype=arguments["dtype"])
@@ -58,27 +58,21 @@ class _Script(TrialMode):
             raise ValueError("it draws more than one uniform number for each sample")
         self.drawn = out.numel()
         uniform = torch.tensor(self.uniform[: out.numel()], dtype=torch.float64).view(out.shape)
-        self.random.add(out.untyped_storage())
+        self.contents.put(out, "random")
         return out.copy_(uniform < arguments.get("p", like) if name.startswith("bernoulli") else uniform)
 
-    def __torch_dispatch__(self, func: Operator, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
+    def run(self, call: Call) -> object:
         next(self.steps)
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        if name.rstrip("_") in ("rand", "rand_like", "uniform", "bernoulli"):
-            return self._draw(name, arguments_by_name(func, args, kwargs))
-        is_factory = name.startswith("new_") or name.endswith("_like")
-        operands = () if is_factory else (*args, *kwargs.values())
-        read = {each.untyped_storage() for each in operands if isinstance(each, Tensor)}
-        has_data, has_random = bool(read & self.data), bool(read & self.random)
-        if has_data:
-            is_allowed = func.is_view or name.rstrip("_") in ("mul", "div", "_to_copy")
-        else:
-            is_allowed = not has_random or func.is_view or torch.Tag.pointwise in func.tags or name == "_to_copy"
-        if not is_allowed or torch.Tag.nondeterministic_seeded in func.tags:
+        name, func = call.name.rstrip("_"), call.func
+        if name in ("rand", "rand_like", "uniform", "bernoulli"):
+            return self._draw(call.name, call.arguments)
+        read = min(filter(None, map(self.contents.of, call.read())), default="")  # Data outweighs random numbers.
+        is_allowed = name in ("mul", "div") if read == "data" else not read or torch.Tag.pointwise in func.tags
+        if not (is_allowed or func.is_view or name == "_to_copy") or torch.Tag.nondeterministic_seeded in func.tags:
             raise ValueError(f"it calls {name}")
-        out = func(*args, **kwargs)
-        if has_data or has_random:
-            (self.data if has_data else self.random).add(out.untyped_storage())
+        out = call.run()
+        if read:
+            self.contents.put(out, read)
         return out
 
 
@@ -103,7 +97,7 @@ def _factors(
     return factors[:, 0], True
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def _result_dtype(subject: Subject, values: Values, rank: int, dtype: torch.dtype) -> torch.dtype | None:
     """Returns the result's dtype if it acts alike on any shape, with gradients and without. No rate changes this."""
 
@@ -119,7 +113,7 @@ def _result_dtype(subject: Subject, values: Values, rank: int, dtype: torch.dtyp
     return tried(trial)
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def drop_path_form(subject: Subject, values: Values, rank: int, dtype: torch.dtype) -> DropPathForm | None:
     """Returns the form if, with these values, the code is a drop path whose rate is one of them or 1 minus one."""
     given = [float(value) for _, value in values if isinstance(value, float | int) and not isinstance(value, bool)]
@@ -157,7 +151,7 @@ def is_drop_path_forward(subject: Subject, module: nn.Module) -> bool:
     return values is not None and subject.function.__code__.co_argcount == 2 and _is_one_at_some_rate(subject, values)
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def is_drop_path_function(function: FunctionType) -> bool:
     """Tells whether it is a drop path when one argument after the tensor is a rate, and its flags are true."""
     subject, code = Subject(function), function.__code__

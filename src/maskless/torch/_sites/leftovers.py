@@ -10,9 +10,10 @@ import torch
 from torch import jit, nn
 
 from maskless.torch._code import bytecode
-from maskless.torch._code.members import by_class, functions_in, methods_of, reached_from_forward
+from maskless.torch._code.members import functions_in, methods_of, reached_from_forward
 from maskless.torch._code.references import defaults_of, is_library, owner_of, resolve
 from maskless.torch._internals import hooks_of
+from maskless.torch._probe.findings import remembered
 from maskless.torch._sites.catalogue import ONE_NUMBER, draws_in, gives_a_mask, is_random, kind_by_name, torch_name
 from maskless.torch._sites.naming import original_of
 from maskless.torch._sites.reach import functions_reached, is_opaque, kind_of, may_stand_in, reach, target_of
@@ -73,7 +74,7 @@ def own_draws(*starts: object) -> set[str]:
     return {name for each in code_behind(*starts) for name in draws_in(each)}
 
 
-@by_class
+@remembered
 def class_drops(cls: type) -> bool:
     """Tells whether a call of such a module may draw a mask in its own code."""
     entries = _entries_of(cls)
@@ -107,7 +108,7 @@ def _left_in_method(name: str, method: FunctionType, is_in_forward: bool) -> Ite
                 yield f"its {name} stores or compares {load.reference.path[-1]}, which drops"
 
 
-@by_class
+@remembered
 def left_in_class(cls: type, ignores_forward: bool = False) -> tuple[str, ...]:
     """Says why torch may still draw in this class's code. `ignores_forward` is for a drop path that we replace."""
     if cls.__module__.startswith("maskless.") or issubclass(cls, nn.RNNBase):
@@ -126,7 +127,7 @@ def left_in_class(cls: type, ignores_forward: bool = False) -> tuple[str, ...]:
     return tuple(dict.fromkeys(reasons))
 
 
-@by_class
+@remembered
 def draws_single_numbers(cls: type) -> bool:
     return ONE_NUMBER in own_draws(*_entries_of(cls))
 
@@ -160,7 +161,7 @@ def modules_beside_children(value: object, owner: nn.Module) -> list[nn.Module]:
     return [each for each in held if each not in known]
 
 
-@by_class
+@remembered
 def _methods_named_by(kind: type, user: type) -> list[FunctionType]:
     names = reached_from_forward(user)
     return [] if is_library(kind) else [each for _, name, each in methods_of(kind) if name in names]

@@ -22,6 +22,7 @@ from maskless.torch._code import bytecode
 from maskless.torch._code.members import methods_of, properties_of, reached_from_forward
 from maskless.torch._code.references import is_library, resolve, with_helpers
 from maskless.torch._internals import Args, Kwargs
+from maskless.torch._probe.findings import remembered
 from maskless.torch._sites.catalogue import ONE_NUMBER, draws_in, is_random, kind_by_name, torch_name
 
 _Result = TypeVar("_Result")
@@ -56,7 +57,7 @@ def _is_pure(value: object) -> bool:
     return isinstance(value, torch.dtype) or str(home).partition(".")[0] in _PURE_MODULES
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def is_worth_trying(subject: Subject) -> bool:
     """Tells whether the code draws random numbers, and running it can change nothing outside."""
     functions = _code_of(subject) if isinstance(subject.function, FunctionType) else []
@@ -69,7 +70,7 @@ def is_worth_trying(subject: Subject) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def attributes_read_by(subject: Subject) -> tuple[str, ...]:
     """Returns the names that may be attributes of its module, and not methods."""
     codes = [each.__code__ for each in _code_of(subject)]
@@ -147,7 +148,7 @@ class _OwnGenerator(TorchFunctionMode):
         return func(*args, **(kwargs or {}) | own)
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def _only_masks(subject: Subject, values: Values) -> bool:
     def trial(shape: tuple[int, ...]) -> bool:
         call, x = callable_with(subject, values), made_up(*shape)

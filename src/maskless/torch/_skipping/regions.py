@@ -3,12 +3,11 @@
 `h = f(x); h = g(h); x = x + self.drop(h)` becomes
 
     def _maskless_branch(x): h = f(x); h = g(h); return h
-    x = add(x, branch(self, site, (), self.drop, lambda y: self.drop(y), _maskless_branch, x))
+    x = add(x, branch(self, site, self.drop, lambda y: self.drop(y), _maskless_branch, x))
 """
 
 import ast
 import copy
-import re
 from collections.abc import Iterator
 from types import FunctionType
 from typing import NamedTuple
@@ -26,9 +25,6 @@ _RUNTIME, _FUNCTION, _RESULT = "_maskless_skipping", "_maskless_branch", "_maskl
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return)
 _MOVABLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.If, ast.For, ast.With, ast.Assert, ast.Raise, ast.Pass)
 _WITH_OWN_SCOPE = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-_READS_A_LENGTH = re.compile(
-    r"\(?(\w+)(?:,.*)?\)? = (?:[\w.]+\.(?:shape|size\(\)|size\(0\))(?:\[(?:0|0?:-?\d)\])?|len\(\w+\))"
-)
 _BEYOND_READING = (ast.Delete, ast.Global, ast.Nonlocal, ast.NamedExpr)
 
 
@@ -161,13 +157,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
 
-def _batch_sizes(definition: ast.FunctionDef) -> set[str]:
-    """Guesses which variables hold the batch's size, as `b` does after `b, n, c = x.shape`. A trial checks that."""
-    assignments = (ast.unparse(each) for each in ast.walk(definition) if isinstance(each, ast.Assign))
-    return {found[1] for text in assignments if (found := _READS_A_LENGTH.fullmatch(text))}
-
-
-def _move(region: _Region, name: str, site: str, sizes: set[str]) -> ast.expr:
+def _move(region: _Region, name: str, site: str) -> ast.expr:
     """Puts the region's statements into a function of this name, and returns what takes the call's place."""
     call, block = region.call, region.place.block
     definition = ast.parse(f"def {name}({', '.join(region.inputs)}): pass").body[0]
@@ -181,8 +171,7 @@ def _move(region: _Region, name: str, site: str, sizes: set[str]) -> ast.expr:
     gate = copy.copy(call.func) if dotted(call.func)[0] == "self" else module
     names = [ast.Name(each, ast.Load()) for each in (name, *region.inputs)]
     dropping = ast.Lambda(_parameters([_RESULT]), ast.copy_location(drop, call))
-    places = ast.Tuple([ast.Constant(place) for place, each in enumerate(region.inputs) if each in sizes], ast.Load())
-    return ast.copy_location(_runtime("branch", module, ast.Constant(site), places, gate, dropping, *names), call)
+    return ast.copy_location(_runtime("branch", module, ast.Constant(site), gate, dropping, *names), call)
 
 
 def move_branches(definition: ast.FunctionDef, function: FunctionType, gates: tuple[str, ...]) -> list[Branch]:
@@ -195,7 +184,7 @@ def move_branches(definition: ast.FunctionDef, function: FunctionType, gates: tu
         or any(isinstance(x, _BEYOND_READING) for x in ast.walk(definition))
     ):
         return []
-    regions, sizes = _Finder(definition, function, gates).regions(), _batch_sizes(definition)
+    regions = _Finder(definition, function, gates).regions()
     sums, put_off, calls, found = set[ast.AST](), set[ast.AST](), dict[ast.AST, ast.expr](), []
     for region in regions:
         around = (each for each in ast.walk(region.call_statement) if isinstance(each, ast.BinOp) and _is_sum(each))
@@ -208,7 +197,7 @@ def move_branches(definition: ast.FunctionDef, function: FunctionType, gates: tu
         attributes = frozenset(each[1] for each in read if len(each) == 2 and each[0] == "self")
         site = f"{code.co_qualname}:{call.lineno}:{call.col_offset}"
         found.append(Branch(site, path[1] if path[0] == "self" else "", attributes))
-        calls[call] = _move(region, f"{_FUNCTION}_{number}", site, sizes)
+        calls[call] = _move(region, f"{_FUNCTION}_{number}", site)
     if found:
         _Rewriter(calls, sums, put_off).visit(definition)
         function.__globals__[_RUNTIME] = steps

@@ -12,8 +12,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from maskless.torch._fusion.parts import as_in_first_run
 from maskless.torch._internals import global_hooks, is_replica, runs_while_tracing
+from maskless.torch._probe import situation
+from maskless.torch._probe.rows import cut_down
+from maskless.torch._probe.trees import leaves_of
 from maskless.torch._runtime.keys import in_backward
-from maskless.torch._skipping import situation, trial
+from maskless.torch._skipping import trial
 from maskless.torch._skipping.guard import BATCH_NORM, COMPILED
 from maskless.torch._skipping.trial import BranchCall, Ruling
 from maskless.torch._subsets import Computed, Subset, can_take_subsets, unit_factors
@@ -35,9 +38,10 @@ class _History:
 
     def __init__(self) -> None:
         self.choices: dict[object, _Choice] = {}
-        self.rulings: dict[object, Ruling] = {}
+        self.rulings: dict[object, tuple[Ruling, int]] = {}  # Each is there with the count of steps that have used it.
         self.attempts = 0  # This counts the trials in a row that have ended in a refusal that may pass.
         self.refusal = ""  # This is from the latest ruling that stands.
+        self.has_drifted = False  # A later trial has overturned an earlier one.
 
 
 # This maps each module to its branches' histories. They are not attributes, so copies and pickles start without any.
@@ -49,23 +53,33 @@ def refusal_at(owner: nn.Module, name: str) -> str:
     return _HISTORIES.get(owner, {}).get(name, _History()).refusal
 
 
+def _tried(history: _History, call: BranchCall, key: object) -> Ruling:
+    """A skipped branch is tried again after 1, 2, 4, 8... steps, since data and counters can change its course."""
+    earlier, uses = history.rulings.get(key, (None, 0))
+    if earlier is None and len(history.rulings) >= _MOST_RULINGS:
+        return Ruling("its inputs or its modules keep changing")
+    if earlier is not None and (earlier.refusal or uses.bit_count() > 1):
+        ruling: Ruling | None = earlier
+    elif situation.ENTRY_BY_SAMPLE in leaves_of(key):  # A short list is more likely a shape, which is worth no warning.
+        ruling = _NOT_NOW if call.batch <= situation.SMALL else Ruling("it has a list with an entry for each sample")
+    elif (ruling := trial.ruling_on(call, earlier and earlier.cut)) is not None:
+        history.attempts = history.attempts + 1 if ruling.refusal in trial.MAY_PASS else 0
+    if ruling is None or (ruling is not earlier and 0 < history.attempts < _MOST_ATTEMPTS):
+        return _NOT_NOW
+    history.has_drifted = earlier is not None and not earlier.refusal and ruling.refusal not in ("", trial.IDLE)
+    history.rulings[key] = ruling, uses + 1
+    return ruling
+
+
 def _ruling(history: _History, call: BranchCall, inputs: object) -> Ruling:
     # A FLOP counter's hooks only note which module is running.
-    if not all(isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in global_hooks()):
+    if history.has_drifted or not all(
+        isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in global_hooks()
+    ):
         return _NOT_NOW
     kind = call.device.type
     autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-    key = inputs, autocast, *(situation.state_of(each, call.batch) for each in call.modules)
-    ruling = history.rulings.get(key)
-    if ruling is None and len(history.rulings) >= _MOST_RULINGS:
-        ruling = Ruling("its inputs or its modules keep changing")
-    elif ruling is None:
-        if (ruling := trial.ruling_on(call)) is None:
-            return _NOT_NOW
-        history.attempts = history.attempts + 1 if ruling.refusal in trial.MAY_PASS else 0
-        if 0 < history.attempts < _MOST_ATTEMPTS:
-            return ruling
-        history.rulings[key] = ruling
+    ruling = _tried(history, call, (inputs, autocast, situation.state_of(call.modules, call.batch)))
     if ruling.refusal != trial.IDLE:
         history.refusal = ruling.refusal
         if ruling.refusal not in ("", BATCH_NORM):  # The report has told of a batch norm.
@@ -81,7 +95,6 @@ def _warn(cls: type, refusal: str) -> None:
 def branch(
     owner: nn.Module,
     name: str,
-    sizes: tuple[int, ...],
     gate: nn.Module,
     drop: Callable[[Any], Any],
     compute: Callable[..., Any],
@@ -89,35 +102,33 @@ def branch(
 ) -> Any:
     """Returns `drop(compute(*inputs))`, or a `Computed` for it.
 
-    The first tensor among the inputs sets the batch, and `sizes` has the places of those that may be its size.
+    The first tensor among the inputs sets the batch.
     """
     if not getattr(gate, "training", False):
         return drop(compute(*inputs))
     if is_dynamo_compiling():
         _warn(type(owner), COMPILED)
         return drop(compute(*inputs))
-    leaves = situation.leaves_of(inputs)
+    leaves = leaves_of(inputs)
     tensors = [each for each in leaves if isinstance(each, Tensor)]
     first = next((each for each in tensors if each.dim()), None)
     if first is None or not can_take_subsets(tensors) or (batch := len(first)) < 2 or is_replica(owner):
         return drop(compute(*inputs))
 
     history = _HISTORIES.setdefault(owner, {}).setdefault(name, _History())
-    sizes = tuple(place for place in sizes if type(inputs[place]) is int and inputs[place] == batch)
-    given = min(batch, 3), sizes, situation.summary_of(inputs, batch)
+    given = min(batch, 3), *[situation.summary_of(each, batch) for each in inputs], len(leaves)
     choice = history.choices.setdefault(given, _Choice())
     if not in_backward():
-        modules = list(situation.modules_around(owner, leaves))
-        call = BranchCall(compute, inputs, sizes, batch, first.device, drop, gate, modules)
+        modules = [part for root in (owner, *leaves) if isinstance(root, nn.Module) for part in root.modules()]
+        call = BranchCall(compute, inputs, batch, first.device, drop, gate, modules)
         choice.ruling = _ruling(history, call, given)
     ruling = as_in_first_run(choice, choice.ruling)
     if ruling.refusal:
         return drop(compute(*inputs))
 
     subset = Subset.chosen_by(drop(unit_factors(batch, ruling.rank, ruling.dtype)), first.device)
-    taken = {id(each): subset.of(each) for each in tensors if situation.is_batched(each, batch)}
-    y = subset.run(compute, *situation.inputs_for(len(subset.rows), inputs, sizes, lambda x: taken.get(id(x), x)))
-    if not situation.is_batched(y, len(subset.rows)):
+    y = subset.run(compute, *cut_down(inputs, ruling.cut, len(subset.rows), lambda x, _: subset.of(x)))
+    if not isinstance(y, Tensor) or y.shape[:1] != subset.rows.shape:
         raise RuntimeError(
             f"a branch in {type(owner).__name__} was given {len(subset.rows)} samples, and returned another number, "
             "as it did not in its trial. Use patch(model, skip=False)"

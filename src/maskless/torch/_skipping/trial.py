@@ -7,23 +7,32 @@ A trial has a thread of its own, which no checkpoint, hook on saved tensors or d
 import contextlib
 import contextvars
 import gc
-import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from enum import Enum
+from numbers import Number
+from types import BuiltinFunctionType, FunctionType
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from maskless.torch._code import bytecode
+from maskless.torch._code.members import methods_of, reached_from_forward
+from maskless.torch._code.references import is_library, resolve, with_helpers
+from maskless.torch._internals import gradient_hooks
+from maskless.torch._probe.findings import remembered
+from maskless.torch._probe.restoring import CONTAINERS, GENERATORS, Snapshot
+from maskless.torch._probe.rows import Cut, cut_down, guessed_cuts
+from maskless.torch._probe.trees import ROUNDING_OF_16_BITS, is_close, leaves_of, with_leaves
 from maskless.torch._runtime import ambient
-from maskless.torch._skipping.belongings import Belongings
-from maskless.torch._skipping.guard import Guard, Refusal
-from maskless.torch._skipping.situation import inputs_for, is_batched, leaves_of, may_hide_a_batch
+from maskless.torch._sites.naming import original_of
+from maskless.torch._skipping.guard import MIXES, Guard, Refusal
 from maskless.torch._subsets import Subset
 
 IDLE = "its drop path is not dropping"
-MIXES = "a sample's result depends on the rest of the batch, or on its place in it"
+_SCALES_GRADIENTS = "a parameter's gradient depends on the size of the batch"
 _CHANGES_STATE = "it changes or keeps something outside itself"
 _ALL_ZERO = "its result is 0, which shows nothing"
 _NOT_FINITE = "its result or gradient is not finite, which shows nothing"
@@ -31,7 +40,10 @@ _NOT_FINITE = "its result or gradient is not finite, which shows nothing"
 MAY_PASS = (_CHANGES_STATE, _ALL_ZERO, _NOT_FINITE)
 # Products of another size add in another order. These are the relative differences that count as rounding. A gradient
 # differs by more wherever a ReLU's input is near 0.
-_IN_FLOAT32, _IN_16_BITS_OR_TF32, _IN_GRADIENTS = 1e-4, 3e-2, 0.2
+_IN_FLOAT32, _IN_GRADIENTS = 1e-4, 0.2
+_FEW = 4  # A gradient that is scaled by the root of the batch's size then differs by half from a single sample's.
+# These cannot hold a tensor with a batch axis.
+_INERT = (type(None), Number, str, slice, range, Enum, torch.dtype, torch.device, BuiltinFunctionType, nn.Module)
 
 
 class BranchCall(NamedTuple):
@@ -39,18 +51,27 @@ class BranchCall(NamedTuple):
 
     compute: Callable[..., object]
     inputs: Sequence[object]
-    sizes: tuple[int, ...]  # The inputs at these places are the batch's size.
     batch: int
     device: torch.device
     drop: Callable[[Tensor], object]
     gate: nn.Module  # This is the drop path's module, or for a function the branch's own.
     modules: list[nn.Module]  # The first is the branch's own.
 
+    def parameters(self) -> list[nn.Parameter]:
+        return [each for each in nn.ModuleList(self.modules).parameters() if each.requires_grad]
+
 
 class Ruling(NamedTuple):
     refusal: str  # This says why the branch must run whole, and is "" if it need not.
     rank: int = 0  # This and the dtype are those of the drop path's result.
     dtype: torch.dtype = torch.float32
+    cut: Cut = ()
+
+
+class _Outcome(NamedTuple):
+    by_sample: list[Tensor]  # These are the result, and the gradients of the inputs.
+    of_parameters: Sequence[Tensor]
+    guard: Guard
 
 
 def _dropped_dtype(call: BranchCall, rank: int, dtype: torch.dtype) -> torch.dtype:
@@ -66,100 +87,135 @@ def _dropped_dtype(call: BranchCall, rank: int, dtype: torch.dtype) -> torch.dty
     return out.dtype
 
 
-def _run(call: BranchCall, rows: list[int], guard: Guard) -> list[Tensor]:
-    """Returns the result for these samples, and its gradients. If that is all of them, the first is made NaN."""
-    subset, leaves = Subset(call.batch, np.array(rows), len(rows), 1.0), list[Tensor]()
-    poisoned = slice(1 if subset.is_everything else 0)
+@remembered
+def _code_of(cls: type) -> list[FunctionType]:
+    reached = reached_from_forward(cls)
+    return list(with_helpers(*(each for _, name, each in methods_of(cls) if name in reached and not is_library(each))))
 
-    def taken(value: object) -> object:
-        if not (isinstance(value, Tensor) and is_batched(value, call.batch)):
-            return value
-        copy = subset.of(value.detach()).clone()
+
+def _named_by(cls: type) -> list[object]:
+    """Returns the containers and generators that a class holds, or that its code names outside itself."""
+    named = [resolve(each, load.reference) for each in _code_of(cls) for load in bytecode.loads(each.__code__)]
+    held = [value for name, value in vars(cls).items() if not name.startswith("__")]
+    return [each for each in (*named, *held) if isinstance(each, (*CONTAINERS, *GENERATORS))]
+
+
+def _run(call: BranchCall, cut: Cut, rows: list[int], is_whole: bool, guard: Guard) -> _Outcome:
+    """In the whole batch, the first sample is NaN. In a part of it, only the last sample has a gradient."""
+    subset, leaves = Subset(call.batch, np.array(rows), len(rows), 1.0), list[Tensor]()
+
+    def taken(x: Tensor, axis: int) -> Tensor:
+        copy = subset.of(x.detach()).clone()
         if copy.is_floating_point():
-            copy[poisoned] = torch.nan
+            copy[: int(is_whole)] = torch.nan
             leaves.append(copy.requires_grad_())
             copy = copy.clone()  # Autograd would refuse an edit of a leaf in words of its own.
-        guard.derived.add(copy.untyped_storage())
+        guard.derived.put(copy, "floats" if copy.is_floating_point() else "integers")
         return copy
 
-    inputs = inputs_for(len(rows), call.inputs, call.sizes, taken)
+    # An input that all samples share is treated as a parameter, and is cut off from the graph of the real step.
+    pairs = zip(leaves_of(call.inputs), cut, strict=True)
+    shared = {
+        id(x): x.detach().requires_grad_() for x, axis in pairs if axis is None and getattr(x, "requires_grad", False)
+    }
+    inputs = with_leaves(cut_down(call.inputs, cut, len(rows), taken), lambda leaf: shared.get(id(leaf), leaf))
     given = list(map(id, leaves_of(inputs)))
     with guard.watching():
         y = call.compute(*inputs)
     if given != list(map(id, leaves_of(inputs))):
         raise Refusal("it changes a list or dict that it is given")
-    if not isinstance(y, Tensor) or not is_batched(y, len(rows)) or not y.is_floating_point():
+    if not isinstance(y, Tensor) or y.shape[:1] != (len(rows),) or not y.is_floating_point():
         raise Refusal("its result does not have the samples of its input along axis 0")
-    found = [y.detach().clone()]
-    if y.requires_grad and leaves:
-        # A constant would have no gradient through a norm or a softmax.
-        pattern = torch.arange(y[0].numel(), device=y.device) % 7 - 2.5
-        upstream = pattern.view(y.shape[1:]).to(y.dtype).expand_as(y).clone()
-        upstream[poisoned] = torch.nan
+    # A constant would have no gradient through a norm or a softmax.
+    pattern = torch.arange(y[0].numel(), device=y.device) % 7 - 2.5
+    upstream = pattern.view(y.shape[1:]).to(y.dtype).expand_as(y).clone()
+    upstream[: 1 if is_whole else -1] = torch.nan if is_whole else 0
+
+    def gradients(tensors: list[Tensor], keeps_graph: bool) -> list[Tensor]:
+        if not (tensors and y.requires_grad):
+            return []
         with guard.watching():
-            gradients = torch.autograd.grad(y, leaves, upstream, materialize_grads=True)
-        found += [each.clone() for each in gradients]
-    return found
+            found = torch.autograd.grad(y, tensors, upstream, retain_graph=keeps_graph, materialize_grads=True)
+        return [each.clone() for each in found]
+
+    # The way to the parameters may lead through the real step's graph, as with a weight that is made before the branch.
+    of_parameters = gradients([] if is_whole else [*shared.values(), *call.parameters()], keeps_graph=True)
+    return _Outcome([y.detach().clone(), *gradients(leaves, keeps_graph=False)], of_parameters, guard)
 
 
-def _checked_run(call: BranchCall, rows: list[int]) -> tuple[list[Tensor], Guard]:
-    guard, belongings = Guard(call.modules, call.gate), Belongings(call.modules)
+def _checked_run(call: BranchCall, cut: Cut, rows: list[int], is_whole: bool = False) -> _Outcome:
+    hooks = [gradient_hooks(each) for each in call.parameters()]
+    named = [each for cls in {original_of(type(module)) for module in call.modules} for each in _named_by(cls)]
+    guard, unhooked = Guard(call.modules, call.gate), Snapshot((), hooks)
+    snapshot = Snapshot(call.modules, named)
     try:
-        found = _run(call, rows, guard)
+        for registered in hooks:
+            registered.clear()
+        outcome = _run(call, cut, rows, is_whole, guard)
     finally:
-        has_changed = belongings.put_back()
+        has_changed, has_drawn = snapshot.put_back(), snapshot.has_drawn()
+        unhooked.put_back()
+        if has_drawn:  # Such a draw chooses a course for the whole batch.
+            snapshot.rewind()
+            raise Refusal("it draws random numbers with NumPy, `random` or a generator of its own")
     if guard.derived:
         gc.collect()
     if has_changed or guard.derived:
         raise Refusal(_CHANGES_STATE)
     if guard.draws_outside_modules and call.gate is call.modules[0]:
         raise Refusal("it drops by a function, as its drop path does, so their keys would be swapped")
-    return found, guard
+    return outcome
 
 
-def _is_close(a: Tensor, b: Tensor, tolerance: float) -> bool:
-    return a.shape == b.shape and bool((a.double() - b.double()).norm() <= tolerance * b.double().norm())
+def _judge_cut(call: BranchCall, cut: Cut) -> Ruling:
+    # The parts come first, so that a branch which keeps something is stopped before it sees NaN.
+    few = list(range(call.batch))[-_FEW:]
+    alone, among_few = _checked_run(call, cut, few[-1:]), _checked_run(call, cut, few)
+    if not all(each.isfinite().all() for each in (*alone.by_sample, *among_few.by_sample, *among_few.of_parameters)):
+        raise Refusal(_NOT_FINITE)
+    (y, *gradients), _, guard = _checked_run(call, cut, list(range(call.batch)), is_whole=True)
+    tolerance = ROUNDING_OF_16_BITS if guard.has_narrow_floats or call.device.type != "cpu" else _IN_FLOAT32
+    own, others = alone.by_sample, few[1:]
+    agree = [is_close(y[-1:], own[0], tolerance), is_close(y[others], among_few.by_sample[0][1:], tolerance)]
+    agree += [is_close(full[-1:], part, _IN_GRADIENTS) for full, part in zip(gradients, own[1:], strict=True)]
+    if not all(agree) or any(each[1:].isnan().any() for each in (y, *gradients)):
+        raise Refusal(MIXES)
+    if not y[1:].any():
+        raise Refusal(_ALL_ZERO)
+    # Some gradients are nothing but rounding, as that of the bias of attention's keys is.
+    floor = tolerance * max((float(each.norm()) for each in alone.of_parameters), default=0)
+    pairs = zip(alone.of_parameters, among_few.of_parameters, strict=True)
+    if not all(is_close(single, same, _IN_GRADIENTS, floor) for single, same in pairs):
+        raise Refusal(_SCALES_GRADIENTS)
+    return Ruling("", y.dim(), _dropped_dtype(call, y.dim(), y.dtype), cut)
 
 
-def _judge(call: BranchCall) -> Ruling:
-    leaves, batch = leaves_of(list(call.inputs)), call.batch
-    first = next(each for each in leaves if isinstance(each, Tensor) and is_batched(each, batch))
+def _may_hide_a_batch(value: object) -> bool:
+    """Tells whether a subset cannot be taken of what this value holds, as with a cache of keys and values."""
+    return not (isinstance(value, (Tensor, *_INERT)) or (isinstance(value, FunctionType) and not value.__closure__))
+
+
+def _judge(call: BranchCall, known: Cut | None) -> Ruling:
+    """A length may equal the batch's by chance, so each guess at the inputs that hold the batch is tried in turn."""
+    leaves, refusals = leaves_of(call.inputs), list[str]()
     # An idle drop path is refused at once. Any other error waits, since the branch's result may have another rank.
     with contextlib.suppress(Exception):
-        _dropped_dtype(call, first.dim(), torch.float32)
-    if unknown := next(filter(may_hide_a_batch, leaves), None):
+        _dropped_dtype(call, next(x.dim() for x in leaves if isinstance(x, Tensor) and x.dim()), torch.float32)
+    if unknown := next(filter(_may_hide_a_batch, leaves), None):
         raise Refusal(f"it is given a {type(unknown).__name__}, which may hold a batch")
-    # The subsets come first, so that a branch which keeps something is stopped before it sees NaN.
-    subsets = [[batch - 1], *([[1, batch - 1]] if batch > 2 else [])]
-    results = [_checked_run(call, rows)[0] for rows in subsets]
-    whole, guard = _checked_run(call, list(range(batch)))
-    if not all(each.isfinite().all() for found in results for each in found):
-        raise Refusal(_NOT_FINITE)
-    tolerance = _IN_16_BITS_OR_TF32 if guard.has_narrow_floats or call.device.type != "cpu" else _IN_FLOAT32
-    for rows, found in zip(subsets, results, strict=True):
-        for place, (part, full) in enumerate(zip(found, whole, strict=True)):
-            if full[1:].isnan().any() or not _is_close(part, full[rows], _IN_GRADIENTS if place else tolerance):
-                raise Refusal(MIXES)
-    if not whole[0][1:].any():
-        raise Refusal(_ALL_ZERO)
-    return Ruling("", whole[0].dim(), _dropped_dtype(call, whole[0].dim(), whole[0].dtype))
+    for cut in guessed_cuts(call.inputs, call.batch) if known is None else [known]:
+        try:
+            return _judge_cut(call, cut)
+        except Refusal as refusal:
+            refusals.insert(0 if str(refusal) in MAY_PASS else len(refusals), str(refusal))
+        except Exception as error:  # Code that counts on the whole batch can fail in any way.
+            if "synchronizing" in str(error):
+                raise
+            refusals.append(f"it fails on a part of the batch, with {type(error).__name__}: {str(error)[:120]}")
+    return Ruling(refusals[0])
 
 
-@contextlib.contextmanager
-def _generators_kept(device: torch.device) -> Iterator[None]:
-    """Draws that no dispatch mode sees are undone. Those of Python and NumPy choose a course for the whole batch."""
-    pythons, numpys = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([] if device.type == "cpu" else [device]):
-            yield
-    finally:
-        if random.getstate() != pythons or not all(map(np.array_equal, np.random.get_state(), numpys)):
-            random.setstate(pythons)
-            np.random.set_state(numpys)
-            raise Refusal("it draws random numbers with NumPy or `random`")
-
-
-def ruling_on(call: BranchCall) -> Ruling | None:
+def ruling_on(call: BranchCall, known: Cut | None) -> Ruling | None:
     """Returns None while torch is set to raise at a NaN in backward, or at waiting for a GPU."""
     if torch.is_anomaly_enabled():
         return None
@@ -180,14 +236,12 @@ def ruling_on(call: BranchCall) -> Ruling | None:
                 for kind, dtype in autocasts.items():
                     stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-                stack.enter_context(_generators_kept(device))
-                return _judge(call)
+                stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device]))
+                return _judge(call, known)
         except Refusal as refusal:
             return Ruling(str(refusal))
-        except Exception as error:  # Code that counts on the whole batch can fail in any way.
-            if "synchronizing" in str(error):
-                return None
-            return Ruling(f"it fails on a part of the batch, with {type(error).__name__}: {str(error)[:120]}")
+        except RuntimeError:
+            return None
 
     with ThreadPoolExecutor(1, "maskless-trial") as thread:
         return thread.submit(contextvars.copy_context().run, trial).result()

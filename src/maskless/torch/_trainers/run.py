@@ -20,8 +20,8 @@ from maskless.torch._keyed.batches import Batch
 from maskless.torch._keyed.block import change_members, open_block
 from maskless.torch._keyed.features import Contents, contents_of, features_of_call
 from maskless.torch._keyed.options import members_of
-from maskless.torch._keyed.probing import members_from_copies
-from maskless.torch._keyed.records import KeyedBlock, Member
+from maskless.torch._keyed.probing import probed
+from maskless.torch._keyed.records import KeyedBlock, Members
 from maskless.torch._keyed.survey import is_unpatched
 from maskless.torch._patch.classes import own_class, patch_of
 from maskless.torch._patch.model import patch
@@ -86,7 +86,7 @@ class Run:
         modules = named_modules(model)
         members_of(modules, {}, True, **options)
         self._model, self._options, self.pad_token = model, options, pad_token
-        self._entries, self._probed = _entries(model, root, is_probed=bool(options)), dict[int, Member]()
+        self._entries, self._probed = _entries(model, root, is_probed=bool(options)), Members()
         self._block: KeyedBlock
         self._drawing = [each for each in modules.values() if draws_single_numbers(own_class(each[1]))]
 
@@ -132,7 +132,7 @@ class Run:
         batch = self._batch_of(contents, entry.number)
         if not entry.is_probed and entry.module.training and not in_backward():
             entry.is_probed = True
-            self._probed |= members_from_copies(self._model, entry.module, (args, kwargs), batch.extent.rows)
+            self._probed |= probed(self._model, entry.module, (args, kwargs), batch.extent.rows).members
             change_members(self._block, self._model, self._probed)
         self._calls[0], self._block.counts = self._block.counts, Counter()
         self._block.change_batch(batch)

@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,19 @@ def state_of(device: torch.device) -> bytes:
 
 def states() -> States:
     return {CPU: cpu_generator_state()} | {each: state_of(each) for each in (() if is_capturing() else accelerators())}
+
+
+def restorer() -> Callable[[], None]:
+    """Returns a function that puts the generators back where they stand now."""
+    own = torch.get_rng_state()
+    others = {device: torch.get_device_module(device).get_rng_state(device) for device in accelerators()}
+
+    def restore() -> None:
+        torch.set_rng_state(own)
+        for device, state in others.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    return restore
 
 
 def moved(before: States, after: States) -> list[torch.device]:
