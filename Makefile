@@ -9,7 +9,7 @@ QUIET := -q --disable-warnings
 KERNEL_TESTS := -m kernels $(addprefix tests/,compat core gpu numpy ops portable torch/test_branches.py torch/test_family.py \
 	torch/fusion torch/keyed torch/operations torch/runtime/test_distributed.py)
 # These need only the packages in requirements/platforms.txt.
-PATCH_TESTS := tests/cpu $(addprefix tests/torch/,code fusion keyed patch sampling sites skipping)
+PATCH_TESTS := tests/cpu $(addprefix tests/torch/,code fusion keyed patch probe sampling sites skipping)
 # These lean on torch's own workings, and so are repeated on a second release.
 TORCH_TESTS := $(PATCH_TESTS) tests/gpu/test_launch.py tests/package/test_docs.py \
 	$(addprefix tests/torch/,runtime stored test_install.py test_internals.py trainers/test_libraries.py)

@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from transformers import CONFIG_MAPPING, AutoModel, AutoModelForSequenceClassification, PreTrainedConfig
 
 Options = dict[str, Any]
-Built = tuple[nn.Module, Callable[[nn.Module], Tensor]]
+Built = tuple[nn.Module, Options]
 RATE, BATCH, LENGTH, WIDTH, IMAGE, FRAMES = 0.2, 3, 16, 32, 64, 80
 
 HUGGING_FACE = """
@@ -110,7 +110,7 @@ TIMM_OVERRIDES: dict[str, Options] = {
 
 
 class Architecture(NamedTuple):
-    """`build()` gives a model in training mode, and a function that runs it or a copy on a fixed batch."""
+    """`build()` gives a model in training mode, and a batch for it."""
 
     library: str
     name: str
@@ -183,12 +183,17 @@ def image_model(name: str) -> tuple[nn.Module, Options]:
     return timm.create_model(name, num_classes=10, **options), {"x": torch.randn(BATCH, 3, size, size)}
 
 
-def run(batch: Options, model: nn.Module) -> Tensor:
-    """All of the model's float outputs, with one row for each sample. Similarities between samples are left out."""
-    dtype = next(model.parameters()).dtype
-    out = model(**{name: x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for name, x in batch.items()})
+def by_sample(out: Any) -> Tensor:
+    """All of a model's float outputs, with one row for each sample. Similarities between samples are left out."""
     parts = [out] if isinstance(out, Tensor) else [x for name, x in out.items() if "logits_per" not in name]
-    return torch.cat([x.reshape(BATCH, -1) for x in parts if isinstance(x, Tensor) and x.is_floating_point()], 1)
+    floats = [x for x in parts if isinstance(x, Tensor) and x.is_floating_point()]
+    return torch.cat([x.reshape(len(floats[0]), -1) for x in floats], 1)
+
+
+def run(batch: Options, model: nn.Module) -> Tensor:
+    dtype = next(model.parameters()).dtype
+    given = {name: x.to(dtype if x.is_floating_point() else x.dtype, copy=True) for name, x in batch.items()}
+    return by_sample(model(**given))
 
 
 def build(make: Callable[[str], tuple[nn.Module, Options]], name: str) -> Built:
@@ -207,7 +212,7 @@ def build(make: Callable[[str], tuple[nn.Module, Options]], name: str) -> Built:
             run(batch, model)
             for norm, momentum in momenta.items():
                 norm.momentum = momentum
-    return model.train(), partial(run, batch)
+    return model.train(), batch
 
 
 def architectures() -> Iterator[Architecture]:

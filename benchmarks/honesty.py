@@ -1,8 +1,9 @@
-"""Tries `patch`, `monte_carlo` and `keyed` on many architectures. Each must be right or speak up, and not both."""
+"""Tries each way into the library on many architectures. Each must be right or speak up, and not both."""
 
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm import tqdm
 
 import maskless.torch as ml
-from architectures import Architecture, architectures
+from architectures import BATCH, Architecture, architectures, by_sample
+from architectures import run as run_on
 
 Run = Callable[[nn.Module], Tensor]
 RIGHT, SPOKE_UP, SILENT, FALSE_ALARM = "right", "spoke up", "silently wrong", "false alarm"
@@ -29,6 +31,12 @@ class OtherDraws(TorchDispatchMode):
         return out
 
 
+def is_close(expected: Tensor, found: Tensor) -> bool:
+    return expected.shape == found.shape and bool(
+        (found - expected).nan_to_num().norm() <= 1e-3 * found.nan_to_num().norm()
+    )
+
+
 def sites(model: nn.Module, run: Run) -> tuple[list[ml.AuditSite], int]:
     torch.manual_seed(0)  # Which experts of a mixture run, and so which sites draw, depends on the masks before them.
     with OtherDraws() as others:
@@ -43,7 +51,7 @@ def outcome(check: Callable[[], bool | None]) -> tuple[str, str]:
         try:
             is_right = check()
         except (RuntimeError, ValueError) as error:
-            if "keyed" not in str(error) and "monte_carlo" not in str(error):
+            if not any(word in str(error) for word in ("keyed", "monte_carlo", "leave out samples", "the ids")):
                 raise
             return SPOKE_UP, str(error)
     said = [str(each.message) for each in caught if each.category is ml.MasklessWarning]
@@ -52,7 +60,8 @@ def outcome(check: Callable[[], bool | None]) -> tuple[str, str]:
 
 @torch.no_grad()
 def outcomes(architecture: Architecture) -> dict[str, tuple[str, str]]:
-    model, run = architecture.build()
+    model, batch = architecture.build()
+    run = partial(run_on, batch)
     report = ml.patch(model, fuse=False)  # `audit` names a fused site after its kernel
     trained = sites(model.train(), run)
     ml.unpatch(model)
@@ -70,8 +79,29 @@ def outcomes(architecture: Architecture) -> dict[str, tuple[str, str]]:
                 results.append(run(model))
         return results[0].equal(results[1]) and results[0].equal(results[3]) and not results[0].equal(results[2])
 
+    def samples_as_alone() -> bool | None:
+        """Some models give a sample another result alone, also without dropout."""
+        last = {name: x[-1:] for name, x in batch.items()}
+        whole, alone = (
+            ml.sample_outputs(model, (), given, draws=3, rng=0, samples=ids, select=by_sample, progress=False)
+            for given, ids in ((batch, range(BATCH)), (last, [BATCH - 1]))
+        )
+        is_independent = is_close(run(model.eval())[-1:], run_on(last, model))
+        return is_close(whole[:, -1:], alone) or (False if is_independent else None)
+
+    def skips_nothing_that_counts() -> bool | None:
+        """A branch that runs whole is right too, so its warning is no false alarm."""
+        results = []
+        for skip in (False, True, True, True):
+            report = ml.patch(model.train(), skip=skip)
+            torch.manual_seed(0)
+            with ml.keyed(model, 1, range(BATCH), folded=True):
+                results.append(run(model))
+        return all(is_close(results[0], found) for found in results) and (None if report.not_skipped else True)
+
     torchs = {site.module for site in trained[0] if site.drawn_by == "torch"}
     is_listed = torchs <= report.left.keys() and bool(report.left or not trained[1])
+    skipping = {"`skip=True`": skips_nothing_that_counts} if "drop path" in report.taken.values() else {}
     return {
         "the report": (
             SILENT if not is_listed else SPOKE_UP if torchs or trained[1] else RIGHT,
@@ -79,7 +109,8 @@ def outcomes(architecture: Architecture) -> dict[str, tuple[str, str]]:
         ),
         "`monte_carlo`": outcome(samples_as_in_training),
         "`keyed`": outcome(repeats),
-    }
+        "`sample_outputs`": outcome(samples_as_alone),
+    } | {name: outcome(check) for name, check in skipping.items()}
 
 
 def findings() -> Iterator[tuple[str, str, bool]]:

@@ -18,6 +18,7 @@ import maskless.torch as ml
 from measuring import Row, row, saved_bytes
 
 BATCH, SIZE, RUNS, STEPS, COUNTED_STEPS = 32, 224, 3, 3, 8
+LONG_RUN, STEPS_WITH_TRIALS = 200, 32
 SKIPPING = "`skip=True`"
 MODELS = {
     "ViT-S, 0.4 in every block": ("vit_small_patch16_224", 0.4),
@@ -62,15 +63,30 @@ def mean_of_turns(contenders: dict[str, Callable[[], float]], turns: int) -> Row
     return {name: statistics.mean(values) for name, values in found.items()}
 
 
+def long_run(images: Tensor) -> Row:
+    """A new model's first steps, with all their trials. Stock's steps are all alike, so it takes one for every ten."""
+    stock = stock_model(title := next(iter(MODELS)))
+    ml.patch(skipping := copy.deepcopy(stock), skip=True)
+    seconds_of_step(stock, images)
+    own, stocks = [], []
+    for number in range(LONG_RUN):
+        own.append(seconds_of_step(skipping, images))
+        stocks += [seconds_of_step(stock, images)] if number % 10 == 0 else []
+    return row("long skipping run", title, {"stock": statistics.mean(stocks), SKIPPING: statistics.mean(own)})
+
+
 def rows() -> Iterator[Row]:
     torch.manual_seed(0)
     images = torch.randn(BATCH, 3, SIZE, SIZE)
+    yield long_run(images)
     for title in MODELS:
         stock = stock_model(title)
         report = ml.patch(skipping := copy.deepcopy(stock), skip=True)
         assert not report.not_skipped, report
         steps = {who: partial(seconds_of_step, each, images) for who, each in (("stock", stock), (SKIPPING, skipping))}
         yield row("first skipping step", title, mean_of_turns(steps, 1))
+        for _ in range(STEPS_WITH_TRIALS):  # The next trial then comes after the steps that are measured.
+            seconds_of_step(skipping, images[:3])
         yield row("skipping step", title, *(mean_of_turns(steps, STEPS) for _ in range(RUNS)))
         means = map(statistics.mean, zip(*(counts(skipping, images) for _ in range(COUNTED_STEPS)), strict=True))
         for table, unit, whole, part in zip(

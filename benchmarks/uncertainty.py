@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import timm
 import torch
+import torchvision
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForSequenceClassification
 
@@ -23,8 +24,8 @@ class Picking(nn.Module):
         super().__init__()
         self.inner, self.name = inner, name
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.inner(tokens)[self.name]
+    def forward(self, x: Tensor) -> Tensor:
+        return self.inner(x)[self.name]
 
 
 def distilbert() -> tuple[nn.Module, Tensor]:
@@ -37,6 +38,13 @@ def resnet() -> tuple[nn.Module, Tensor]:
     model = timm.create_model("resnet50.a1_in1k", pretrained=True)
     model.fc = nn.Sequential(nn.Dropout(0.5), model.fc)
     return model, torch.randn(8, 3, 224, 224)
+
+
+def fcn() -> tuple[nn.Module, Tensor]:
+    """Its draws are too large for one group, so they share the backbone only if that is kept between groups."""
+    return Picking(torchvision.models.segmentation.fcn_resnet50(weights_backbone=None), "out"), torch.randn(
+        2, 3, 256, 256
+    )
 
 
 def minilm() -> tuple[nn.Module, Tensor]:
@@ -53,6 +61,7 @@ class Case(NamedTuple):
 CASES = {
     "DistilBERT, 32 draws of 16 tokens": Case(distilbert, 32, is_small=True),
     "ResNet-50's head, 100 draws of 8 images": Case(resnet, 100),
+    "FCN's head, 30 draws of 2 images": Case(fcn, 30),
     "MiniLM, 30 draws of 8 x 512 tokens": Case(minilm, 30),
 }
 
@@ -65,7 +74,7 @@ def contenders(model: nn.Module, x: Tensor, draws: int, is_small: bool) -> Conte
     stock, baals = copy.deepcopy(model).train(), dropout.patch_module(model, inplace=False)
     for module in (each for each in stock.modules() if isinstance(each, nn.BatchNorm2d)):
         module.eval()
-    if not isinstance(model, Picking):  # Its cache helps only where dropout comes late.
+    if x.is_floating_point():  # Its cache helps only where dropout comes late.
         baals = caching_utils.patch_module(baals)
     wrapper = ModelWrapper(baals.eval(), TrainingArgs(use_cuda=False, replicate_in_memory=is_small))
     # A new input for each call keeps baal's cache from answering out of the call before.

@@ -69,7 +69,7 @@ def edit(model, chooser):
             lambda: inner.gate.data.fill_(flag),
             lambda: setattr(inner, "is_centred", not inner.is_centred),
             lambda: setattr(inner, "has_places", not inner.has_places),
-            lambda: inner.switch.logical_not_(),
+            lambda: inner.switch.data.logical_not_(),
             lambda: setattr(inner.drop, "p", rate),
             lambda: setattr(model.path, "drop_prob", rate + 0.1),
             lambda: setattr(model, "last", child),

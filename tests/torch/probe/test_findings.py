@@ -10,7 +10,7 @@ import maskless.torch as ours
 from drawing import X, assert_same, loop, sample
 from support import ROOT, assert_close, assert_share, run_python
 
-SEEDS = range(4)
+SEEDS = range(6)
 
 
 def test_an_edited_model_gives_what_a_fresh_copy_gives_in_a_new_process(tmp_path):
@@ -67,7 +67,7 @@ class Picky(nn.Module):
 
     def forward(self, x):
         if x.shape[1] == 2:
-            return self.extra(x.view(4, -1))
+            return self.extra(x.view(4, 8))
         h = self.drop(x.transpose(0, 1))
         return (self.extra(h) if len(h) == 8 else h).transpose(0, 1)
 

@@ -77,6 +77,22 @@ def test_a_shared_input_and_a_site_that_are_as_long_as_the_batch():
     assert_same(sample(model, (x, causal))[:, 2:3], sample(model, (x[2:3], causal), samples=IDS[2:3]))
 
 
+class FoldsTokensFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.drop = nn.Dropout(0.3)
+
+    def forward(self, x):
+        return self.drop(x.transpose(0, 1).flatten(0, 1)).view(-1, len(x), 8).transpose(0, 1)
+
+
+def test_a_batch_that_is_folded_inside_another_axis():
+    model, x = FoldsTokensFirst(), torch.randn(4, 3, 8)
+    assert len(sample(model, x, samples=None).unique(dim=0)) == DRAWS
+    with pytest.raises(ValueError, match=r"other draws alone.*leave out samples"):
+        sample(model, x)
+
+
 class OverGraphs(nn.Module):
     def __init__(self):
         super().__init__()

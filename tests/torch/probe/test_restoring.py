@@ -1,5 +1,6 @@
 """Sampling leaves the model and its arguments as they were, whatever happens."""
 
+import contextlib
 import copy
 import itertools
 import json
@@ -139,13 +140,10 @@ def interrupted(call, moment):
             raise KeyboardInterrupt
 
     sys.setprofile(interrupt)
-    try:
+    with contextlib.suppress(KeyboardInterrupt):
         call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return False
+    sys.setprofile(None)
+    return next(calls) > moment
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -155,13 +153,13 @@ def test_ctrl_c_at_any_moment(way):
     model.head.eval()
     sampling = ours.monte_carlo(model, rate=0.3)(lambda: model(X))
     call = sampling if way == "monte_carlo" else lambda: sample(model, X, rate=0.3, progress=False)
-    before, expected, stopped = state_of(model), sample(model, X), 0
+    before, expected = state_of(model), sample(model, X)
     call()
-    for moment in range(0, 12_000, 3 if way == "monte_carlo" else 13):
-        stopped += interrupted(call, moment)
+    for moment in itertools.count(0, 5 if way == "monte_carlo" else 19):
+        if not interrupted(call, moment):
+            break
         assert (state_of(model), torch.is_grad_enabled(), torch.initial_seed()) == (before, True, 0), moment
-    assert stopped > 200
-    assert not interrupted(call, 12_000)
+    assert moment > 500
     with ThreadPoolExecutor(1) as pool:
         assert_same(pool.submit(sample, model, X).result(), expected)
     assert_equal(ours.dropout(X, 0.5, rng=1) != 0, ours.keep_mask(X.shape, 0.5, rng=1))

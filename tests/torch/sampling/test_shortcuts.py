@@ -188,7 +188,7 @@ def test_a_group_stays_within_the_bound(monkeypatch):
     assert counts == [1 + 40, 1 + 4, 1 + 1]
     monkeypatch.setattr(sampler, "CPU_BOUND", 100_000)
     calls.clear()
-    sample(model, X.repeat(10, 1), samples=None, draws=40)
+    sample(model, X.repeat(10, 1), samples=range(40), draws=40)
     assert len(calls) == 1 + 5
 
 
@@ -239,3 +239,17 @@ def test_noise_before_the_first_dropout_that_is_turned_on_later(noise, bound, mo
     with warnings.catch_warnings(action="ignore", category=ours.MasklessWarning):  # `keyed` tells of torch's noise.
         found = torch.cat([sample(model, X.double()) for _ in range(2)])
     assert len(found[:, 0, 0].unique()) == 2 * DRAWS
+
+
+COIN = np.random.default_rng(0)
+
+
+class TossesACoin(nn.Module):
+    def forward(self, x):
+        return x * (COIN.random() < 0.9)
+
+
+def test_noise_that_two_draws_may_share_by_chance():
+    model = nn.Sequential(TossesACoin(), nn.Dropout(1e-9))
+    for _ in range(3):
+        assert len(sample(model, X, draws=100)[:, 0, 0].unique()) == 2

@@ -26,6 +26,9 @@ class Probed(NamedTuple):
     cut: Cut
 
 
+NOT_PROBED = Probed({}, {}, ())
+
+
 def _draws_of(model: nn.Module, module: nn.Module, inputs: Inputs) -> tuple[Log, list[object]]:
     """Also returns the shapes of the output."""
     args, kwargs = copied(inputs)
@@ -101,4 +104,4 @@ def probed(model: nn.Module, module: nn.Module, inputs: Inputs, rows: int, token
     for cut in guessed_cuts(inputs, rows, axis):
         with contextlib.suppress(Exception):
             return _probed_with(model, module, inputs, cut, rows, tokens)
-    return Probed({}, {}, ())
+    return NOT_PROBED

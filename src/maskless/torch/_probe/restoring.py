@@ -1,5 +1,6 @@
 """Puts back what running a model, or preparing it, has changed."""
 
+import contextlib
 import operator
 import pickle
 import random
@@ -101,7 +102,8 @@ class Snapshot:
         elif isinstance(value, Tensor):
             self._note_tensor(value)
         elif isinstance(generator := getattr(value, "__self__", value) if callable(value) else value, GENERATORS):
-            self._positions[generator] = _position_of(generator)
+            with contextlib.suppress(NotImplementedError):  # The system's generator has no state.
+                self._positions[generator] = _position_of(generator)
         elif isinstance(value, tuple):
             for part in value[:_MOST_ITEMS]:
                 self._note(part, levels)
@@ -167,6 +169,8 @@ def _refill(container: Any, contents: list[object]) -> None:
     old = dict(zip(contents, contents[len(contents) // 2 :], strict=False))
     for key in container.keys() - old.keys():  # Another thread may be reading a module's other attributes.
         del container[key]
+    if not all(map(operator.is_, container, old)):
+        container.clear()
     container.update(old)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,16 @@ from maskless.torch._keyed.batches import Batch, batch_of_rows
 from maskless.torch._keyed.block import checked_key
 from maskless.torch._keyed.features import contents_of, features_of_call
 from maskless.torch._keyed.placing import OPTIONS_OF_KEYED
+from maskless.torch._keyed.probing import NOT_PROBED
 from maskless.torch._keyed.records import LeftToTorchError
 from maskless.torch._keyed.sites import MisfitError
-from maskless.torch._probe.restoring import Changes, Snapshot, without_gradients
+from maskless.torch._probe.restoring import GENERATORS, Changes, Snapshot, without_gradients
 from maskless.torch._probe.trees import Inputs, checked_inputs, leaves_of, tensors_of
 from maskless.torch._runtime.checks import check_model
 from maskless.torch._runtime.keys import Rng, Samples, draw_key
 from maskless.torch._sampling.block import TURN, turn_dropout_on
 from maskless.torch._sampling.sampler import Sampler
+from maskless.torch._sites.leftovers import named_by
 from maskless.torch._sites.naming import named_modules
 
 Select = Callable[[Any], Tensor] | str | int | None
@@ -142,18 +145,21 @@ def sample_outputs(
         passes.set_aside(changes)
         without_gradients(changes)
         turn_dropout_on(changes, model, rate, only)
-        snapshot = Snapshot(model.modules(), [leaf for leaf in leaves_of(inputs) if not isinstance(leaf, Tensor)])
+        objects = [leaf for leaf in leaves_of(inputs) if not isinstance(leaf, Tensor)]
+        snapshot = Snapshot(model.modules(), objects + named_by(model.modules(), GENERATORS))
         changes.append(snapshot.put_back)
-        sampler = Sampler(model, inputs, snapshot, functools.partial(_pick, select=select), key, batch)
+        sampler = Sampler(
+            model, inputs, snapshot, functools.partial(_pick, select=select), key, batch, axes, rows is not None
+        )
         while True:  # Each error that the caller's arguments allow for takes away its own cause.
             try:
-                return _collected(sampler.groups(count, axes), count, rows, progress)
+                return _collected(sampler.groups(count), count, rows, progress)
             except MisfitError as error:
                 if samples is not None or sampler.batch is None:
                     raise ValueError(f"{str(error).removesuffix(OPTIONS_OF_KEYED)}. {_NO_IDS}") from None
-                sampler = Sampler(model, inputs, snapshot, sampler.pick, key, None)
+                sampler = replace(sampler, batch=None, found=NOT_PROBED)
             except LeftToTorchError as error:
                 if rng is not None or samples is not None or sampler.key is None:
                     error.add_note(_NO_KEY)
                     raise
-                sampler = Sampler(model, inputs, snapshot, sampler.pick, None, None)
+                sampler = replace(sampler, key=None, batch=None, block=None)

@@ -20,10 +20,9 @@ import torch
 from torch import Tensor, nn
 
 from maskless._core.mask import signed
-from maskless.torch._internals import version_of
 from maskless.torch._keyed.batches import Batch
 from maskless.torch._keyed.block import open_block
-from maskless.torch._keyed.probing import Probed, probed
+from maskless.torch._keyed.probing import NOT_PROBED, Probed, probed
 from maskless.torch._keyed.records import KeyedBlock, Log
 from maskless.torch._keyed.sites import MisfitError
 from maskless.torch._probe import generators
@@ -32,14 +31,15 @@ from maskless.torch._probe.restoring import Snapshot, run_apart
 from maskless.torch._probe.rows import rows_of
 from maskless.torch._probe.situation import state_of, summary_of
 from maskless.torch._probe.trees import Inputs, copied, is_close, leaves_of, tensors_of
+from maskless.torch._probe.watching import has_memory
 from maskless.torch._sampling.footprint import Footprint
 from maskless.torch._sampling.prefix import Prefix
 
 # The draws of one group may hold this many bytes. On a CPU, larger groups are no faster. The GPU's is a guess.
 CPU_BOUND, GPU_BOUND = 64 << 20, 1 << 30
 _TOLERANCE = 1e-4
+_ROUNDING_BESIDE_A_MASK = 0.2  # A difference under this share of that between two draws is no other mask's.
 _LEAST_SHARE_OF_A_PREFIX = 0.2  # Keeping less of a pass than this would gain too little to pay for its check.
-_NOT_PROBED = Probed({}, {}, ())
 
 
 def seed_of_draw(seed: int, draw: int) -> int:
@@ -65,7 +65,9 @@ class Sampler:
     pick: Callable[[object], Tensor]
     key: tuple[int, int] | None  # If this is None, the masks are not keyed.
     batch: Batch | None  # If this is None, they go by place and not by id.
-    found: Probed = _NOT_PROBED
+    axes: Sequence[int]  # The batch may lie along these axes of the inputs.
+    needs_ids: bool  # The caller has given ids, so the masks must follow them.
+    found: Probed = NOT_PROBED
     block: KeyedBlock | None = None  # This is the latest.
 
     def _call(self, seed: Tensor | None = None) -> Tensor:
@@ -92,56 +94,71 @@ class Sampler:
                 warnings.filterwarnings("ignore", "There is a performance drop")  # Torch then loops, as we would.
                 return torch.vmap(self._call)(torch.tensor(list(map(signed, seeds)), device="cpu"))
 
-    def _axis_of_output(self, batch: Batch, found: Probed) -> int | None:
-        """Returns the axis along which the last sample gets what it gets alone, if there is one."""
+    def _axes_as_alone(self, batch: Batch, found: Probed) -> list[int] | None:
+        """Returns the output's axes along which the last sample gets what it gets alone. None means that this fails."""
         last = np.array([batch.extent.rows - 1])
         with contextlib.suppress(Exception):
             whole = replace(self, found=found)._run([0])[0]
             alone = replace(self, found=found, inputs=rows_of(self.inputs, found.cut, last), batch=batch.subset(last))
-            own = alone._run([0])[0]
-            return next(axis for axis in (0, 1) if is_close(whole.narrow(axis, -1, 1), own, _TOLERANCE))
+            own, other = (alone._run([draw])[0] for draw in (0, 1))
+            rounding = _ROUNDING_BESIDE_A_MASK * float((own.float() - other.float()).nan_to_num(0, 0, 0).norm())
+            parts = {axis: whole.narrow(axis, -1, 1) for axis in range(min(2, whole.dim()))}
+            return [axis for axis, part in parts.items() if is_close(part, own, _TOLERANCE, rounding)]
         return None
 
-    def _probe(self, batch: Batch, axes: Sequence[int]) -> Probed:
-        """If the batch could lie along either of two axes of the inputs, running a sample alone decides."""
-        guesses = [probed(self.model, self.model, self.inputs, *batch.extent[:2], axis) for axis in axes]
-        for guess in guesses if len(guesses) > 1 else ():
-            if (axis := run_apart(functools.partial(self._axis_of_output, batch, guess), self.model)) == 0:
+    def _probe(self, batch: Batch) -> Probed:
+        """Shapes show neither which axis of a square input is the batch, nor whether it is outermost in a fold."""
+        guesses = [probed(self.model, self.model, self.inputs, *batch.extent[:2], axis) for axis in self.axes]
+        is_folded = any(member.may_fold for member in guesses[0].members.values())
+        if not self.needs_ids or batch.extent.rows == 1 or not (is_folded or len(guesses) > 1):
+            return guesses[0]
+        verdicts = []
+        for guess in guesses:
+            verdicts.append(axes := run_apart(functools.partial(self._axes_as_alone, batch, guess), self.model))
+            if axes == [1]:
+                raise MisfitError("the output must have the batch first, got it second. Move it with select")
+            if axes:
                 return guess
-            if axis:
-                raise MisfitError(
-                    "the output must have the batch as its first axis, got it second. Move it with select"
-                )
+        if is_folded and verdicts[0] is not None:
+            raise MisfitError(
+                "a sample gets other draws alone: the model mixes samples, or folds them inside another axis"
+            )
         return guesses[0]
 
-    def _first_draw(self, axes: Sequence[int]) -> tuple[Tensor, Footprint]:
+    def _watched_draw(self) -> tuple[Tensor, Footprint]:
+        footprint = Footprint(self.snapshot)
+        return self._run([0], footprint=footprint), footprint
+
+    def _first_draw(self) -> tuple[Tensor, Footprint]:
         """An earlier call's findings are used if the model and the inputs are of the same kind, and it draws alike."""
         if self.batch is None:
-            return self._run([0], footprint=(footprint := Footprint(self.snapshot))), footprint
+            return self._watched_draw()
         rows, tokens, _ = self.batch.extent
-        buffers = [(id(buffer), version_of(buffer)) for buffer in self.model.buffers()]
-        given = summary_of(dict(enumerate(leaves_of(self.inputs))), rows), rows > 1, tokens > 0, *axes
-        known, situation = findings_about(self.model), (given, state_of(list(self.model.modules()), -1), *buffers)
-        if earlier := known.pop(situation, None):
+        flags = [buffer.item() for buffer in self.model.buffers() if has_memory(buffer) and buffer.numel() == 1]
+        given = *[summary_of(leaf, rows) for leaf in leaves_of(self.inputs)], tokens > 0, self.needs_ids, *self.axes
+        known, situation = (
+            findings_about(self.model),
+            (given, rows > 1, state_of(list(self.model.modules()), -1), *flags),
+        )
+        if earlier := known.get(situation):
             self.found = earlier
             with contextlib.suppress(MisfitError):
-                first = self._run([0], footprint=(footprint := Footprint(self.snapshot)))
+                drawn = self._watched_draw()
                 if _kinds_of(getattr(self.block, "log", {})) <= _kinds_of(earlier.draws):
-                    known[situation] = earlier
-                    return first, footprint
-        found = self._probe(self.batch, axes)
+                    return drawn
+        found = self._probe(self.batch)
         # An axis that grows with the batch may be folded for a larger input, as Swin's windows are.
         self.found = found._replace(members={key: one._replace(may_fold=True) for key, one in found.members.items()})
-        if found.draws:
-            known[situation] = self.found
-        return self._run([0], footprint=(footprint := Footprint(self.snapshot))), footprint
+        known[situation] = self.found if found.draws else None
+        return self._watched_draw()
 
     def _shortcuts(self, footprint: Footprint, count: int) -> list[_Way]:
         """Returns those that are worth trying, from the best."""
         if self.block is None or self.block.has_compiled_sites or not footprint.peak or count < 3:
             return []
-        if footprint.alive:
-            gc.collect()
+        for generation in (1, 2):  # A full collection takes 0.2 s once transformers is loaded.
+            if footprint.alive:
+                gc.collect(generation)
         if footprint.alive:  # A hook keeps something of each draw, which would be of no use to it outside `vmap`.
             return []
         bound = CPU_BOUND if all(x.is_cpu for x in tensors_of(self.inputs)) else GPU_BOUND
@@ -166,10 +183,9 @@ class Sampler:
             return found[:-1] if is_close(first, found[-1:], _TOLERANCE) else None
         return None
 
-    def groups(self, count: int, axes: Sequence[int]) -> Iterator[Tensor]:
-        """`axes` are those of the inputs along which the batch may lie."""
+    def groups(self, count: int) -> Iterator[Tensor]:
         states, way, done = generators.states(), _Way(), 1
-        first, footprint = self._first_draw(axes)
+        first, footprint = self._first_draw()
         has_noise = self.snapshot.has_drawn() or generators.states() != states
         yield first
         for shortcut in [] if has_noise else self._shortcuts(footprint, count):

@@ -11,7 +11,7 @@ from torch import jit, nn
 
 from maskless.torch._code import bytecode
 from maskless.torch._code.members import functions_in, methods_of, reached_from_forward
-from maskless.torch._code.references import defaults_of, is_library, owner_of, resolve
+from maskless.torch._code.references import defaults_of, is_library, owner_of, resolve, with_helpers
 from maskless.torch._internals import hooks_of
 from maskless.torch._probe.findings import remembered
 from maskless.torch._sites.catalogue import ONE_NUMBER, draws_in, gives_a_mask, is_random, kind_by_name, torch_name
@@ -72,6 +72,22 @@ def code_behind(*starts: object) -> list[FunctionType]:
 def own_draws(*starts: object) -> set[str]:
     """Returns the names of the random functions, other than dropout, that these may come to call."""
     return {name for each in code_behind(*starts) for name in draws_in(each)}
+
+
+@remembered
+def _outer_names_of(cls: type) -> list[tuple[FunctionType, bytecode.Reference]]:
+    code = with_helpers(*(function for function in _entries_of(cls) if not is_library(function)))
+    uses = {(function, load.reference) for function in code for load in bytecode.loads(function.__code__)}
+    # The object may be the owner of a method, as in `losses.append`.
+    return [*uses, *{(function, name._replace(path=name.path[:-1])) for function, name in uses if name.path[1:]}]
+
+
+def named_by(modules: Iterable[nn.Module], kinds: tuple[type, ...]) -> list[object]:
+    """Returns the objects of these kinds that the modules' classes hold, or that their code names outside itself."""
+    classes = {original_of(type(module)) for module in modules}
+    named = [resolve(*use) for cls in classes for use in _outer_names_of(cls)]
+    held = [value for cls in classes for name, value in vars(cls).items() if not name.startswith("__")]
+    return [value for value in (*named, *held) if isinstance(value, kinds)]
 
 
 @remembered

@@ -6,6 +6,7 @@ A trial has a thread of its own, which no checkpoint, hook on saved tensors or d
 
 import contextlib
 import contextvars
+import functools
 import gc
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,16 +19,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from maskless.torch._code import bytecode
-from maskless.torch._code.members import methods_of, reached_from_forward
-from maskless.torch._code.references import is_library, resolve, with_helpers
 from maskless.torch._internals import gradient_hooks
-from maskless.torch._probe.findings import remembered
-from maskless.torch._probe.restoring import CONTAINERS, GENERATORS, Snapshot
+from maskless.torch._probe.restoring import CONTAINERS, GENERATORS, Changes, Snapshot
 from maskless.torch._probe.rows import Cut, cut_down, guessed_cuts
 from maskless.torch._probe.trees import ROUNDING_OF_16_BITS, is_close, leaves_of, with_leaves
 from maskless.torch._runtime import ambient
-from maskless.torch._sites.naming import original_of
+from maskless.torch._sites.leftovers import named_by
 from maskless.torch._skipping.guard import MIXES, Guard, Refusal
 from maskless.torch._subsets import Subset
 
@@ -41,6 +38,7 @@ MAY_PASS = (_CHANGES_STATE, _ALL_ZERO, _NOT_FINITE)
 # Products of another size add in another order. These are the relative differences that count as rounding. A gradient
 # differs by more wherever a ReLU's input is near 0.
 _IN_FLOAT32, _IN_GRADIENTS = 1e-4, 0.2
+_MAY_CHANGE = (*CONTAINERS, *GENERATORS)
 _FEW = 4  # A gradient that is scaled by the root of the batch's size then differs by half from a single sample's.
 # These cannot hold a tensor with a batch axis.
 _INERT = (type(None), Number, str, slice, range, Enum, torch.dtype, torch.device, BuiltinFunctionType, nn.Module)
@@ -87,19 +85,6 @@ def _dropped_dtype(call: BranchCall, rank: int, dtype: torch.dtype) -> torch.dty
     return out.dtype
 
 
-@remembered
-def _code_of(cls: type) -> list[FunctionType]:
-    reached = reached_from_forward(cls)
-    return list(with_helpers(*(each for _, name, each in methods_of(cls) if name in reached and not is_library(each))))
-
-
-def _named_by(cls: type) -> list[object]:
-    """Returns the containers and generators that a class holds, or that its code names outside itself."""
-    named = [resolve(each, load.reference) for each in _code_of(cls) for load in bytecode.loads(each.__code__)]
-    held = [value for name, value in vars(cls).items() if not name.startswith("__")]
-    return [each for each in (*named, *held) if isinstance(each, (*CONTAINERS, *GENERATORS))]
-
-
 def _run(call: BranchCall, cut: Cut, rows: list[int], is_whole: bool, guard: Guard) -> _Outcome:
     """In the whole batch, the first sample is NaN. In a part of it, only the last sample has a gradient."""
     subset, leaves = Subset(call.batch, np.array(rows), len(rows), 1.0), list[Tensor]()
@@ -144,20 +129,18 @@ def _run(call: BranchCall, cut: Cut, rows: list[int], is_whole: bool, guard: Gua
 
 
 def _checked_run(call: BranchCall, cut: Cut, rows: list[int], is_whole: bool = False) -> _Outcome:
-    hooks = [gradient_hooks(each) for each in call.parameters()]
-    named = [each for cls in {original_of(type(module)) for module in call.modules} for each in _named_by(cls)]
-    guard, unhooked = Guard(call.modules, call.gate), Snapshot((), hooks)
-    snapshot = Snapshot(call.modules, named)
-    try:
-        for registered in hooks:
-            registered.clear()
-        outcome = _run(call, cut, rows, is_whole, guard)
-    finally:
-        has_changed, has_drawn = snapshot.put_back(), snapshot.has_drawn()
-        unhooked.put_back()
-        if has_drawn:  # Such a draw chooses a course for the whole batch.
-            snapshot.rewind()
-            raise Refusal("it draws random numbers with NumPy, `random` or a generator of its own")
+    guard, snapshot = Guard(call.modules, call.gate), Snapshot(call.modules, named_by(call.modules, _MAY_CHANGE))
+    with Changes() as changes:
+        for hooks in filter(None, map(gradient_hooks, call.parameters())):
+            changes.append(functools.partial(hooks.update, dict(hooks)))
+            hooks.clear()
+        changes.append(snapshot.put_back)
+        try:
+            outcome, has_changed = _run(call, cut, rows, is_whole, guard), snapshot.put_back()
+        finally:
+            if snapshot.has_drawn():  # Such a draw chooses a course for the whole batch.
+                snapshot.rewind()
+                raise Refusal("it draws random numbers with NumPy, `random` or a generator of its own")
     if guard.derived:
         gc.collect()
     if has_changed or guard.derived:
