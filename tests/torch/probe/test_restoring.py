@@ -1,6 +1,5 @@
 """Sampling leaves the model and its arguments as they were, whatever happens."""
 
-import contextlib
 import copy
 import itertools
 import json
@@ -140,9 +139,12 @@ def interrupted(call, moment):
             raise KeyboardInterrupt
 
     sys.setprofile(interrupt)
-    with contextlib.suppress(KeyboardInterrupt):
+    try:
         call()
-    sys.setprofile(None)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
     return next(calls) > moment
 
 

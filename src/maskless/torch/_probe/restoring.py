@@ -114,7 +114,8 @@ class Snapshot:
         contents = _contents(container)
         parts = [part for part in contents[-_MOST_ITEMS:] if type(part) not in _NEVER_CHANGING]
         # Sharded parameters are swapped for whole ones by code that keeps its own record of that.
-        if not any(isinstance(part, nn.Parameter) and type(part) not in PLAIN_TYPES for part in parts):
+        subclassed = (part for part in parts if isinstance(part, Tensor) and type(part) not in PLAIN_TYPES)
+        if not any(isinstance(part, nn.Parameter) for part in subclassed):
             self._containers[id(container)] = container, contents
         for part in parts:
             self._note(part, levels - 1)
