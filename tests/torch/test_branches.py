@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import maskless.torch as ours
+from drawing import calls_of
 from maskless import Key
 from maskless.torch._subsets import Computed, Subset
 from support import DEVICE, assert_close, assert_equal, assert_share, leaves, normal, tensor
@@ -259,3 +260,15 @@ def test_a_keyed_sample_gets_its_masks_on_every_route():
     alone = torch.cat([ours.keyed(model, 5, [number])(model)(x[row : row + 1]) for row, number in enumerate(IDS)])
     assert_same(results(alone, [x]), together)
     assert ours.check_keyed(model, x)
+
+
+def test_compiled_and_mapped_routes_draw_in_the_same_order():
+    torch.compiler.reset()
+    x, model = torch.randn(8, 3, 5), DropsInAMethod()
+    ours.patch(model)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    assert_close(*(ours.keyed(model, 5, IDS)(each)(x) for each in (compiled, model)))
+    calls = calls_of(model)
+    draws = ours.sample_outputs(model, x, draws=20, rng=1)
+    assert len(calls) < 20
+    assert_close(draws[:2], ours.sample_outputs(model, x, draws=2, rng=1))

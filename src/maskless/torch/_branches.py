@@ -90,9 +90,8 @@ def drop_branch(
     tensors = [each for each in (*inputs, residual, *choosing) if each is not None]
     if not (drops and can_take_subsets(tensors) and batch > 1 and all(each.is_cpu for each in choosing)):
         if drops and rng is None and ambient.chooser.is_keying():  # A site's key goes by the order of the draws.
-            ones = torch.ones_like(
-                residual[..., :1] if residual.dim() > 1 else residual, dtype=working_dtype(residual.dtype)
-            )
+            by_token = residual[..., :1] if residual.dim() > 1 else residual  # A packed row has several samples.
+            ones = torch.ones_like(by_token, dtype=working_dtype(residual.dtype))
             factors, y = drop_path(ones, p, True, scale_by_keep, samples=samples), _call(branch, inputs, residual)
             return residual + (y.where(factors != 0, 0) * factors).to(y.dtype)
         y = _call(branch, inputs, residual)

@@ -73,9 +73,8 @@ def _tried(history: _History, call: BranchCall, key: object) -> Ruling:
 
 def _ruling(history: _History, call: BranchCall, inputs: object) -> Ruling:
     # A FLOP counter's hooks only note which module is running.
-    if history.has_drifted or not all(
-        isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in global_hooks()
-    ):
+    is_unhooked = all(isinstance(getattr(hook, "__self__", None), ModuleTracker) for hook in global_hooks())
+    if history.has_drifted or not is_unhooked:
         return _NOT_NOW
     kind = call.device.type
     autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
@@ -100,10 +99,7 @@ def branch(
     compute: Callable[..., Any],
     *inputs: object,
 ) -> Any:
-    """Returns `drop(compute(*inputs))`, or a `Computed` for it.
-
-    The first tensor among the inputs sets the batch.
-    """
+    """Returns `drop(compute(*inputs))`, or a `Computed` for it. The first tensor among the inputs sets the batch."""
     if not getattr(gate, "training", False):
         return drop(compute(*inputs))
     if is_dynamo_compiling():
@@ -116,7 +112,7 @@ def branch(
         return drop(compute(*inputs))
 
     history = _HISTORIES.setdefault(owner, {}).setdefault(name, _History())
-    given = min(batch, 3), *[situation.summary_of(each, batch) for each in inputs], len(leaves)
+    given = min(batch, 3), *[situation.summary_of(each, batch) for each in (*inputs, *leaves)]
     choice = history.choices.setdefault(given, _Choice())
     if not in_backward():
         modules = [part for root in (owner, *leaves) if isinstance(root, nn.Module) for part in root.modules()]

@@ -223,7 +223,7 @@ def ruling_on(call: BranchCall, known: Cut | None) -> Ruling | None:
                 return _judge(call, known)
         except Refusal as refusal:
             return Ruling(str(refusal))
-        except RuntimeError:
+        except RuntimeError:  # Only the error for waiting gets this far.
             return None
 
     with ThreadPoolExecutor(1, "maskless-trial") as thread:
