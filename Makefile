@@ -33,11 +33,13 @@ test: lint
 	$(TEST)/pytest $(QUIET) $(WORKERS) -m "not (heavy or slow or vision)"
 
 test-more:
-	$(MAKE) --jobs 2 .venv-vision/ready build/oldest-triton/ready build/oldest-numba/ready
+	$(MAKE) --jobs 2 .venv-vision/ready build/oldest-triton/ready build/oldest-numba/ready build/oldest-trainers/ready
 	$(TEST)/pytest $(QUIET) $(WORKERS) -m "$(if $(ALL),(heavy or slow),heavy and not slow) and not vision"
 	PYTHONPATH=build/oldest-triton $(TEST)/pytest $(QUIET) $(LAUNCH_TEST) & oldest=$$!; \
 		$(VISION)/pytest $(QUIET) $(WORKERS) $(call one-in,8) $(TORCH_TESTS) --deselect $(LAUNCH_TEST) \
 		--ignore tests/torch/runtime/test_distributed.py && wait $$oldest
+	PYTHONPATH=build/oldest-trainers $(TEST)/pytest --disable-plugin-autoload -p xdist $(QUIET) $(WORKERS) $(call one-in,2) \
+		tests/torch/trainers/test_set_ups.py::test_with_the_trainer_alone
 	NUMBA_CPU_NAME=generic $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,8) $(KERNEL_TESTS)
 ifeq ($(shell uname -m),x86_64)
 	$(OLDEST_NUMBA) $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,8) -m kernels tests/core tests/torch/operations/test_attention.py

@@ -1,6 +1,9 @@
 """What masks by sample cost, and what `keyed` does."""
 
+import contextlib
+import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
@@ -17,6 +20,8 @@ from maskless.torch._sites.naming import named_modules
 from maskless.transformers import reproducible
 from measuring import DTYPES, P, Row, both_ways, leaves, races, row
 
+MINILM, DISTILBERT = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"
+TRAINED, TRAINER_STEPS, TRAINER_TURNS = [(MINILM, 4, 32), (MINILM, 4, 128), (DISTILBERT, 8, 64)], 10, 5
 SHAPE, HEADS = (32, 512, 768), (32, 12, 512, 64)
 CALLS = {  # with the shapes of the result and of the inputs
     "dropout": ([SHAPE] * 2, {"p": P}),
@@ -29,26 +34,51 @@ CALLS = {  # with the shapes of the result and of the inputs
 }
 
 
-def trainer_row() -> Row:
-    """A step of Hugging Face's `Trainer` without its optimiser, whose time would hide ours."""
-    tokens = torch.randint(1000, 20000, (4, 128))
-    batch = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "labels": tokens[:, 0] % 2}
+class Clock(transformers.TrainerCallback):
+    """Times each step with the fetching of its batches, and without its optimiser, whose time would hide ours."""
 
-    def step(trainer: transformers.Trainer) -> None:
-        trainer.control = trainer.callback_handler.on_step_begin(trainer.args, trainer.state, trainer.control)
-        trainer.training_step(trainer.model, dict(batch))
-        trainer.model.zero_grad()
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
 
-    def new_trainer() -> transformers.Trainer:
-        name = "sentence-transformers/all-MiniLM-L6-v2"
-        ml.patch(model := transformers.AutoModelForSequenceClassification.from_pretrained(name))
-        trainer = transformers.Trainer(model, transformers.TrainingArguments(folder, use_cpu=True))
-        trainer.current_gradient_accumulation_steps = 1
-        return trainer
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
+        self.start = time.perf_counter()
 
-    with tempfile.TemporaryDirectory() as folder:
-        steps = {"patched": partial(step, new_trainer()), "`reproducible`": partial(step, reproducible(new_trainer()))}
-        return row("trainer step", "all-MiniLM-L6-v2, 4 x 128 tokens", *races(steps, 10, 10))
+    on_train_begin = on_step_end
+
+    def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
+        self.seconds.append(time.perf_counter() - self.start)
+
+
+def seconds_of_steps(name: str, batch: int, tokens: int, is_reproducible: bool) -> list[float]:
+    ml.patch(model := transformers.AutoModelForSequenceClassification.from_pretrained(name))
+    # Each batch has the same lengths, so that its steps are alike.
+    lengths = [tokens - 3 * (number % batch) for number in range(batch * TRAINER_STEPS)]
+    data = [{"input_ids": list(range(1000, 1000 + length)), "labels": length % 2} for length in lengths]
+    collator, clock = transformers.DataCollatorWithPadding(transformers.AutoTokenizer.from_pretrained(name)), Clock()
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
+        settings = {
+            "per_device_train_batch_size": batch,
+            "num_train_epochs": 1,
+            "train_sampling_strategy": "sequential",
+        }
+        arguments = transformers.TrainingArguments(
+            folder, use_cpu=True, save_strategy="no", disable_tqdm=True, **settings
+        )
+        trainer = transformers.Trainer(model, arguments, collator, data, callbacks=[clock])
+        (reproducible(trainer) if is_reproducible else trainer).train()
+    return clock.seconds
+
+
+def trainer_rows() -> Iterator[Row]:
+    """Whole runs of Hugging Face's `Trainer` take turns, after one of each that loads the kernels."""
+    for name, batch, tokens in TRAINED:
+        runs = []
+        for turn in range(TRAINER_TURNS + 1):
+            found = {flag: seconds_of_steps(name, batch, tokens, flag) for flag in (turn % 2 == 0, turn % 2 == 1)}
+            later = {flag: statistics.median(seconds[2:]) for flag, seconds in found.items()}
+            extra = found[True][0] - found[False][0]
+            runs.append({"patched": later[False], "`reproducible`": later[True], "the check, once": extra})
+        yield row("trainer step", f"{name.partition('/')[2]}, {batch} x {tokens} tokens", *runs[1:])
 
 
 def keyed_rows() -> Iterator[Row]:
@@ -71,7 +101,7 @@ def keyed_rows() -> Iterator[Row]:
     steps = {"keyed, not watching": partial(step, True, False), "keyed": partial(step, True)}
     steps |= {"keyed, a watched block": first_step, "patched only": partial(step, False)}
     yield row("keyed step", "all-MiniLM-L6-v2, 4 x 128 tokens", *races(steps, 20, 10))
-    yield trainer_row()
+    yield from trainer_rows()
     bert = models.MODELS["bert-base-uncased"]().train()
     ml.patch(bert)
     ml.keyed(bert, 1)(models.text_step(bert, 128))(bert)

@@ -18,6 +18,7 @@ import honesty
 import maskless.numpy as mn
 import maskless.torch as ml
 import reporting
+import set_ups
 from maskless import Key, Shard
 from maskless import _reference as reference
 from maskless.compat import etl, lightseq
@@ -156,8 +157,25 @@ def properties() -> Iterator[Finding]:
     yield f"{HISTORIES} sequences of {histories.LENGTH} calls, against empty caches", text, with_gradients > 0
 
 
+def trainers() -> Iterator[Finding]:
+    alone = {
+        name: set_ups.verdict(name, *(set_ups.outcome(name, count) for count in (1, 4)))
+        for name in tqdm(set_ups.SET_UPS, "set-ups")
+    }
+    for layout, verdicts, own in (
+        ("four micro-batches", alone, {}),
+        ("two ranks", set_ups.verdicts_on_ranks(set_ups.FOR_RANKS), set_ups.ON_RANKS),
+    ):
+        faults = [f"{name}: {verdict}" for name, verdict in verdicts.items() if verdict]
+        told = sum(bool(own.get(name, set_ups.SET_UPS[name].says)) for name in verdicts)
+        text = (
+            "; ".join(faults) or f"{len(verdicts) - told} agree in silence, and {told} get their one warning or error"
+        )
+        yield f"{len(verdicts)} training jobs, as one batch and as {layout}", text, not faults
+
+
 def main() -> int:
-    checks = mixed_calls, statistics, keyed_statistics, scaling, huge_tensor, properties, honesty.findings
+    checks = mixed_calls, statistics, keyed_statistics, scaling, huge_tensor, properties, honesty.findings, trainers
     findings = [finding for check in checks for finding in check()]
     cells = [(check, result, "pass" if passed else "**fail**") for check, result, passed in findings]
     table = tabulate(cells, ["check", "result", "verdict"], "github")

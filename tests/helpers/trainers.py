@@ -3,14 +3,12 @@
 import contextlib
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 import datasets
 import lightning
 import peft
 import sentence_transformers as st
-import tokenizers
 import torch
 import transformers
 import trl
@@ -20,23 +18,10 @@ from torch import nn
 import families
 from maskless.lightning import Reproducible
 from maskless.transformers import reproducible
+from texts import TEXTS, saved_encoder, tokenizer
 
 BATCH, STEPS = 8, 4
-WORDS = [f"w{number}" for number in range(46)]
-# Two samples are equal, and the lengths differ.
-TEXTS = [" ".join(WORDS[(5 * n + 3 * at) % 46] for at in range(3 + n * 7 % 9)) for n in (0, *range(23))]
 datasets.disable_progress_bars()
-
-
-def tokenizer(side="right"):
-    vocabulary = {word: number for number, word in enumerate(["<pad>", "<unk>", "<s>", "</s>", *WORDS])}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    names = {"pad_token": "<pad>", "unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
-    inputs = ["input_ids", "attention_mask"]
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, padding_side=side, model_input_names=inputs, **names
-    )
 
 
 def tokenised(label):
@@ -48,9 +33,7 @@ def classifier(config, side="right"):
     def make(settings):
         model = transformers.AutoModelForSequenceClassification.from_config(config())
         data, arguments = tokenised(lambda number, _: number % 2), transformers.TrainingArguments(**settings)
-        trainer = transformers.Trainer(model, arguments, transformers.DataCollatorWithPadding(tokenizer(side)), data)
-        trainer.model_accepts_loss_kwargs = False  # Otherwise it sums the micro-batches' mean losses.
-        return trainer
+        return transformers.Trainer(model, arguments, transformers.DataCollatorWithPadding(tokenizer(side)), data)
 
     return make
 
@@ -63,18 +46,13 @@ def opt_config():
 
 def swin(settings):
     data = [{"pixel_values": torch.randn(3, 16, 16), "labels": number % 2} for number in range(len(TEXTS))]
-    trainer = transformers.Trainer(families.swin(), transformers.TrainingArguments(**settings), train_dataset=data)
-    trainer.model_accepts_loss_kwargs = False
-    return trainer
+    return transformers.Trainer(families.swin(), transformers.TrainingArguments(**settings), train_dataset=data)
 
 
 def seq2seq(settings):
-    """Every target has four tokens, since T5's loss is a mean over its own micro-batch."""
     model, data = families.t5(), tokenised(lambda number, _: [4 + (number + at) % 40 for at in range(4)])
     collator = transformers.DataCollatorForSeq2Seq(tokenizer(), model)
-    trainer = transformers.Seq2SeqTrainer(model, transformers.Seq2SeqTrainingArguments(**settings), collator, data)
-    trainer.model_accepts_loss_kwargs = False
-    return trainer
+    return transformers.Seq2SeqTrainer(model, transformers.Seq2SeqTrainingArguments(**settings), collator, data)
 
 
 def lora():
@@ -108,11 +86,7 @@ def dpo(settings):
 
 def sentences(make_loss, **columns):
     def make(settings):
-        with tempfile.TemporaryDirectory() as folder:
-            encoder = transformers.BertModel(families.bert().config)  # Its own way to save works only on rank 0.
-            encoder.config.save_pretrained(folder)
-            torch.save(encoder.state_dict(), Path(folder, "pytorch_model.bin"))
-            tokenizer().save_pretrained(folder)
+        with saved_encoder(families.bert().config) as folder:
             model = st.SentenceTransformer(modules=[modules.Transformer(folder), modules.Pooling(16)], device="cpu")
         data = datasets.Dataset.from_dict({"first": TEXTS, "second": TEXTS} | columns)
         return st.SentenceTransformerTrainer(

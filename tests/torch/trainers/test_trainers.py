@@ -1,8 +1,5 @@
 """One call gives the same weights for every layout of a run, in the real trainers."""
 
-import subprocess
-import sys
-
 import lightning
 import pytest
 import pytorch_lightning
@@ -15,12 +12,16 @@ import maskless.torch as ours
 import trainers
 from maskless.lightning import Reproducible
 from maskless.transformers import reproducible
+from set_ups import on_two_ranks
 from support import assert_equal, run_python
 from trainers import hugging_face, train
 
+# Losses with negatives from the batch get this warning, which test_set_ups.py asks for.
+pytestmark = pytest.mark.filterwarnings("ignore:.*no sum or mean over samples")
 CASES = [*(each for each in trainers.HUGGING_FACE if "across" not in each), "Lightning"]
 IN_BATCH_NEGATIVES = ("SimCSE", "cached")
-FURTHER_CASES = ["DeBERTa", "Swin", "SFT packed", "pairs"]  # Their trainers are tested with other cases too.
+# Their trainers are tested with other cases too.
+FURTHER_CASES = ["DeBERTa", "Swin", "Seq2Seq", "SFT", "SFT packed", "pairs", "SimCSE"]
 MAIN_CASES = [each for each in CASES if each not in FURTHER_CASES]
 
 
@@ -45,13 +46,10 @@ def test_accumulation_and_a_resume(case, tmp_path):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("chosen", [MAIN_CASES, pytest.param(FURTHER_CASES, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("chosen", [["DPO", "SFT packed", "cached"], pytest.param(CASES, marks=pytest.mark.slow)])
 def test_two_ranks(chosen, tmp_path):
     cases = {f"{each} across ranks" if each in IN_BATCH_NEGATIVES else each: each for each in chosen}
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    command = [*launcher, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", trainers.__file__, tmp_path, *cases]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr[-5000:]
+    on_two_ranks(trainers.__file__, tmp_path, *cases)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     gaps = {case: gap(first[case], train(alone, tmp_path / "alone")) for case, alone in cases.items()}
     assert max(gaps.values()) < 2e-5, gaps
@@ -81,7 +79,7 @@ def masks_of(module):
     """Collects the first tokens' decisions in each row that the module drops."""
     rows = []
     record = lambda out: rows.extend(map(tuple, (out[:, :3] != 0).flatten(1).tolist()))  # noqa: E731
-    module.register_forward_hook(lambda _, args, out: record(out) if module.training else None)
+    module.register_forward_hook(lambda _, args, out: record(out) if out.requires_grad else None)
     return rows
 
 
@@ -99,6 +97,7 @@ def test_layer_drop_changes_with_the_step_and_not_with_the_micro_batch(tmp_path)
     for number, layer in enumerate(decoder.layers):
         layer.register_forward_pre_hook(lambda *_, number=number: runs[-1].append(number))
     trainer.train()
+    del runs[:-16]  # These are the check's.
     assert runs[::2] == runs[1::2]
     assert len(set(map(tuple, runs))) > 2
 
@@ -147,7 +146,7 @@ def test_set_ups_that_cannot_be_made_reproducible(tmp_path):
     for trainer, options, text in (
         (by_hand, {}, "left to torch"),
         (left, {}, "on the right"),
-        (misfit, {"folded": False}, "unbatched"),
+        (misfit, {"folded": False}, "leave out folded"),
     ):
         before = trainers.weights(trainer.model)
         with pytest.raises((RuntimeError, ValueError), match=text):
@@ -156,6 +155,7 @@ def test_set_ups_that_cannot_be_made_reproducible(tmp_path):
         assert torch.initial_seed() == trainer.args.seed
 
 
+@pytest.mark.filterwarnings("ignore:this run is unchecked")
 @pytest.mark.parametrize("package", [lightning, pytorch_lightning])
 def test_lightning_with_tokens_first_and_after_an_error(package):
     class Module(package.LightningModule):

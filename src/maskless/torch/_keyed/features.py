@@ -22,6 +22,11 @@ class Contents(NamedTuple):
     numbers: np.ndarray | None = None
     positions: np.ndarray | None = None
     has_holes: bool = False  # Some row has padding between its tokens.
+    is_real: np.ndarray | None = None  # This marks the tokens that are not padding.
+
+    @property
+    def is_packed(self) -> bool:
+        return self.numbers is not None and len(self.numbers) != self.count
 
     def batch(self, ids: np.ndarray) -> Batch:
         if self.numbers is None or self.positions is None:
@@ -53,8 +58,11 @@ def _matrix(value: object, like: Tensor) -> np.ndarray | None:
     return value.numpy(force=True) if isinstance(value, Tensor) and value.shape == like.shape[:2] else None
 
 
-def contents_of(batch: object, pad_token: int | None = None) -> Contents | None:
-    """Returns None if no tensor has a batch axis. A packed row may end in a stretch of `pad_token`."""
+def contents_of(batch: object, pad_token: int | None = None, closes_holes: bool = False) -> Contents | None:
+    """Returns None if no tensor has a batch axis.
+
+    A packed row may end in a stretch of `pad_token`. With `closes_holes`, padding inside a row takes up no positions.
+    """
     features = batch if isinstance(batch, Mapping) else {}
     prefix, tokens = _tokens_in(features)
     if tokens is None:
@@ -63,9 +71,14 @@ def contents_of(batch: object, pad_token: int | None = None) -> Contents | None:
     is_real = np.ones(tokens.shape[:2], bool) if mask is None else mask != 0
     columns, first = np.arange(tokens.shape[1]), is_real.argmax(1)[:, None]
     has_holes = bool((is_real[:, 1:] & ~is_real[:, :-1] & (columns[1:] > first)).any())
-    starts = (columns == first) | (False if given is None else (given == 0) & is_real)
+    starts = columns == first
+    if given is not None:  # RoBERTa's positions start at 2.
+        falls_back = (np.diff(given, prepend=0) < 0) & (given == np.take_along_axis(given, first, 1))
+        starts |= ((given == 0) | falls_back) & is_real
+    if has_holes and closes_holes:
+        return Contents(len(tokens), np.indices(is_real.shape)[0], is_real.cumsum(1) - 1, has_holes, is_real)
     if not starts[:, 1:].any():
-        return Contents(len(tokens), has_holes=has_holes)
+        return Contents(len(tokens), has_holes=has_holes, is_real=is_real)
     origins = np.maximum(np.maximum.accumulate(starts * columns, 1), first)
     is_padding = np.zeros_like(starts)
     if pad_token is not None and tokens.dim() == 2:
@@ -73,4 +86,4 @@ def contents_of(batch: object, pad_token: int | None = None) -> Contents | None:
         is_padding = is_last & ((tokens.numpy(force=True) == pad_token) | ~is_last).all(1, keepdims=True)
     starts &= ~is_padding
     numbers = np.cumsum(starts).reshape(starts.shape) - 1 + (columns < first)
-    return Contents(int(starts.sum()), np.where(is_padding, -1, numbers), columns - origins, has_holes)
+    return Contents(int(starts.sum()), np.where(is_padding, -1, numbers), columns - origins, has_holes, is_real)

@@ -139,7 +139,7 @@ def table_identity(dropped: Dropped, placing: Placing) -> tuple[object, ...]:
     return placing, table_shape(dropped, placing), _steps(dropped, placing)
 
 
-def table_of(dropped: Dropped, placing: Placing, batch: Batch, seed: int) -> np.ndarray:
+def table_of(dropped: Dropped, placing: Placing, batch: Batch, seed: int, is_by_view: bool) -> np.ndarray:
     """Returns a table whose streams are 0."""
     shape, steps, rows = table_shape(dropped, placing), _steps(dropped, placing), batch.extent.rows
     ids, shifts = batch.ids[:, None], np.zeros((rows, 1), np.int64) if batch.shifts is None else batch.shifts[:, None]
@@ -154,6 +154,8 @@ def table_of(dropped: Dropped, placing: Placing, batch: Batch, seed: int) -> np.
     for step, counts in zip(steps, (folds, shifts, shifts), strict=True):
         if step:
             table[..., ONES_WORD if step % 8 else EIGHTS_WORD] += counts * (step if step % 8 else step // 8)
+    if is_by_view:
+        table = table.swapaxes(0, 1)
     if 0 <= placing.token_axis < placing.axis:
         table = np.ascontiguousarray(np.moveaxis(table, 2, 0))
     assert table.size == math.prod(shape)

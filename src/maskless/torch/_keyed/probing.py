@@ -52,11 +52,11 @@ def _changed_axes(first: Dropped, second: Dropped | None) -> list[int] | None:
     return [axis for axis, size in enumerate(first.shape) if size != second.shape[axis]]
 
 
-def _without_numbers(name: str) -> str:
+def without_numbers(name: str) -> str:
     return re.sub(r"\d+", "", name)
 
 
-def _members_by_batch(modules: Modules, few: Log, more: Log, rows: int) -> Members:
+def members_by_batch(modules: Modules, few: Log, more: Log, rows: int) -> Members:
     """Each draw's batch axis is the one that grew. Its module gets that too, for compiled code and further draws."""
     axes, seen, folding, members = {}, defaultdict[int, set[Any]](set), set[int](), Members()
     for (module, count), dropped in few.items():
@@ -68,9 +68,9 @@ def _members_by_batch(modules: Modules, few: Log, more: Log, rows: int) -> Membe
     for module, found in seen.items():
         members[module] = Member(modules[module][0], min(found) if len(found) == 1 else 0, module in folding)
     # A layer that layer drop left out is taken to be like its fellows.
-    alike = {_without_numbers(member.name): member for member in members.values()}
+    alike = {without_numbers(member.name): member for member in members.values()}
     for module, (name, _) in modules.items():
-        if module not in members and (fellow := alike.get(_without_numbers(name))):
+        if module not in members and (fellow := alike.get(without_numbers(name))):
             members[module] = fellow._replace(name=name)
     for (module, count), axis in axes.items():
         members[module, count] = members[module]._replace(axis=max(members[module].axis, 0) if axis is None else axis)
@@ -85,7 +85,7 @@ def _probed_with(model: nn.Module, module: nn.Module, inputs: Inputs, cut: Cut, 
     more, other_shapes = _draws_of(model, module, rows_of(inputs, cut, np.append(few, few[-1])))
     if (draws, shapes) == (more, other_shapes):
         raise ValueError("nothing grew, so the batch lies elsewhere")
-    members = _members_by_batch(named_modules(model), draws, more, len(few))
+    members = members_by_batch(named_modules(model), draws, more, len(few))
     if tokens:
         args, kwargs = rows_of(inputs, cut, few, np.arange(max(tokens // 2, min(tokens - 1, 2))), tokens)
         # A decoder's tokens stay, since the positions are those of the encoder's.

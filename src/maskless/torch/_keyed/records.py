@@ -26,6 +26,7 @@ class Member(NamedTuple):
     axis: int
     may_fold: bool = False
     token_axes: tuple[int, ...] | None = None  # If running has shown them, only these axes change with the tokens.
+    is_by_view: bool = False  # A folded axis holds the batch several times, and not each sample's rows in turn.
 
 
 # The keys are modules' ids. An id with a count stands for one draw of that module.
@@ -73,6 +74,7 @@ class KeyedBlock:
     has_compiled_sites: bool = False
     has_unkeyed_sites: bool = False  # Those are other models' sites, which draw their keys from the generators.
     has_cpu_noise: bool = False
+    seeds_python: bool = False  # NumPy's generator and that of `random` follow the key, so they draw no noise.
     has_met_tokens: bool = False
     tokenless_shape: tuple[int, ...] = ()  # A site dropped a tensor of this shape, in which it found no tokens.
     mapped_seed: Tensor | None = None  # Under a `vmap` of our own, this takes the place of the key's seed.
@@ -83,7 +85,7 @@ class KeyedBlock:
         self.batch, self.traced.lengths = batch, None
         if batch is None:
             return
-        _, axes, folds, _ = zip(*self.members.values(), strict=True)
+        _, axes, folds, *_ = zip(*self.members.values(), strict=True)
         self.follows_rows &= not (batch.extent.is_packed or any(axes) or any(folds))
         if batch.extent.tokens or any(folds):
             rows, tokens, self.traced.is_packed = batch.extent

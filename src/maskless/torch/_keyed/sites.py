@@ -91,7 +91,7 @@ def refuse(reason: str, cure: str) -> None:
 
 def _placing_in(site: Site, dropped: Dropped, has_ids: bool) -> Placing:
     """Raises a ValueError if the site's batch does not fit."""
-    (_, axis, may_fold, token_axes), extent = site.member, site.batch.extent if site.batch else None
+    (_, axis, may_fold, token_axes, _), extent = site.member, site.batch.extent if site.batch else None
     placing = placing_of(dropped, NO_SAMPLES if has_ids else axis, may_fold, extent, token_axes)
     if placing.axis >= 0 and site.batch:
         check_placing(dropped, placing, site.batch, token_axes)
@@ -129,9 +129,10 @@ def _key_of(site: Site, dropped: Dropped, placing: Placing) -> tuple[int, int] |
         block.has_met_tokens = True
     elif block and len(dropped.shape) > 2 and not dropped.shared_axes:
         block.tokenless_shape = tuple(dropped.shape)
-    make = functools.partial(table_of, dropped, placing, site.batch, site.key[0])
+    make = functools.partial(table_of, dropped, placing, site.batch, site.key[0], site.member.is_by_view)
+    identity = *table_identity(dropped, placing), site.member.is_by_view
     keep_alive = block.tables.append if block else lambda table: None
-    return KeyedIds(site.key[1], make, table_identity(dropped, placing), site.batch.tables, keep_alive)
+    return KeyedIds(site.key[1], make, identity, site.batch.tables, keep_alive)
 
 
 def placed(shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inner_axes: int = 0) -> tuple[Draw, Any]:

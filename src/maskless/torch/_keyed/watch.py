@@ -111,9 +111,11 @@ class _KeyedWatcher(Watcher):
         """A module that draws with NumPy or `random` is still running at the next operator, which uses the numbers."""
         before, self.positions = self.positions, generators.python_positions()
         words = max((after - start) % 624 for start, after in zip(before, self.positions, strict=True))
-        if words <= _WORDS_OF_A_FLOAT or in_backward():
+        if words <= _WORDS_OF_A_FLOAT or self.block.seeds_python or in_backward():
             return
-        if (module := self._running_module()) is not None and not _is_in_compiled_code():
+        # The operator may be that of a layer which was called after the draw.
+        drawing = (frame for frame in _frames() if frame not in self.outer_frames and "random" in frame.f_code.co_names)
+        if (module := self._module_of(drawing) or self._running_module()) is not None and not _is_in_compiled_code():
             self._doubt("noise", f"{label(*self.modules[module])} draws random numbers with NumPy or `random`")
 
     def _note_states(self) -> bool:

@@ -1,6 +1,8 @@
 """Follows a name that may be given another function after `patch`, so that a patched model never runs stale code."""
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from types import FunctionType
 
@@ -81,4 +83,6 @@ def live_method(resolve: Callable[[], Function], replace: Replace, applies_to: C
 
     method = _looking_like(resolve(), call)
     vars(method)["__wrapped__"] = replacements.of(resolve())  # Accelerate's `unwrap_model` installs the innermost one.
+    with contextlib.suppress(NameError):  # From Python 3.14, this evaluates the annotations.
+        vars(method)["__signature__"] = inspect.signature(resolve())  # Lightning looks through only one wrapper.
     return method

@@ -1,6 +1,7 @@
 """Puts back what running a model, or preparing it, has changed."""
 
 import contextlib
+import functools
 import operator
 import pickle
 import random
@@ -53,6 +54,12 @@ class Changes(list[Callable[[], object]]):
         earlier = getattr(owner, name)
         self.append(lambda: setattr(owner, name, earlier))
         setattr(owner, name, value)
+
+    def shadow(self, owner: object, name: str, value: object) -> None:
+        """Hides a method of the owner, and afterwards leaves it no attribute that it did not have."""
+        own = vars(owner)
+        self.append(functools.partial(own.update, {name: own[name]}) if name in own else lambda: own.pop(name, None))
+        own[name] = value
 
 
 def _contents(container: Any) -> list[object]:
@@ -189,11 +196,14 @@ class Saving(Watcher):
 
 
 def run_apart(work: Callable[[], _Result], model: nn.Module, others: Iterable[object] = ()) -> _Result:
-    """Does the work without gradients, and then puts back the model, the other objects and all generators.
+    return run_under(Snapshot(model.modules(), others), work)
+
+
+def run_under(snapshot: Snapshot, work: Callable[[], _Result]) -> _Result:
+    """Does the work without gradients, and then puts back the snapshot and all generators.
 
     This is no context manager, since a Ctrl-C can put the exit of one off until the model has changed again.
     """
-    snapshot = Snapshot(model.modules(), others)
     with Changes() as changes, changes:
         changes += [snapshot.put_back, snapshot.rewind, generators.restorer()]
         without_gradients(changes)

@@ -2,12 +2,31 @@
 
 import contextlib
 import hashlib
+import random
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import nn
 
 from maskless.torch._keyed.passes import set_stream
+
+
+def _seed_of(key: tuple[int, int], name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{key} {name}".encode()).digest()[:4], "little")
+
+
+@contextlib.contextmanager
+def python_seeded(key: tuple[int, int]) -> Iterator[None]:
+    """Seeds the global generators of NumPy and `random`, and afterwards puts them back."""
+    numpys, pythons = np.random.get_state(legacy=False), random.getstate()
+    try:
+        np.random.seed(_seed_of(key, "numpy.random"))
+        random.seed(_seed_of(key, "random.random"))
+        yield
+    finally:
+        np.random.set_state(numpys)
+        random.setstate(pythons)
 
 
 @contextlib.contextmanager
@@ -17,9 +36,8 @@ def seeded_in(module: nn.Module, name: str, key: tuple[int, int]) -> Iterator[No
 
     @torch.compiler.disable
     def enter(*_: object) -> None:
-        digest = hashlib.sha256(f"{key} {name}".encode()).digest()
         outer.append(torch.default_generator.get_state())
-        set_stream(torch.Generator().manual_seed(int.from_bytes(digest[:4], "little")).get_state())
+        set_stream(torch.Generator().manual_seed(_seed_of(key, name)).get_state())
 
     @torch.compiler.disable
     def leave(*_: object) -> None:

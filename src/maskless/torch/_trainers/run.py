@@ -9,7 +9,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,18 +20,24 @@ from maskless.torch._keyed.batches import Batch
 from maskless.torch._keyed.block import change_members, open_block
 from maskless.torch._keyed.features import Contents, contents_of, features_of_call
 from maskless.torch._keyed.options import members_of
+from maskless.torch._keyed.placing import OPTIONS_OF_KEYED
 from maskless.torch._keyed.probing import probed
 from maskless.torch._keyed.records import KeyedBlock, Members
+from maskless.torch._keyed.sites import MisfitError
 from maskless.torch._keyed.survey import is_unpatched
 from maskless.torch._patch.classes import own_class, patch_of
 from maskless.torch._patch.model import patch
 from maskless.torch._runtime.keys import in_backward
 from maskless.torch._sites.leftovers import draws_single_numbers
 from maskless.torch._sites.naming import named_modules
-from maskless.torch._trainers.layer_drop import seeded_in
+from maskless.torch._trainers.layer_drop import python_seeded, seeded_in
 from maskless.torch._warnings import warn_once
 
 _VIEW_BIT, _ENTRY_BIT = 32, 52  # An id holds a sample's place in its step, then its view, and then the entry's number.
+_UNLIKE_THE_CHECK = (
+    "The samples that the run was checked with were not like these. Give all samples equally many rows, "
+    "or set that dropout's rate to 0"
+)
 
 
 def given_options(folded: object, batch_axis: object, unbatched: object) -> dict[str, Any]:
@@ -77,6 +83,20 @@ def _entries(model: nn.Module, root: nn.Module | None, is_probed: bool) -> list[
     return entries
 
 
+class Layout(NamedTuple):
+    """Says which rows are whose. No tensor shows that, so a run tries each that could apply."""
+
+    counts_rows: bool = True  # Places count the rows or packed sequences of a batch, and not what was collated.
+    rows_in_turn: int = 1  # An entry gets this many rows of one sample before it gets the next sample's.
+    is_by_view: bool = False  # This is `Member.is_by_view` for all sites.
+    closes_holes: bool = False  # Padding that comes after virtual tokens takes up no positions.
+
+
+def without_foreign_wrappers(wrapped: nn.Module, model: nn.Module) -> nn.Module:
+    """Leaves out a wrapper that would enter the modules' names, such as DeepSpeed's engine."""
+    return next((outer for outer in wrapped.modules() if named_modules(outer).get(id(model), "?")[0] == ""), model)
+
+
 class Run:
     def __init__(
         self, model: nn.Module, root: nn.Module | None, options: dict[str, Any], pad_token: int | None
@@ -85,59 +105,105 @@ class Run:
         ensure_patched(model)
         modules = named_modules(model)
         members_of(modules, {}, True, **options)
-        self._model, self._options, self.pad_token = model, options, pad_token
-        self._entries, self._probed = _entries(model, root, is_probed=bool(options)), Members()
-        self._block: KeyedBlock
+        self.model, self.root, self.options, self.pad_token = model, root, options, pad_token
+        self.layout, self.probed, self.is_checked = Layout(), Members(), False
+        self.seeds_python = self.has_met_holes = False
+        self._entries = _entries(model, root, is_probed=bool(options))
         self._drawing = [each for each in modules.values() if draws_single_numbers(own_class(each[1]))]
+        self.block: KeyedBlock
+
+    def contents_of(self, batch: object, samples: int | None) -> Contents:
+        """Returns what gets places in the step. `samples` says how many were collated, if that is known."""
+        contents = contents_of(batch, self.pad_token, self.layout.closes_holes)
+        if contents is not None and (self.layout.counts_rows or samples in (None, contents.count)):
+            return contents
+        if samples is None:
+            raise ValueError(f"a batch must hold a tensor, or come from a DataLoader, got {type(batch).__name__}")
+        return Contents(samples)
 
     @contextlib.contextmanager
-    def micro_batch(self, key: tuple[int, int], places: np.ndarray, contents: Contents) -> Iterator[None]:
-        """`places` are those of its samples in the whole step, and `contents` may hold several views of them."""
-        self._places, self._seen = places, Counter[int]()
+    def micro_batch(
+        self, key: tuple[int, int], places: np.ndarray, contents: Contents, is_watched: bool = True
+    ) -> Iterator[None]:
+        self._places, self.rows_by_entry = places, Counter[int]()
         self._outer = self._batch_of(contents, 0)
         self._calls: list[Counter[int] | None] = []  # The outermost of the running entries has the counts around it.
+        self._dropping = set[int]()
+        self.real_tokens: np.ndarray | None = None  # This marks those of the running entry that are not padding.
         with contextlib.ExitStack() as hooks:
             for entry in self._entries:
                 enter = torch.compiler.disable(lambda _, args, kwargs, entry=entry: self._enter(entry, args, kwargs))
                 hooks.enter_context(entry.hooked.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
-                leave = torch.compiler.disable(lambda *_: self._leave())
+                leave = torch.compiler.disable(lambda *_, entry=entry: self._leave(entry))
                 hooks.enter_context(entry.hooked.register_forward_hook(leave, always_call=True))
             for name, module in self._drawing:
                 hooks.enter_context(seeded_in(module, name, key))
-            with open_block(self._model, key, self._outer, self._probed, **self._options) as self._block:
+            if self.seeds_python:
+                hooks.enter_context(python_seeded(key))
+            self.block = hooks.enter_context(
+                open_block(self.model, key, self._outer, self.probed, is_watched, **self.options)
+            )
+            self.block.seeds_python = self.seeds_python
+            self._apply_layout()
+            try:
                 yield
-        if self._block.has_cpu_noise:  # Seeding would give every micro-batch the same noise.
+            except MisfitError as error:
+                if self.is_checked:  # Lightning raises this very error, whatever a callback does.
+                    error.args = (f"{str(error).removesuffix(OPTIONS_OF_KEYED)}. {_UNLIKE_THE_CHECK}",)
+                raise
+        if self.block.has_cpu_noise:  # Seeding would give every micro-batch the same noise.
             self._drawing = []
+        for rows in (self.rows_by_entry[number] for number in self._dropping if self.is_checked):
+            if rows % (len(places) * self.layout.rows_in_turn):
+                raise ValueError(f"the model got {rows} rows for {len(places)} samples. {_UNLIKE_THE_CHECK}")
+
+    def _apply_layout(self) -> None:
+        if self.layout.is_by_view:
+            self.block.members.update({key: one._replace(is_by_view=True) for key, one in self.block.members.items()})
 
     def _batch_of(self, contents: Contents, entry: int) -> Batch:
-        if contents.has_holes:
+        if contents.has_holes and not self.has_met_holes:
             message = "a batch has padding between a sample's tokens. Their masks change with the amount of it"
-            warn_once(self._model, "holes", message)
-        views, samples = np.divmod(self._seen[entry] + np.arange(contents.count), max(1, len(self._places)))
+            warn_once(self.model, "holes", message)
+        in_turn = self.layout.rows_in_turn if entry else 1
+        turns, within = np.divmod(self.rows_by_entry[entry] + np.arange(contents.count), in_turn)
+        rounds, samples = np.divmod(turns, max(1, len(self._places)))
         if not in_backward():
-            self._seen[entry] += contents.count
-        return contents.batch(self._places[samples] | views << _VIEW_BIT | entry << _ENTRY_BIT)
+            self.rows_by_entry[entry] += contents.count
+        self._ids = self._places[samples] | (rounds * in_turn + within) << _VIEW_BIT | entry << _ENTRY_BIT
+        return contents.batch(self._ids)
 
     def _enter(self, entry: _Entry, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._calls.append(None)
-        if len(self._calls) > 1:
+        is_inner = len(self._calls) > 1
+        if is_inner and not self.layout.closes_holes:
             return
-        if (contents := contents_of(features_of_call(entry.module, args, kwargs), self.pad_token)) is None:
+        features = features_of_call(entry.module, args, kwargs)
+        if (contents := contents_of(features, self.pad_token, self.layout.closes_holes)) is None:
+            return
+        self.has_met_holes |= contents.has_holes and self.layout.closes_holes
+        if is_inner:  # An adapter has put its virtual tokens before the padding.
+            if contents.has_holes and contents.count == len(self._ids):
+                self.block.change_batch(contents.batch(self._ids))
             return
         if contents.numbers is not None and getattr(getattr(entry.module, "config", None), "is_encoder_decoder", False):
-            raise ValueError(
+            raise MisfitError(
                 "an encoder-decoder model must get batches that are padded on the right, since its two kinds of tokens "
                 "cannot be told apart, got one that is packed or padded on the left"
             )
         batch = self._batch_of(contents, entry.number)
         if not entry.is_probed and entry.module.training and not in_backward():
             entry.is_probed = True
-            self._probed |= probed(self._model, entry.module, (args, kwargs), batch.extent.rows).members
-            change_members(self._block, self._model, self._probed)
-        self._calls[0], self._block.counts = self._block.counts, Counter()
-        self._block.change_batch(batch)
+            self.probed |= probed(self.model, entry.module, (args, kwargs), batch.extent.rows).members
+            change_members(self.block, self.model, self.probed)
+            self._apply_layout()
+        self._calls[0], self.block.counts = self.block.counts, Counter()
+        self.block.change_batch(batch)
+        self.real_tokens = contents.is_real
 
-    def _leave(self) -> None:
+    def _leave(self, entry: _Entry) -> None:
         if self._calls and (counts := self._calls.pop()) is not None:
-            self._block.counts = counts
-            self._block.change_batch(self._outer)
+            if self.block.counts:
+                self._dropping.add(entry.number)
+            self.block.counts, self.real_tokens = counts, None
+            self.block.change_batch(self._outer)
