@@ -1,7 +1,6 @@
 """What masks by sample cost, and what `keyed` does."""
 
 import contextlib
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -18,10 +17,10 @@ from maskless.torch._keyed import block, survey
 from maskless.torch._runtime.ambient import run_in
 from maskless.torch._sites.naming import named_modules
 from maskless.transformers import reproducible
-from measuring import DTYPES, P, Row, both_ways, leaves, races, row
+from measuring import DTYPES, RUNS, P, Row, both_ways, leaves, race, races, row
 
 MINILM, DISTILBERT = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"
-TRAINED, TRAINER_STEPS, TRAINER_TURNS = [(MINILM, 4, 32), (MINILM, 4, 128), (DISTILBERT, 8, 64)], 10, 5
+TRAINED = [(MINILM, 4, 32), (MINILM, 4, 128), (DISTILBERT, 8, 64)]
 SHAPE, HEADS = (32, 512, 768), (32, 12, 512, 64)
 CALLS = {  # with the shapes of the result and of the inputs
     "dropout": ([SHAPE] * 2, {"p": P}),
@@ -34,51 +33,51 @@ CALLS = {  # with the shapes of the result and of the inputs
 }
 
 
-class Clock(transformers.TrainerCallback):
-    """Times each step with the fetching of its batches, and without its optimiser, whose time would hide ours."""
+def new_trainer(folder: str, name: str, batch: int, tokens: int) -> transformers.Trainer:
+    ml.patch(model := transformers.AutoModelForSequenceClassification.from_pretrained(name))
+    lengths = [tokens - 3 * (number % batch) for number in range(10 * batch)]
+    data = [{"input_ids": list(range(1000, 1000 + length)), "labels": length % 2} for length in lengths]
+    collator = transformers.DataCollatorWithPadding(transformers.AutoTokenizer.from_pretrained(name))
+    settings = {"per_device_train_batch_size": batch, "max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
+    return transformers.Trainer(model, transformers.TrainingArguments(folder, use_cpu=True, **settings), collator, data)
 
-    def __init__(self) -> None:
-        self.seconds: list[float] = []
 
-    def on_step_end(self, *args: object, **kwargs: object) -> None:
+def trainer_step(trainer: transformers.Trainer) -> None:
+    """Fetches a batch and trains on it, without the optimiser, whose time would hide ours."""
+    batch = trainer.data_collator(trainer.train_dataset[: trainer.args.per_device_train_batch_size])
+    (inputs,), labels = trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)
+    trainer.training_step(trainer.model, inputs, labels)
+    trainer.model.zero_grad()
+
+
+class Racing(transformers.TrainerCallback):
+    """Times the start of a run, which holds its check. Then it races further steps against another trainer's."""
+
+    def __init__(self, own: transformers.Trainer, patched: transformers.Trainer) -> None:
+        self.steps = {"patched": partial(trainer_step, patched), "`reproducible`": partial(trainer_step, own)}
+
+    def on_epoch_begin(self, *args: object, **kwargs: object) -> None:
         self.start = time.perf_counter()
 
-    on_train_begin = on_step_end
+    def on_step_begin(self, *args: object, **kwargs: object) -> None:
+        self.check = time.perf_counter() - self.start
 
-    def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
-        self.seconds.append(time.perf_counter() - self.start)
-
-
-def seconds_of_steps(name: str, batch: int, tokens: int, is_reproducible: bool) -> list[float]:
-    ml.patch(model := transformers.AutoModelForSequenceClassification.from_pretrained(name))
-    # Each batch has the same lengths, so that its steps are alike.
-    lengths = [tokens - 3 * (number % batch) for number in range(batch * TRAINER_STEPS)]
-    data = [{"input_ids": list(range(1000, 1000 + length)), "labels": length % 2} for length in lengths]
-    collator, clock = transformers.DataCollatorWithPadding(transformers.AutoTokenizer.from_pretrained(name)), Clock()
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
-        settings = {
-            "per_device_train_batch_size": batch,
-            "num_train_epochs": 1,
-            "train_sampling_strategy": "sequential",
-        }
-        arguments = transformers.TrainingArguments(
-            folder, use_cpu=True, save_strategy="no", disable_tqdm=True, **settings
-        )
-        trainer = transformers.Trainer(model, arguments, collator, data, callbacks=[clock])
-        (reproducible(trainer) if is_reproducible else trainer).train()
-    return clock.seconds
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
+        self.run = race(self.steps, 8, 10) | {"the check, once": self.check}
 
 
 def trainer_rows() -> Iterator[Row]:
-    """Whole runs of Hugging Face's `Trainer` take turns, after one of each that loads the kernels."""
-    for name, batch, tokens in TRAINED:
+    """Each race has a new run of Hugging Face's `Trainer`. The first only loads the kernels."""
+    for case in TRAINED:
         runs = []
-        for turn in range(TRAINER_TURNS + 1):
-            found = {flag: seconds_of_steps(name, batch, tokens, flag) for flag in (turn % 2 == 0, turn % 2 == 1)}
-            later = {flag: statistics.median(seconds[2:]) for flag, seconds in found.items()}
-            extra = found[True][0] - found[False][0]
-            runs.append({"patched": later[False], "`reproducible`": later[True], "the check, once": extra})
-        yield row("trainer step", f"{name.partition('/')[2]}, {batch} x {tokens} tokens", *runs[1:])
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
+            (patched := new_trainer(folder, *case)).train()
+            for _ in range(RUNS + 1):
+                own = reproducible(new_trainer(folder, *case))
+                own.add_callback(racing := Racing(own, patched))
+                own.train()
+                runs.append(racing.run)
+        yield row("trainer step", "{}, {} x {} tokens".format(case[0].partition("/")[2], *case[1:]), *runs[1:])
 
 
 def keyed_rows() -> Iterator[Row]:

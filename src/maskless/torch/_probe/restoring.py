@@ -199,15 +199,17 @@ def run_apart(work: Callable[[], _Result], model: nn.Module, others: Iterable[ob
     return run_under(Snapshot(model.modules(), others), work)
 
 
-def run_under(snapshot: Snapshot, work: Callable[[], _Result]) -> _Result:
+def run_under(snapshot: Snapshot, work: Callable[[], _Result], is_repeat: bool = False) -> _Result:
     """Does the work without gradients, and then puts back the snapshot and all generators.
+
+    Work that repeats earlier work writes to the same tensors, and is spared the search for those.
 
     This is no context manager, since a Ctrl-C can put the exit of one off until the model has changed again.
     """
     with Changes() as changes, changes:
         changes += [snapshot.put_back, snapshot.rewind, generators.restorer()]
         without_gradients(changes)
-        with Saving(snapshot):
+        with contextlib.nullcontext() if is_repeat else Saving(snapshot):
             return work()
 
 

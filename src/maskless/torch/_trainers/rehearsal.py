@@ -96,12 +96,10 @@ class Rehearsal:
         return draw._replace(p=0.0, scale=1.0), Chosen(_KEY)
 
     def note_output(self, module: nn.Module, args: object, output: object) -> None:
-        if passes.blocks_of(id(module))[:1] == [self.run.block]:
-            # A GPU may multiply float32 in a shorter format.
-            floats = (x for x in tensors_of(output) if x.is_floating_point())
-            self.rounds_coarsely |= any(x.itemsize < 4 or not x.is_cpu for x in floats)
-            if id(module) in self.counts:
-                self.sketches.add(id(module), output, self.run.real_tokens)
+        # A GPU may multiply float32 in a shorter format.
+        self.rounds_coarsely |= any(x.itemsize < 4 or not x.is_cpu for x in tensors_of(output) if x.is_floating_point())
+        if id(module) in self.counts and passes.blocks_of(id(module))[:1] == [self.run.block]:
+            self.sketches.add(id(module), output, self.run.real_tokens)
 
     def tilt(self, linear: nn.Module, args: object, output: Any) -> Any:
         """A new model gives all classes the same loss, which any weighing of them would fit."""
@@ -121,6 +119,7 @@ class Stage:
     def __init__(self, run: Run, steps: Steps) -> None:
         self.run, self.steps = run, steps
         self.head: int | None = None
+        self._has_run = False
         self.snapshot = Snapshot({*steps.wrapped.modules(), *run.model.modules()}, steps.state)
 
     def collated(self, samples: list[Any]) -> Part:
@@ -137,7 +136,8 @@ class Stage:
     ) -> Rehearsal:
         rehearsal = Rehearsal(self.run, silenced, self.head)
         step = functools.partial(loss or self.steps.loss, copied(part.batch), whole.batch)
-        run_under(self.snapshot, lambda: self._step(rehearsal, part, first_place, step, is_watched))
+        run_under(self.snapshot, lambda: self._step(rehearsal, part, first_place, step, is_watched), self._has_run)
+        self._has_run = True
         return rehearsal
 
     def _step(self, rehearsal: Rehearsal, part: Part, first: int, step: Callable[[], float], is_watched: bool) -> None:
