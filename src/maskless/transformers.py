@@ -136,7 +136,8 @@ class _KeyedSteps(TrainerCallback):
             fetched = self._own_fetch(batches(), *args, **kwargs)
         self._waiting.clear()
         if fetched[0]:
-            self._plan(list(zip(fetched[0], counts, strict=True)))
+            are_counted = len(counts) == len(fetched[0])  # A subclass may join or split what it fetches.
+            self._plan([(batch, counts[at] if are_counted else None) for at, batch in enumerate(fetched[0])])
         return fetched
 
     def step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -25,6 +25,7 @@ import numpy as np
 import torch
 import transformers
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, default_collate
@@ -153,10 +154,15 @@ def prefix():
     return peft().PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
 
 
-def sharded_classifier(settings):
-    options = {"fsdp": "full_shard", "fsdp_config": {"version": 2, "transformer_layer_cls_to_wrap": ["BertLayer"]}}
-    arguments = transformers.TrainingArguments(**settings | (options if ranks() > 1 else {}))
-    return transformers.Trainer(BERT(), arguments, padding()(None), LABELLED())
+def sharded_llama(settings):
+    """Accelerate shards only on a GPU, but transformers can load a model in shards anywhere."""
+    arguments, model = transformers.TrainingArguments(**settings), causal("llama", LLAMA, attention_dropout=0.1)()
+    if ranks() > 1:
+        model.config.save_pretrained(folder := settings["output_dir"])
+        torch.save(model.state_dict(), Path(folder, "pytorch_model.bin"))
+        model = type(model).from_pretrained(folder, distributed_config={"fsdp_size": ranks()})
+        assert isinstance(model, torch.distributed.fsdp.FSDPModule)
+    return transformers.Trainer(model, arguments, padding_labels()(None), TOKENS())
 
 
 class Stream(IterableDataset):
@@ -323,7 +329,7 @@ class Sharded(Module):
 
     def configure_model(self):
         if ranks() > 1:
-            torch.distributed.fsdp.fully_shard(self.parts.net, mesh=self.device_mesh["data_parallel"])
+            fully_shard(self.parts.net, mesh=self.device_mesh["data_parallel"])
 
 
 class Split(Sharded):
@@ -494,7 +500,7 @@ SET_UPS = {
         job(BERT, lambda: Stream(LABELLED(24)), padding(padding="max_length", max_length=16), max_steps=3)
     ),
     "BERT classifier with workers": SetUp(job(BERT, LABELLED, padding(), dataloader_num_workers=2)),
-    "BERT classifier with FSDP2": SetUp(in_trainer(sharded_classifier)),
+    "Llama with FSDP2": SetUp(in_trainer(sharded_llama)),
     "BERT classifier with label smoothing": SetUp(job(BERT, LABELLED, padding(), label_smoothing_factor=0.1)),
     "BERT classifier with class weights": SetUp(job(BERT, LABELLED, padding(), WeighsClasses), MIXING),
     "BERT classifier with class weights, in bfloat16": SetUp(
@@ -556,6 +562,16 @@ SET_UPS = {
         job(PackedRoberta, TOKENS, lambda model: transformers.DataCollatorWithFlattening(position_ids_start=2))
     ),
     "GPT-2": SetUp(job(causal("gpt2", GPT2), TOKENS, padding_labels())),
+    "GPT-2 with samples that have no labels": SetUp(
+        job(
+            causal("gpt2", GPT2),
+            partial(
+                encoded,
+                lambda _, tokens: {"labels": [-100] * 4 + tokens[4:] if len(tokens) > 4 else [-100] * len(tokens)},
+            ),
+            padding_labels(),
+        )
+    ),
     "GPT-2 padded on the left": SetUp(job(causal("gpt2", GPT2), TOKENS, padding_labels("left")), "padding or other"),
     "Llama with a new LoRA": SetUp(job(adapted(causal("llama", LLAMA), lora()), TOKENS, padding_labels())),
     "OPT classifier on the left, with layer drop": SetUp(

@@ -90,6 +90,12 @@ def test_the_weighing_is_logged_once_and_only_if_it_changes_something(tmp_path, 
         assert sum(record.name == "maskless" for record in caplog.records) == lines
 
 
+@pytest.mark.parametrize("name", ["BERT with masked words", "BERT classifier with class weights"])
+def test_a_mean_is_not_summed_even_if_it_depends_on_the_layout(name):
+    whole, split = (set_ups.outcome(name, micro_batches) for micro_batches in (1, 4))
+    assert split.loss == pytest.approx(whole.loss, rel=0.05)
+
+
 def in_two_layouts(name, change=lambda trainer: None, **options):
     """Trains a set-up after a change to its trainer."""
 
@@ -184,6 +190,8 @@ def test_a_sampler_that_goes_by_the_layout(tmp_path):
         reproducible(hugging_face("BERT", tmp_path, train_sampling_strategy="batch_rebalance"))
     with pytest.warns(MasklessWarning, match="forms batches of its own"):
         lightning_trainer().fit(Module(classified, net=mlp()), DataLoader(points(), batch_sampler=[[0, 1, 2], [3, 4]]))
+    whole_steps = DataLoader(points(20), 4, sampler=range(16), drop_last=True)
+    lightning_trainer(2).fit(Module(classified, net=mlp()), whole_steps)  # Any warning of ours would fail this.
 
 
 def test_a_wrapper_of_any_kind_stays_out_of_the_names(tmp_path):

@@ -13,7 +13,7 @@ QUICK = [
     "BERT classifier that drops the last batch",
     "BERT tagger",
     "BERT with masked words",
-    "GPT-2",
+    "GPT-2 with samples that have no labels",
     "Wav2Vec2",
     "Wav2Vec2 with an adapter's layer drop",
     *(name for name in SET_UPS if name.startswith("Lightning") and "LoRA" not in name),
@@ -30,7 +30,7 @@ WITH_NEW_LIBRARIES = [
 ON_RANKS = [
     "BERT classifier, 21 samples",
     "BERT classifier on a stream",
-    "BERT classifier with FSDP2",
+    "Llama with FSDP2",
     "BERT tagger",
     "ViT with augmentation",
     "a loop with accelerate",

@@ -5,12 +5,13 @@ shows which of the layouts that can be keyed is the right one. All ranks make th
 samples, and follow its verdicts, since a step may wait for the others.
 """
 
+import contextlib
 import itertools
 import math
-import pickle
 from collections.abc import Collection, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from maskless._core.warning import MasklessWarning
@@ -18,20 +19,21 @@ from maskless.torch._keyed.features import contents_of
 from maskless.torch._keyed.probing import members_by_batch, without_numbers
 from maskless.torch._keyed.records import LeftToTorchError
 from maskless.torch._keyed.sites import MisfitError
-from maskless.torch._probe import generators
 from maskless.torch._probe.restoring import Changes, run_under
-from maskless.torch._probe.trees import ROUNDING_OF_16_BITS, copied, tensors_of
+from maskless.torch._probe.rows import guessed_cuts, rows_of
+from maskless.torch._probe.trees import ROUNDING_OF_16_BITS, tensors_of
 from maskless.torch._sites.naming import named_modules
 from maskless.torch._trainers import losses
+from maskless.torch._trainers.choosing import read_samples
 from maskless.torch._trainers.losses import BY_SAMPLE, SUM, Weighing
-from maskless.torch._trainers.rehearsal import Rehearsal, Stage, Steps
+from maskless.torch._trainers.rehearsal import Part, Rehearsal, Stage, Steps
 from maskless.torch._trainers.run import Layout, Run
 from maskless.torch._trainers.sketches import Matches
 from maskless.torch._warnings import label, warn_once
 
 _Value = TypeVar("_Value")
 _VECTOR_TOLERANCE, _LOSS_TOLERANCE, _COARSE_LOSS_TOLERANCE = 1e-3, 2e-5, 1e-2
-_NEARLY_A_SUM = 0.25
+_NEARLY_A_SUM, _NEARLY_A_MEAN = 0.25, 0.1
 _MOST_KINDS_OF_SITE = 8
 _MEAN_OVER_TOKENS = "its loss is a mean over each micro-batch's tokens. Take each sample's mean, and then theirs"
 _MIXING_LOSS = (
@@ -53,44 +55,6 @@ def _of_first_rank(steps: Steps, value: _Value) -> _Value:
     if steps.ranks > 1:
         torch.distributed.broadcast_object_list(holder, 0)
     return holder[0]
-
-
-def _tensors_in(batch: object) -> list[torch.Tensor]:
-    return tensors_of(batch) or tensors_of(getattr(batch, "__dict__", ()))
-
-
-def _chosen(steps: Steps, candidates: list[Any]) -> list[Any]:
-    """Returns the largest sample, one of another size and class if there is one, and the smallest."""
-    if len(candidates) < 2:
-        raise ValueError("its loader has fewer than two samples")
-    alone = [_tensors_in(steps.collate(copied([sample]))) for sample in candidates]
-    sizes = [sum(x.numel() + (0 if x.is_floating_point() else int(x.count_nonzero())) for x in xs) for xs in alone]
-    classes = [[x.item() for x in xs if x.numel() == 1] for xs in alone]
-    smallest, *others, largest = sorted(range(len(alone)), key=sizes.__getitem__)
-    third = max(others, default=smallest, key=lambda at: (classes[at] != classes[largest], sizes[at] != sizes[largest]))
-    steps.collate(copied(chosen := [candidates[at] for at in (largest, third, smallest)]))
-    return chosen
-
-
-def _read(stage: Stage) -> tuple[list[Any], str | None] | str:
-    """Returns the samples and what has drawn noise for them, or else why there are none."""
-    steps, states, reason = stage.steps, generators.states(), ""
-
-    def has_drawn() -> bool:
-        return stage.snapshot.has_drawn() or generators.states() != states
-
-    for read in steps.candidates:
-        try:
-            candidates = read()
-            # One process reads the samples in one order, whatever its batch size.
-            noisy = "data set" if has_drawn() and (steps.ranks > 1 or steps.has_workers) else None
-            stage.snapshot.rewind()
-            states, samples = generators.states(), _chosen(steps, candidates)
-            pickle.dumps(samples if steps.ranks > 1 else None)  # The other ranks would wait for ever.
-            return samples, "collator" if has_drawn() else noisy
-        except Exception as error:
-            reason = f"no samples could be collated ({error!r})"
-    return reason
 
 
 class _Check:
@@ -220,18 +184,28 @@ class _Check:
         misses = {divisor: abs(divided * divisor - self.plain[0].loss) for divisor in self.steps.divisors}
         return _of_first_rank(self.steps, min(misses, key=misses.__getitem__))
 
+    def _is_a_mean(self) -> bool:
+        """A mean stays as it is if each row is there twice, even with noise or weights. A sum or negatives do not."""
+        whole = self.parts[0]
+        with contextlib.suppress(Exception):  # Not every batch has rows.
+            rows = next(len(x) for x in tensors_of(whole.batch) if x.dim())
+            twice = rows_of(whole.batch, next(guessed_cuts(whole.batch, rows)), np.tile(np.arange(rows), 2))
+            loss = self.stage.rehearse(Part(twice, 2 * whole.samples), whole).loss
+            return math.isclose(loss, self.plain[0].loss, rel_tol=_NEARLY_A_MEAN)
+        return False
+
     def weighing(self) -> tuple[Weighing | None, str | None]:
         """Returns how to weigh micro-batches unless the trainer is best left to it, and what is then still wrong."""
         kind, whole = self.kind, self.parts[0]
         if not _of_first_rank(self.steps, 0 < abs(self.plain[0].loss) < math.inf):
             return None, f"its loss for three samples is {self.plain[0].loss}, which does not show how to weigh it"
-        may_be_divided = self.steps.counts_labels and (kind == SUM or not self.adds_up)
+        may_be_divided = self.steps.counts_labels and (self.errors[SUM] < _NEARLY_A_SUM or not self.adds_up)
         if may_be_divided and self._loss_differs(self.stage.rehearse(whole, self.parts[2]).loss):
             # The trainer has divided it by the count of the whole step's labels.
             is_right = math.isclose(self._divisor() * self.steps.ranks, 1)
             return None, None if is_right else "its loss is not divided by the tokens of all ranks and micro-batches"
         if not self.adds_up:
-            if self.errors[SUM] < _NEARLY_A_SUM:
+            if not _of_first_rank(self.steps, self._is_a_mean()):
                 return None, None
             kind = next(iter(self.errors))
         if kind in (SUM, BY_SAMPLE) or self.steps.counts_labels:
@@ -261,7 +235,7 @@ class _Check:
 def _checked(run: Run, steps: Steps) -> Weighing | None:
     stage, found = Stage(run, steps), None
     if steps.ranks == 1 or torch.distributed.get_rank() == 0:
-        found = run_under(stage.snapshot, lambda: _read(stage))
+        found = run_under(stage.snapshot, lambda: read_samples(stage))
     if not isinstance(found := _of_first_rank(steps, found), tuple):
         warn_unchecked(run, str(found))
         return None

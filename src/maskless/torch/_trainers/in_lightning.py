@@ -72,4 +72,4 @@ def order_doubts(trainer: "Trainer", loader: Any) -> Iterator[str]:
         yield f"Lightning orders the samples in another way on several devices. {OWN_SAMPLER}"
     if ranks > 1 and isinstance(loader.dataset, IterableDataset):
         yield "each rank reads an iterable data set by itself"
-    yield from order.doubts(loader, loader.batch_sampler, micro_batches, ranks, trainer.max_steps, ranks)
+    yield from order.doubts(loader, loader.batch_sampler, micro_batches, ranks, trainer.max_steps)
