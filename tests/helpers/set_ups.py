@@ -451,14 +451,17 @@ def two_rows_each(rows):
 
 
 def packed_rows():
-    return [{"input_ids": torch.arange(4, 12), "position_ids": torch.arange(8) % (3 + n % 3)} for n in range(SAMPLES)]
+    return [
+        {"input_ids": torch.arange(4, 12), "position_ids": torch.tensor([*range(3 + n % 3), *range(5 - n % 3)])}
+        for n in range(SAMPLES)
+    ]
 
 
 def of_tokens():
-    return Module(
-        lambda parts, batch: parts.net(batch["input_ids"]).square().mean(),
-        net=nn.Sequential(nn.Embedding(12, 6), mlp()),
-    )
+    def loss(parts, batch):
+        return parts.net(batch["input_ids"])[batch["position_ids"] == 1].square().mean()
+
+    return Module(loss, net=nn.Sequential(nn.Embedding(50, 6), mlp()))
 
 
 def padded_rows(side):
@@ -573,6 +576,9 @@ SET_UPS = {
         )
     ),
     "GPT-2 padded on the left": SetUp(job(causal("gpt2", GPT2), TOKENS, padding_labels("left")), "padding or other"),
+    "GPT-2 padded on the left, in bfloat16": SetUp(
+        job(causal("gpt2", GPT2), TOKENS, padding_labels("left"), bf16=True), "padding or other"
+    ),
     "Llama with a new LoRA": SetUp(job(adapted(causal("llama", LLAMA), lora()), TOKENS, padding_labels())),
     "OPT classifier on the left, with layer drop": SetUp(
         job(classifier("opt", OPT, layerdrop=0.3), LABELLED, padding("left"), ddp_find_unused_parameters=True)
@@ -719,6 +725,9 @@ SET_UPS = {
     ),
     "Lightning that shuffles": SetUp(in_lightning(lambda: Module(classified, net=mlp()), sampler=RandomSampler)),
     "Lightning with packed rows": SetUp(in_lightning(of_tokens, packed_rows)),
+    "Lightning packed by the collator": SetUp(
+        in_lightning(of_tokens, partial(encoded, lambda *_: {}), transformers.DataCollatorWithFlattening())
+    ),
     "Lightning with tensor parallelism": SetUp(in_lightning(lambda: Split(classified, net=mlp()))),
     "Lightning with two views of texts": SetUp(
         in_lightning(two_views_of_texts, partial(encoded, lambda *_: {}), padding()(None))

@@ -14,6 +14,7 @@ QUICK = [
     "BERT tagger",
     "BERT with masked words",
     "GPT-2 with samples that have no labels",
+    "GPT-2 padded on the left, in bfloat16",
     "Wav2Vec2",
     "Wav2Vec2 with an adapter's layer drop",
     *(name for name in SET_UPS if name.startswith("Lightning") and "LoRA" not in name),
@@ -40,6 +41,7 @@ ON_RANKS = [
     "Lightning with two views from the collator",
     "Lightning that shuffles",
     "Lightning with packed rows",
+    "Lightning packed by the collator",
     "Lightning with tensor parallelism",
 ]
 

@@ -1,4 +1,4 @@
-"""Finds how a batch's loss comes from those of its parts, and so how much each micro-batch must weigh."""
+"""Knows the ways in which a batch's loss can come from those of its parts."""
 
 import logging
 from collections.abc import Mapping, Sequence

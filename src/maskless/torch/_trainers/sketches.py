@@ -72,8 +72,9 @@ class Matches:
                 # Equal vectors, as those of padding often are, weigh as one.
                 weights = 1 / _near(vectors[rows], vectors, tolerance / _MARGIN).clamp(min=1)
                 found = weights * (_near(vectors[rows], wholes[place], tolerance / _MARGIN) > 0)
+                alike = weights * (_near(vectors[rows], wholes[place], tolerance * _MARGIN) > 0)
                 self._weights[place] = len(vectors), rows, found
-                shares[place[0]] = max(shares[place[0]], float(found.sum() / weights.sum()))
+                shares[place[0]] = max(shares[place[0]], float(alike.sum() / weights.sum()))
         self.unlike = [module for module, share in shares.items() if share < 0.5]
 
     def faults(self, whole: Sketches, part: Sketches) -> Iterator[int]:
