@@ -86,6 +86,19 @@ class FoldsTokensFirst(nn.Module):
         return self.drop(x.transpose(0, 1).flatten(0, 1)).view(-1, len(x), 8).transpose(0, 1)
 
 
+class BorrowsAToken(FoldsTokensFirst):
+    """Takes each sample's first token from the first rows of a folded batch, as TimeSformer does."""
+
+    def forward(self, x):
+        tokens = self.drop(torch.cat([torch.full_like(x[:, :1], 0.05), x], 1).flatten(0, 1).repeat_interleave(2, 0))
+        return torch.cat([tokens.view(len(x), -1), tokens[: len(x)].eq(0) * 0.05], 1)
+
+
+def test_a_small_part_that_comes_from_another_sample():
+    with pytest.raises(ValueError, match="other draws alone"):
+        sample(BorrowsAToken(), torch.randn(4, 3, 8))
+
+
 def test_a_batch_that_is_folded_inside_another_axis():
     model, x = FoldsTokensFirst(), torch.randn(4, 3, 8)
     assert len(sample(model, x, samples=None).unique(dim=0)) == DRAWS

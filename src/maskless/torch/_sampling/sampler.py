@@ -38,7 +38,8 @@ from maskless.torch._sampling.prefix import Prefix
 # The draws of one group may hold this many bytes. On a CPU, larger groups are no faster. The GPU's is a guess.
 CPU_BOUND, GPU_BOUND = 64 << 20, 1 << 30
 _TOLERANCE = 1e-4
-_ROUNDING_BESIDE_A_MASK = 0.2  # A difference under this share of that between two draws is no other mask's.
+# Under these shares of the difference between two draws, one is rounding: in float32, and in any shorter format.
+_ROUNDING_BESIDE_A_MASK, _COARSE_ROUNDING_BESIDE_A_MASK = 1e-3, 0.2
 _LEAST_SHARE_OF_A_PREFIX = 0.2  # Keeping less of a pass than this would gain too little to pay for its check.
 
 
@@ -101,7 +102,11 @@ class Sampler:
             whole = replace(self, found=found)._run([0])[0]
             alone = replace(self, found=found, inputs=rows_of(self.inputs, found.cut, last), batch=batch.subset(last))
             own, other = (alone._run([draw])[0] for draw in (0, 1))
-            rounding = _ROUNDING_BESIDE_A_MASK * float((own.float() - other.float()).nan_to_num(0, 0, 0).norm())
+            is_coarse = torch.is_autocast_enabled("cpu") or any(
+                x.itemsize < 4 or not x.is_cpu for x in (own, *self.model.parameters())
+            )
+            share = _COARSE_ROUNDING_BESIDE_A_MASK if is_coarse else _ROUNDING_BESIDE_A_MASK
+            rounding = share * float((own.float() - other.float()).nan_to_num(0, 0, 0).norm())
             parts = {axis: whole.narrow(axis, -1, 1) for axis in range(min(2, whole.dim()))}
             return [axis for axis, part in parts.items() if is_close(part, own, _TOLERANCE, rounding)]
         return None
