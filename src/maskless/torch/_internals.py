@@ -51,6 +51,7 @@ _leave_transforms = _require("torch:_C._functorch.pop_dynamic_layer_stack_and_un
 _leave_dispatch_mode = _require("torch.utils._python_dispatch:_pop_mode")
 below_autograd = _require("torch:_C._AutoDispatchBelowAutograd")
 DispatchMode: Any = _require("torch.utils._python_dispatch:TorchDispatchMode")
+BatchNorm: Any = _require("torch.nn.modules.batchnorm:_BatchNorm")
 _dispatch_modes = _require("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 is_profiling: Callable[[], bool] = _find("torch.autograd:_profiler_enabled") or (lambda: True)
 

@@ -10,8 +10,8 @@ from maskless.torch._trainers.choosing import read_samples
 from maskless.torch._trainers.comparison import Comparison, of_first_rank
 from maskless.torch._trainers.layouts import refusal, settle_layout
 from maskless.torch._trainers.losses import Weighing
-from maskless.torch._trainers.rehearsal import Stage, Steps
-from maskless.torch._trainers.run import Layout, Run
+from maskless.torch._trainers.rehearsal import Rehearser, Stepping
+from maskless.torch._trainers.run import RowLayout, Run
 from maskless.torch._trainers.weighing import weighing_of
 from maskless.torch._warnings import label, warn_once
 
@@ -37,7 +37,7 @@ def _has_noise(compared: Comparison) -> bool:
     has_noise, draws_in_python = of_first_rank(compared.steps, found)
     compared.run.seeds_python = draws_in_python and not has_noise
     if has_noise:  # A watched step refuses a mask of torch's, and names the module that draws anything else.
-        compared.stage.rehearse(compared.parts[0], compared.parts[0], is_watched=True)
+        compared.rehearser.rehearse(compared.parts[0], compared.parts[0], is_watched=True)
     return has_noise
 
 
@@ -49,15 +49,15 @@ def _other_cause(compared: Comparison) -> str | None:
     return None if compared.adds_up else _MIXING_LOSS
 
 
-def _checked(run: Run, steps: Steps) -> Weighing | None:
-    stage, found = Stage(run, steps), None
+def _checked(run: Run, steps: Stepping) -> Weighing | None:
+    rehearser, found = Rehearser(run, steps), None
     if steps.ranks == 1 or torch.distributed.get_rank() == 0:
-        found = run_under(stage.snapshot, lambda: read_samples(stage))
+        found = run_under(rehearser.snapshot, lambda: read_samples(rehearser))
     if not isinstance(found := of_first_rank(steps, found), tuple):
         warn_unchecked(run, str(found))
         return None
     samples, noisy = found
-    compared = Comparison(run, steps, samples, stage)
+    compared = Comparison(run, steps, samples, rehearser)
     weighing, weighing_fault = weighing_of(compared)
     if faults := settle_layout(compared):
         raise refusal(compared, faults)
@@ -71,13 +71,13 @@ def _checked(run: Run, steps: Steps) -> Weighing | None:
     return weighing
 
 
-def check(run: Run, steps: Steps) -> Weighing | None:
+def check(run: Run, steps: Stepping) -> Weighing | None:
     """Gives the run its layout, or raises. Returns how to weigh micro-batches, unless that is left to the trainer."""
     try:
         return _checked(run, steps)
     except (MisfitError, LeftToTorchError, MasklessWarning):
         raise
     except Exception as error:  # A fault of the model's own shows again in the first step.
-        run.layout, run.has_met_holes = Layout(), False
+        run.layout, run.has_met_holes = RowLayout(), False
         warn_unchecked(run, f"its step fails on a few samples without gradients ({error!r})")
         return None

@@ -8,14 +8,14 @@ import torch
 from maskless.torch._probe import generators
 from maskless.torch._probe.trees import copied, tensors_of
 from maskless.torch._trainers import losses
-from maskless.torch._trainers.rehearsal import Stage, Steps
+from maskless.torch._trainers.rehearsal import Rehearser, Stepping
 
 
 def _tensors_in(batch: object) -> list[torch.Tensor]:
     return tensors_of(batch) or tensors_of(getattr(batch, "__dict__", ()))
 
 
-def _chosen(steps: Steps, candidates: list[Any]) -> list[Any]:
+def _chosen(steps: Stepping, candidates: list[Any]) -> list[Any]:
     """Returns the largest sample, one of another size and class if there is one, and the smallest."""
     if len(candidates) < 2:
         raise ValueError("its loader has fewer than two samples")
@@ -31,19 +31,19 @@ def _chosen(steps: Steps, candidates: list[Any]) -> list[Any]:
     return chosen
 
 
-def read_samples(stage: Stage) -> tuple[list[Any], str | None] | str:
+def read_samples(rehearser: Rehearser) -> tuple[list[Any], str | None] | str:
     """Returns the samples and what has drawn noise for them, or else why there are none."""
-    steps, states, reason = stage.steps, generators.states(), ""
+    steps, states, reason = rehearser.steps, generators.states(), ""
 
     def has_drawn() -> bool:
-        return stage.snapshot.has_drawn() or generators.states() != states
+        return rehearser.snapshot.has_drawn() or generators.states() != states
 
     for read in steps.candidates:
         try:
             candidates = read()
             # One process reads the samples in one order, whatever its batch size.
             noisy = "data set" if has_drawn() and (steps.ranks > 1 or steps.has_workers) else None
-            stage.snapshot.rewind()
+            rehearser.snapshot.rewind()
             states, samples = generators.states(), _chosen(steps, candidates)
             pickle.dumps(samples if steps.ranks > 1 else None)  # The other ranks would wait for ever.
             return samples, "collator" if has_drawn() else noisy

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from maskless.torch._probe.restoring import Changes
 from maskless.torch._trainers import order
-from maskless.torch._trainers.rehearsal import Steps, ignore
+from maskless.torch._trainers.rehearsal import Stepping, ignore
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -37,7 +37,8 @@ def _loss(trainer: "Trainer", batch: Any) -> float:
         changes.shadow(module, "manual_backward", _stop)
         loggers = importlib.import_module(type(trainer.fit_loop).__module__.partition("loops")[0] + "loggers.logger")
         changes.assign(trainer, "loggers", [loggers.DummyLogger() for _ in trainer.loggers])
-        for parameter in [] if module.automatic_optimization else module.parameters():  # Steps may toggle optimisers.
+        # A step of manual optimisation may toggle its optimisers.
+        for parameter in [] if module.automatic_optimization else module.parameters():
             changes.assign(parameter, "requires_grad", parameter.requires_grad)
         try:
             output = trainer.strategy.training_step(batch, *numbers)
@@ -46,13 +47,13 @@ def _loss(trainer: "Trainer", batch: Any) -> float:
     return float(output["loss"] if isinstance(output, Mapping) else output)
 
 
-def steps_of(trainer: "Trainer", loader: Any) -> Steps:
+def steps_of(trainer: "Trainer", loader: Any) -> Stepping:
     def collate(samples: list[Any]) -> Any:
         batch = trainer.precision_plugin.convert_input(loader.counting.collate(samples))
         batch = trainer.lightning_module._on_before_batch_transfer(batch, dataloader_idx=0)
         return trainer.strategy.batch_to_device(batch, dataloader_idx=0)
 
-    return Steps(
+    return Stepping(
         trainer.strategy.model,
         collate,
         loader.counting.candidates(loader.dataset),

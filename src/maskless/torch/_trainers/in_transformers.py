@@ -12,7 +12,7 @@ from transformers import Trainer
 from maskless.torch._probe.restoring import CONTAINERS, Changes
 from maskless.torch._trainers import order
 from maskless.torch._trainers.loaders import Counting
-from maskless.torch._trainers.rehearsal import Steps, ignore
+from maskless.torch._trainers.rehearsal import Stepping, ignore
 
 
 def check_set_up(trainer: Trainer) -> None:
@@ -74,7 +74,7 @@ def _loss(trainer: Trainer, step: Any, fetch: Any, batch: Any, whole: Any, is_al
         return float(step(trainer.model_wrapped, batch, labels))
 
 
-def steps_of(trainer: Trainer, loader: Any, counting: Counting, step: Any, fetch: Any) -> Steps:
+def steps_of(trainer: Trainer, loader: Any, counting: Counting, step: Any, fetch: Any) -> Stepping:
     """`step` and `fetch` are the trainer's own `training_step` and `get_batch_samples`."""
     args, remedies = trainer.args, {}
     tokenizer = getattr(trainer.data_collator, "tokenizer", None)
@@ -85,7 +85,7 @@ def steps_of(trainer: Trainer, loader: Any, counting: Counting, step: Any, fetch
     own = [value for name, value in vars(trainer).items() if "dataset" not in name]
     metrics = [value for value in own if isinstance(value, (*CONTAINERS, Tensor))]
     dataset = loader.dataset.dataset if type(loader.dataset) is IterableDatasetShard else loader.dataset
-    return Steps(
+    return Stepping(
         trainer.model_wrapped,
         lambda samples: send_to_device(counting.collate(samples), args.device),
         counting.candidates(dataset),

@@ -8,13 +8,13 @@ from maskless.torch._keyed.probing import without_numbers
 from maskless.torch._keyed.sites import MisfitError
 from maskless.torch._probe.restoring import Changes
 from maskless.torch._trainers.comparison import Comparison, of_first_rank
-from maskless.torch._trainers.run import Layout, Run
+from maskless.torch._trainers.run import RowLayout, Run
 from maskless.torch._warnings import label
 
 _MOST_KINDS_OF_SITE = 8
 
 
-def _layouts(compared: Comparison) -> Iterator[Layout]:
+def _layouts(compared: Comparison) -> Iterator[RowLayout]:
     """Yields those that could apply. Where several are right, the first decides the masks."""
     counts = [contents and contents.count for contents in compared.contents]
     has_row_each = counts == [part.samples for part in compared.parts]
@@ -24,10 +24,10 @@ def _layouts(compared: Comparison) -> Iterator[Layout]:
     turns = [size for size in range(1, max(rows, default=1) + 1) if any(not count % size for count in rows)]
     has_folds = bool(compared.run.options) or any(member.may_fold for member in compared.run.probed.values())
     choices = countings, turns or [1], [False, True][: 1 + has_folds], [False, True][: 1 + compared.run.has_met_holes]
-    return itertools.starmap(Layout, itertools.product(*choices))
+    return itertools.starmap(RowLayout, itertools.product(*choices))
 
 
-def _fault(compared: Comparison, layout: Layout, silenced: Collection[int]) -> str | None:
+def _fault(compared: Comparison, layout: RowLayout, silenced: Collection[int]) -> str | None:
     """Returns the name of the first module whose masks depend on the layout."""
     compared.run.layout = layout
     whole, *parts = rehearsals = compared.rehearsals(silenced)

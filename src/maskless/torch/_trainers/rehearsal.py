@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from maskless._core.mask import Draw
+from maskless.torch._internals import BatchNorm
 from maskless.torch._keyed import passes, sites
 from maskless.torch._keyed.placing import Dropped
 from maskless.torch._keyed.records import Log
@@ -29,7 +30,7 @@ _RATE = 0.3
 
 
 @dataclass
-class Steps:
+class Stepping:
     """Describes a trainer to the check."""
 
     wrapped: nn.Module  # This holds the model and all its wrappers.
@@ -51,7 +52,7 @@ def ignore(*args: object, **kwargs: object) -> None:
     """Takes the place of a method that the check must not reach."""
 
 
-class Part(NamedTuple):
+class Collated(NamedTuple):
     batch: Any
     samples: int
 
@@ -115,20 +116,20 @@ class Rehearsal:
             batch_norm.training = False
 
 
-class Stage:
-    def __init__(self, run: Run, steps: Steps) -> None:
+class Rehearser:
+    def __init__(self, run: Run, steps: Stepping) -> None:
         self.run, self.steps = run, steps
         self.head: int | None = None
         self._has_run = False
         self.snapshot = Snapshot({*steps.wrapped.modules(), *run.model.modules()}, steps.state)
 
-    def collated(self, samples: list[Any]) -> Part:
-        return Part(run_under(self.snapshot, lambda: self.steps.collate(copied(samples))), len(samples))
+    def collated(self, samples: list[Any]) -> Collated:
+        return Collated(run_under(self.snapshot, lambda: self.steps.collate(copied(samples))), len(samples))
 
     def rehearse(
         self,
-        part: Part,
-        whole: Part,
+        part: Collated,
+        whole: Collated,
         first_place: int = 0,
         silenced: Collection[int] | None = None,
         loss: Callable[[Any, Any], float] | None = None,
@@ -140,11 +141,13 @@ class Stage:
         self._has_run = True
         return rehearsal
 
-    def _step(self, rehearsal: Rehearsal, part: Part, first: int, step: Callable[[], float], is_watched: bool) -> None:
+    def _step(
+        self, rehearsal: Rehearsal, part: Collated, first: int, step: Callable[[], float], is_watched: bool
+    ) -> None:
         for module in self.run.model.modules():  # The hooks go when the model is put back.
             if isinstance(module, nn.Linear):
                 module.register_forward_hook(rehearsal.tilt)
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            if isinstance(module, BatchNorm):
                 module.register_forward_pre_hook(rehearsal.freeze)
             elif not isinstance(module, torch.jit.ScriptModule | nn.modules.lazy.LazyModuleMixin):
                 module.register_forward_hook(rehearsal.note_output)

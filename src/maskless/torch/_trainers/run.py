@@ -83,7 +83,7 @@ def _entries(model: nn.Module, root: nn.Module | None, is_probed: bool) -> list[
     return entries
 
 
-class Layout(NamedTuple):
+class RowLayout(NamedTuple):
     """Says which rows are whose. No tensor shows that, so a run tries each that could apply."""
 
     counts_rows: bool = True  # Places count the rows or packed sequences of a batch, and not what was collated.
@@ -106,7 +106,7 @@ class Run:
         modules = named_modules(model)
         members_of(modules, {}, True, **options)
         self.model, self.root, self.options, self.pad_token = model, root, options, pad_token
-        self.layout, self.probed, self.is_checked = Layout(), Members(), False
+        self.layout, self.probed, self.is_checked = RowLayout(), Members(), False
         self.seeds_python = self.has_met_holes = False
         self._entries = _entries(model, root, is_probed=bool(options))
         self._drawing = [each for each in modules.values() if draws_single_numbers(own_class(each[1]))]
