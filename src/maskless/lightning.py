@@ -33,6 +33,12 @@ _PACKAGES = [
 _CALLBACKS: Any = [importlib.import_module(each).Callback for each in _PACKAGES or ["lightning.pytorch"]]
 
 
+def _other_weigher(trainer: "Trainer") -> str | None:
+    if not trainer.lightning_module.automatic_optimization:
+        return "its manual optimisation"
+    return "its strategy" if trainer.strategy.handles_gradient_accumulation else None
+
+
 class _Fit:
     """Holds all of one `fit` that a checkpoint need not."""
 
@@ -53,8 +59,14 @@ class _Fit:
 
     def kind_to_weigh(self, trainer: "Trainer") -> str | None:
         """Returns the kind of the loss, if the weights of its micro-batches are ours to choose."""
-        is_ours = trainer.lightning_module.automatic_optimization and not trainer.strategy.handles_gradient_accumulation
-        return self.weighing.kind if self.weighing and is_ours and self.sizes else None
+        return self.weighing.kind if self.weighing and self.sizes and not _other_weigher(trainer) else None
+
+    def doubt_other_weigher(self, trainer: "Trainer") -> None:
+        """A sum needs no weights on one rank, and a mean none in one micro-batch. No rehearsal shows any others."""
+        if self.run and self.weighing and (weigher := _other_weigher(trainer)):
+            is_divided = self.weighing.kind != SUM or trainer.lightning_module.automatic_optimization
+            if (is_divided and len(self.sizes) > 1) or (self.weighing.kind == SUM and trainer.world_size > 1):
+                warn_unchecked(self.run, f"{weigher} weighs the parts of a step, whose loss is a {self.weighing.kind}")
 
     def log_once(self, trainer: "Trainer", kind: str) -> None:
         if not self.has_logged and trainer.is_global_zero:
@@ -126,6 +138,10 @@ class Reproducible(*_CALLBACKS):  # type: ignore[misc]
         if (size := trainer.world_size // sharing["num_replicas"]) > 1:
             raise ValueError(f"trainer must give each rank samples of its own, got {size} ranks that share each sample")
         self.seed = trainer.strategy.broadcast(torch.initial_seed() if self.seed is None else self.seed)
+        if (fit := self._fit) and not pl_module.automatic_optimization:  # Its count of steps may stand still.
+            fit.changes += [
+                own.register_step_post_hook(lambda *_: fit.sizes.clear()).remove for own in trainer.optimizers
+            ]
         loader = trainer.train_dataloader
         size = getattr(loader, "batch_size", None)
         self._global_batch = size and size * trainer.accumulate_grad_batches * trainer.world_size
@@ -187,6 +203,7 @@ class Reproducible(*_CALLBACKS):  # type: ignore[misc]
             self._step, self._taken = step, 0
             fit.sizes.clear()
         fit.sizes.append(samples or contents.count)
+        fit.doubt_other_weigher(trainer)
         places = self._places(trainer, fit, contents, fit.sizes[-1])
         fit.opened.enter_context(run.micro_batch((self.seed, self._step), places, contents))
 
@@ -210,8 +227,6 @@ class Reproducible(*_CALLBACKS):  # type: ignore[misc]
     def on_train_batch_end(self, trainer: "Trainer", pl_module: "LightningModule", *_: object, **__: object) -> None:
         if self._fit:
             self._fit.opened.close()
-            if not pl_module.automatic_optimization:  # Its count of steps may stand still.
-                self._fit.sizes.clear()
 
     # A module that ends an epoch from `on_train_batch_start` leaves the batch without an end.
     on_validation_start = on_train_epoch_end = on_train_batch_end

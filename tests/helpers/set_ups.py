@@ -756,6 +756,7 @@ SET_UPS = {
 ON_RANKS = {
     "BERT classifier, 21 samples": "an epoch has 24 samples here, and 21",
     "Lightning, 21 samples and workers": "an epoch has 22 samples here, and 21",
+    "Lightning by hand": "unchecked.* manual optimisation weighs",
     "Lightning on a stream": "by itself",
     "Lightning that shuffles": "DistributedSampler of your own",
     "Lightning with packed rows": "each sample must be one sequence",
@@ -764,7 +765,7 @@ ON_RANKS = {
 }
 
 
-# The cross-encoders' losses in sentence-transformers 6.3 fail under DDP, with or without us.
+# The cross-encoders' losses in sentence-transformers 6.3 fail under DDP.
 FOR_RANKS = [name for name in SET_UPS if not name.startswith("cross-encoder")]
 
 

@@ -6,6 +6,7 @@ import json
 import random
 import zipfile
 
+import lightning
 import numpy as np
 import pytest
 import torch
@@ -183,6 +184,41 @@ def test_what_cannot_be_checked_gives_one_warning():
         with pytest.warns(MasklessWarning, match="unchecked") as caught:
             lightning_trainer().fit(Module(loss, net=mlp()), loader)
         assert sum(one.category is MasklessWarning for one in caught) == 1
+
+
+def test_a_weight_for_a_class_that_no_checked_sample_has():
+    def weighed(weights):
+        return Module(
+            lambda parts, batch: nn.functional.cross_entropy(parts.net(batch[0]), batch[1], weights), net=mlp()
+        )
+
+    loader = DataLoader([(x, int(number == 1)) for number, (x, _) in enumerate(points(40))], 4)
+    with pytest.warns(MasklessWarning, match="weigh classes"):
+        lightning_trainer().fit(weighed(torch.tensor([1.0, 9.0])), loader)
+    lightning_trainer().fit(weighed(torch.tensor([2.0, 2.0])), loader)  # Any warning of ours would fail this.
+
+
+def test_micro_batches_that_others_weigh():
+    class ByHand(Module):
+        def __init__(self, micro_batches):
+            super().__init__(classified, net=mlp())
+            self.automatic_optimization, self.micro_batches = False, micro_batches
+
+        def training_step(self, batch, number):
+            self.manual_backward(classified(self.parts, batch))
+            if not (number + 1) % self.micro_batches:
+                self.optimizers().step()
+
+    class Accumulating(lightning.pytorch.strategies.SingleDeviceStrategy):
+        handles_gradient_accumulation = True
+
+    loader = DataLoader(points(), 4)
+    lightning_trainer().fit(ByHand(1), loader)
+    lightning_trainer(1, strategy=Accumulating()).fit(Module(classified, net=mlp()), loader)
+    with pytest.warns(MasklessWarning, match="unchecked.* its manual optimisation weighs"):
+        lightning_trainer().fit(ByHand(2), loader)
+    with pytest.warns(MasklessWarning, match="unchecked.* its strategy weighs"):
+        lightning_trainer(2, strategy=Accumulating()).fit(Module(classified, net=mlp()), loader)
 
 
 def test_a_sampler_that_goes_by_the_layout(tmp_path):

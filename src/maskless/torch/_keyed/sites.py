@@ -135,14 +135,17 @@ def _key_of(site: Site, dropped: Dropped, placing: Placing) -> tuple[int, int] |
     return KeyedIds(site.key[1], make, identity, site.batch.tables, keep_alive)
 
 
+def dropped_here(shape: Sequence[int], draw: Draw, inner_axes: int) -> Dropped:
+    return Dropped(shape, draw.where.shared_axes, inner_axes, inner_axes == 2 or running.now.heads > 0)
+
+
 def placed(shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inner_axes: int = 0) -> tuple[Draw, Any]:
     """Returns the draw and the `rng` to go on with. A call that has ids of its own keeps them."""
     has_ids, module = type(rng) is BySample, running.now.module
     if (rng.rng if has_ids else rng) is not None:
         return draw, rng
     find = _traced_key if is_dynamo_compiling() else _eager_key
-    dropped = Dropped(shape, draw.where.shared_axes, inner_axes, inner_axes == 2 or running.now.heads > 0)
-    where, key = find(module, dropped, device, draw.where, has_ids)
+    where, key = find(module, dropped_here(shape, draw, inner_axes), device, draw.where, has_ids)
     if key is None:
         return draw, rng
     return Draw(None, draw.p, draw.scale, where), BySample(Chosen(key), rng.ids) if has_ids else Chosen(key)

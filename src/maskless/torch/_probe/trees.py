@@ -1,7 +1,7 @@
 """Walks, copies and compares a model's inputs and outputs."""
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -39,6 +39,12 @@ def copied(tree: Any) -> Any:
     tensors = {id(tensor): tensor for tensor in tensors_of(tree)}
     copies = {number: tensor.clone() for number, tensor in tensors.items()}
     return with_leaves(tree, lambda leaf: copies.get(id(leaf), leaf))
+
+
+def rounds_coarsely(tensors: Iterable[Tensor]) -> bool:
+    """Tells whether arithmetic on these may be shorter than float32, as a GPU's products may be."""
+    floats = (x for x in tensors if x.is_floating_point())
+    return torch.is_autocast_enabled("cpu") or any(x.itemsize < 4 or not x.is_cpu for x in floats)
 
 
 def is_close(expected: Tensor, found: Tensor, tolerance: float, floor: float = 0) -> bool:

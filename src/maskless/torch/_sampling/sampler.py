@@ -30,7 +30,7 @@ from maskless.torch._probe.findings import findings_about
 from maskless.torch._probe.restoring import Snapshot, run_apart
 from maskless.torch._probe.rows import rows_of
 from maskless.torch._probe.situation import state_of, summary_of
-from maskless.torch._probe.trees import Inputs, copied, is_close, leaves_of, tensors_of
+from maskless.torch._probe.trees import Inputs, copied, is_close, leaves_of, rounds_coarsely, tensors_of
 from maskless.torch._probe.watching import has_memory
 from maskless.torch._sampling.footprint import Footprint
 from maskless.torch._sampling.prefix import Prefix
@@ -102,9 +102,7 @@ class Sampler:
             whole = replace(self, found=found)._run([0])[0]
             alone = replace(self, found=found, inputs=rows_of(self.inputs, found.cut, last), batch=batch.subset(last))
             own, other = (alone._run([draw])[0] for draw in (0, 1))
-            is_coarse = torch.is_autocast_enabled("cpu") or any(
-                x.itemsize < 4 or not x.is_cpu for x in (own, *self.model.parameters())
-            )
+            is_coarse = any(x.itemsize < 4 for x in self.model.parameters()) or rounds_coarsely([own])
             share = _COARSE_ROUNDING_BESIDE_A_MASK if is_coarse else _ROUNDING_BESIDE_A_MASK
             rounding = share * float((own.float() - other.float()).nan_to_num(0, 0, 0).norm())
             parts = {axis: whole.narrow(axis, -1, 1) for axis in range(min(2, whole.dim()))}

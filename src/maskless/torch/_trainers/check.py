@@ -46,7 +46,7 @@ def _other_cause(compared: Comparison) -> str | None:
         return f"{label(*compared.modules[norms[0]])} is a batch norm. Freeze it, or use a norm of one sample"
     if (unlike := compared.first_unlike()) is not None:
         return f"padding or other samples reach a sample's values by {label(*compared.modules[unlike])}, or before it"
-    return None if compared.adds_up else _MIXING_LOSS
+    return None if compared.adds_up and not compared.rehearser.class_weights.are_unequal else _MIXING_LOSS
 
 
 def _checked(run: Run, steps: Stepping) -> Weighing | None:

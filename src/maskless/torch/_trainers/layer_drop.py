@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from maskless.torch._keyed.passes import set_stream
+from maskless.torch._probe.restoring import Snapshot
 
 
 def _seed_of(key: tuple[int, int], name: str) -> int:
@@ -19,14 +20,13 @@ def _seed_of(key: tuple[int, int], name: str) -> int:
 @contextlib.contextmanager
 def python_seeded(key: tuple[int, int]) -> Iterator[None]:
     """Seeds the global generators of NumPy and `random`, and afterwards puts them back."""
-    numpys, pythons = np.random.get_state(legacy=False), random.getstate()
+    before = Snapshot([])
     try:
         np.random.seed(_seed_of(key, "numpy.random"))
         random.seed(_seed_of(key, "random.random"))
         yield
     finally:
-        np.random.set_state(numpys)
-        random.setstate(pythons)
+        before.rewind()
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from maskless.torch._keyed.probing import without_numbers
 from maskless.torch._keyed.sites import MisfitError
@@ -66,16 +67,17 @@ def _latest(compared: Comparison, names: list[str]) -> str:
 def _cures(compared: Comparison, name: str) -> Iterator[str]:
     """Yields only those with which the check has passed."""
     run = compared.run
-    if run.options and not settle_layout(
-        Comparison(Run(run.model, run.root, {}, run.pad_token), compared.steps, compared.samples)
-    ):
+
+    def passes_with(options: dict[str, Any]) -> bool:
+        fresh = Run(run.model, run.root, options, run.pad_token)
+        return not settle_layout(Comparison(fresh, compared.steps, compared.samples))
+
+    if run.options and passes_with({}):
         yield f"leave out {' and '.join(run.options)}"
     for advice, apply in compared.steps.remedies.items():
         with Changes() as changes:
             apply(changes)
-            if not settle_layout(
-                Comparison(Run(run.model, run.root, run.options, run.pad_token), compared.steps, compared.samples)
-            ):
+            if passes_with(run.options):
                 yield advice
     names = [name]
     for _ in range(_MOST_KINDS_OF_SITE):

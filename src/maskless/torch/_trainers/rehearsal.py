@@ -1,5 +1,6 @@
 """Runs the user's own step on one batch, at rates of our choosing, and leaves no trace of that."""
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,12 +14,12 @@ from torch import nn
 from maskless._core.mask import Draw
 from maskless.torch._internals import BatchNorm
 from maskless.torch._keyed import passes, sites
-from maskless.torch._keyed.placing import Dropped
 from maskless.torch._keyed.records import Log
 from maskless.torch._keyed.sites import MisfitError
 from maskless.torch._probe import generators
 from maskless.torch._probe.restoring import Changes, Snapshot, run_under
-from maskless.torch._probe.trees import copied, tensors_of
+from maskless.torch._probe.trees import copied, rounds_coarsely, tensors_of
+from maskless.torch._probe.watching import Call, Watcher
 from maskless.torch._runtime import ambient
 from maskless.torch._runtime.keys import Chosen
 from maskless.torch._trainers.run import Run
@@ -27,6 +28,7 @@ from maskless.torch._trainers.sketches import Sketches
 _KEY = 0, 0
 # Every site drops at this rate, so that a wrong mask stands out from the rounding of bfloat16 however low its own is.
 _RATE = 0.3
+_MEAN = 1  # Torch's operators have this number for `reduction="mean"`.
 
 
 @dataclass
@@ -85,10 +87,9 @@ class Rehearsal:
         module = id(ambient.running.now.module)
         if rng is not None or passes.blocks_of(module)[:1] != [self.run.block]:
             return sites.placed(shape, device, draw, rng, inner_axes)
-        is_attention = inner_axes == 2 or ambient.running.now.heads > 0
-        self.draws[module, self.counts[module]] = Dropped(shape, draw.where.shared_axes, inner_axes, is_attention)
+        self.draws[module, self.counts[module]] = sites.dropped_here(shape, draw, inner_axes)
         self.counts[module] += 1
-        self.rounds_coarsely |= torch.is_autocast_enabled(device.type)
+        self.rounds_coarsely |= torch.is_autocast_enabled(device.type)  # A model's own hook runs outside its autocast.
         if self.silenced is not None and module not in self.silenced:
             try:
                 return sites.placed(shape, device, draw._replace(p=_RATE, scale=1 / (1 - _RATE)), rng, inner_axes)
@@ -97,8 +98,7 @@ class Rehearsal:
         return draw._replace(p=0.0, scale=1.0), Chosen(_KEY)
 
     def note_output(self, module: nn.Module, args: object, output: object) -> None:
-        # A GPU may multiply float32 in a shorter format.
-        self.rounds_coarsely |= any(x.itemsize < 4 or not x.is_cpu for x in tensors_of(output) if x.is_floating_point())
+        self.rounds_coarsely |= rounds_coarsely(tensors_of(output))
         if id(module) in self.counts and passes.blocks_of(id(module))[:1] == [self.run.block]:
             self.sketches.add(id(module), output, self.run.real_tokens)
 
@@ -116,11 +116,22 @@ class Rehearsal:
             batch_norm.training = False
 
 
+class _ClassWeights(Watcher):
+    """Sees a mean that is divided by its classes' weights, which samples of one class would not show."""
+
+    are_unequal = False
+
+    def run(self, call: Call) -> object:
+        if call.name.startswith("nll_loss") and call.arguments["reduction"] == _MEAN:
+            self.are_unequal |= (weight := call.arguments["weight"]) is not None and bool(weight.ne(weight[0]).any())
+        return call.run()
+
+
 class Rehearser:
     def __init__(self, run: Run, steps: Stepping) -> None:
         self.run, self.steps = run, steps
         self.head: int | None = None
-        self._has_run = False
+        self._has_run, self.class_weights = False, _ClassWeights()
         self.snapshot = Snapshot({*steps.wrapped.modules(), *run.model.modules()}, steps.state)
 
     def collated(self, samples: list[Any]) -> Collated:
@@ -157,6 +168,7 @@ class Rehearser:
             Changes() as changes,
             torch.compiler.set_stance("force_eager"),
             self.run.micro_batch(_KEY, first + np.arange(contents.count), contents, is_watched),
+            contextlib.nullcontext() if self._has_run else self.class_weights,
         ):
             changes.assign(ambient, "chooser", rehearsal)
             self.run.block.follows_rows = False  # A skipped branch would show only the samples that are kept.
