@@ -37,7 +37,7 @@ def test_few_heads_on_many_threads(queries, keys, mask, dtype):
 
 @pytest.mark.parametrize(
     ("heads", "queries", "keys", "size", "threads"),
-    [(1, 1, 500_000, 8, 2), (2, 16, 200_000, 64, 64), (32, 8, 8192, 128, 2)],
+    [(1, 1, 500_000, 8, 2), (2, 16, 200_000, 64, 64), (32, 8, 8192, 128, 2), (24, 32, 27_000, 64, 16)],
 )
 def test_scratch_memory_is_in_proportion_to_the_inputs(heads, queries, keys, size, threads):
     query, key = (torch.zeros(shape, requires_grad=True) for shape in [(heads, queries, size), (1, keys, size)])

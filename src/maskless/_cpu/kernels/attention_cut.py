@@ -23,6 +23,7 @@ _STREAMED_BLOCK, _MOST_SCORES = 128, 1 << 20
 _RESIDENT_BYTES = 1 << 20  # A head's keys beyond this size are read a chunk at a time, for each block of queries.
 _CHUNK = 256
 _ANY_SUMS = 1 << 21  # Sums of shared keys' gradients may take this many bytes, however few the queries.
+_FEW_QUERIES_SCRATCH = 1 << 24  # Few queries' threads may take this many bytes together, however few the keys' heads.
 _ITEMS_WANTED, _LEAST_ITEM_BLOCKS = 64, 4  # Copying a head's keys and values takes 2% of the time of four blocks.
 _ONE_THREAD = 1 << 17  # This many multiplications take about as long as waking the other threads.
 _PRODUCTS_FOR_AN_ELEMENT = 8  # This many take about as long as an element of plain dropout.
@@ -178,6 +179,9 @@ def attention_binder(problem: Problem, program: Program[AttentionOptions]) -> Bi
     shared_bytes = sums_at + dkey_slots * slot_bytes
     # Scratch memory may take as much as the operands do, or what any machine can spare.
     spare = max(1 << 28, sum(layout.span()[1] for layout in layouts.values()))
+    if streams and queries < _BLOCK:
+        # Each thread's scores rival a head of keys in size, so a thread for each head of queries outgrows the inputs.
+        spare = min(spare, max(_FEW_QUERIES_SCRATCH, math.prod(layouts["key"].shape[:-2]) * sum(sizes)))
     is_tiny = math.prod(problem.shape) * (key_width + value_width) <= _ONE_THREAD
     items, most_threads = math.prod(axis.size for axis in loops), 1 if is_tiny else max(2, spare // sum(sizes))
     table, score_cost = loop_table(loops), 1 + (key_width + value_width) // _PRODUCTS_FOR_AN_ELEMENT
