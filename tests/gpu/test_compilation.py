@@ -159,9 +159,15 @@ def test_a_program_adds_up_few_partial_sums():
     )
 
 
-def test_a_short_linear_layer_fills_the_gpu():
-    forward, _ = _stages_of(partial(ours.dropout_linear, leaf(512, 4096), leaf(16, 4096)))
-    assert forward.programs >= 128
+@pytest.mark.parametrize(("rows", "width", "rank"), [(512, 2048, 16), (512, 4096, 16), (1024, 768, 64)])
+def test_a_short_linear_layer_fills_the_gpu(rows, width, rank):
+    stages = _stages_of(partial(with_gradients, ours.dropout_linear, leaf(rows, width), leaf(rank, width), None, 0.1))
+    assert len(stages) == 4  # Each direction has a second launch for its sums.
+    assert min(stage.programs for stage in stages) >= 132  # An H100 has this many SMs.
+
+
+def test_a_narrow_linear_layer_takes_one_launch():
+    assert len(_stages_of(partial(ours.dropout_linear, leaf(512, 512), leaf(16, 512)))) == 1
 
 
 def test_two_blocks_of_attention_fit_an_sm():

@@ -51,7 +51,7 @@ TABLES: dict[str, dict[int, Block]] = {
     },
     "long rows": {0: Block(1, 4096, 8)},
     "sums": {2048: Block(128, 16), 8192: Block(64, 32), 8193: Block(16, 128)},
-    "linear sums": {0: Block(8, 128)},
+    "linear sums": {0: Block(8, 32, 1)},
     # These go by the bytes of one column of the weight.
     "linear forward": {32: Block(32, 128, 4, 3), 128: Block(32, 128, 4, 2), 256: Block(32, 64, 4, 2)},
     "linear backward": {32: Block(32, 128, 4, 2), 128: Block(32, 64, 4, 2), 256: Block(16, 64, 4, 2)},

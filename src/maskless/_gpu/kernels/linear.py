@@ -27,8 +27,9 @@ from maskless._gpu.runtime.work import KeyWords, Settings, Stage, Work
 from maskless._ops.linear import LinearBackward
 from maskless._ops.problem import Problem
 
-# Forward splits a row between programs, up to two for each SM of an H100. Each keeps a few blocks to overlap loads.
-_FORWARD_PROGRAMS, _LEAST_BLOCKS = 264, 4
+# Forward splits a row between programs, up to two for each SM of an H100.
+# A row of few blocks stays whole, which saves the launch that adds up the pieces.
+_FORWARD_PROGRAMS, _FEW_BLOCKS = 264, 4
 
 
 def lay_out(problem: Problem, settings: Settings) -> Work:
@@ -51,7 +52,7 @@ def lay_out(problem: Problem, settings: Settings) -> Work:
 def _split_forward(problem: Problem, settings: Settings, cut: Grid, arguments: dict[str, object]) -> Work:
     """Each piece of the width leaves a partial result in the layout of `out`, which is new and contiguous."""
     blocks = triton.cdiv(problem.shape[-1], cut.block.columns)
-    least = 1 if settings.is_interpreted else _LEAST_BLOCKS
+    least = _FEW_BLOCKS if blocks <= _FEW_BLOCKS and not settings.is_interpreted else 1
     span = max(least, triton.cdiv(blocks, triton.cdiv(_FORWARD_PROGRAMS, max(1, cut.programs))))
     pieces = triton.cdiv(blocks, span)
     arguments |= {"pieces": Divisor.of(pieces), "span": span, "size": problem.layouts["out"].size}
