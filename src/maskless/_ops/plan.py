@@ -163,7 +163,7 @@ def _backend_module(setting: str | bytes | None, first: Layout) -> str:
     if name == "triton" and not has_addresses(first):
         raise ValueError(f"MASKLESS_BACKEND=triton needs data on a CUDA or ROCm GPU, got device {first.device}")
     if name == "triton" and importlib.util.find_spec("triton") is None:
-        raise ImportError("the GPU back end needs Triton 3.6 or later: install maskless[gpu]")
+        raise ImportError("the GPU back end needs Triton 3.6 or later: install a CUDA or ROCm build of torch for Linux")
     if name and (name != "portable" or first.is_tensor):
         return _BACKENDS[name]
     return _BY_DEVICE.get(first.device.partition(":")[0], _BACKENDS["portable"])
