@@ -1,6 +1,7 @@
 """Runs `nn.LSTM`, `nn.GRU` and `nn.RNN` a layer at a time inside `keyed`, with our dropout between the layers."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -45,6 +46,19 @@ def _dropped(module: nn.RNNBase, x: Tensor, packed: PackedSequence | None) -> Te
     return pack_padded_sequence(dropout(padded, p)[order], lengths[order], batch_first=True).data
 
 
+def _compacted(weights: Sequence[Tensor]) -> list[Tensor]:
+    """Copies a layer's weights into one buffer as cuDNN lays it out: the matrices, and then the biases.
+
+    Torch warns unless that buffer starts its storage, and the module's own has every layer's matrices before any bias.
+    cuDNN reads two biases for each direction even if the module has none, so zeros stand in for them.
+    """
+    matrices, biases = ([each for each in weights if each.dim() == axes] for axes in (2, 1))
+    parts = matrices + (biases or [weights[0].new_zeros(4 * len(weights[0]))])
+    pieces = torch.cat([each.flatten() for each in parts]).split([each.numel() for each in parts])
+    copies = dict(zip(parts, pieces, strict=True))
+    return [copies[each].view_as(each) for each in weights]
+
+
 def _layer_by_layer(module: nn.RNNBase, input: Tensor | PackedSequence, hx: Any) -> tuple[Any, Any]:
     packed = input if isinstance(input, PackedSequence) else None
     x, sizes = (input, None) if isinstance(input, Tensor) else (input.data, input.batch_sizes)
@@ -58,7 +72,7 @@ def _layer_by_layer(module: nn.RNNBase, input: Tensor | PackedSequence, hx: Any)
         x, own = _dropped(module, x, packed) if layer else x, slice(layer * ways, (layer + 1) * ways)
         weights = [weight for way in module.all_weights[own] for weight in way]
         state = _for_each(hx, lambda each, own=own: each[own])
-        settings = state, weights, module.bias, 1, 0.0, True, module.bidirectional
+        settings = state, _compacted(weights) if x.is_cuda else weights, module.bias, 1, 0.0, True, module.bidirectional
         x, *last = run(x, *settings, module.batch_first) if packed is None else run(x, sizes, *settings)
         lasts.append(last)
     states = tuple(torch.cat(each) for each in zip(*lasts, strict=True))
