@@ -54,7 +54,7 @@ test-all: test
 # Nothing is pinned here: this is what a new user gets.
 test-latest:
 	$(PYTHON) -m venv --clear .venv-latest
-	$(LATEST)/pip install -q --no-compile -r requirements/tools.txt monai timm torchao -e ".[gpu]"
+	$(LATEST)/pip install -q --no-compile -r requirements/tools.txt monai timm torchao triton -e ".[gpu]"
 	$(LATEST)/pip list | grep -iE "^(torch|triton|transformers|numba) "
 	$(LATEST)/pytest -q $(WORKERS)
 

@@ -50,5 +50,12 @@ def front(request):
 
 
 @pytest.fixture(autouse=True)
+def _fusing_small_tensors(request, monkeypatch):
+    """These tests' tensors are too small to be fused by default. The other folders cover that way."""
+    if request.path.parent.name in ("fusion", "keyed", "patch", "stored"):
+        monkeypatch.setattr("maskless.torch._runtime.devices.LEAST_FUSED", 0)
+
+
+@pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

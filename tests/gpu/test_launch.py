@@ -88,7 +88,7 @@ def test_a_patched_model_stays_with_torch_where_triton_cannot_run(tmp_path, majo
         model = torch.nn.Sequential(torch.nn.Dropout(0.3), torch.nn.Dropout(0.2))
         ours.patch(model)
         with FakeTensorMode(), warnings.catch_warnings(record=True) as caught:
-            x = torch.empty(8, device="cuda")
+            x = torch.empty(2**20, device="cuda")
             with mock.patch.multiple(
                 torch.cuda, is_available=lambda: True, get_device_capability=lambda index: (int(sys.argv[3]), 0),
                 is_current_stream_capturing=lambda: True,  # This puts off the known mask, which the stub cannot draw.

@@ -54,6 +54,7 @@ DispatchMode: Any = _require("torch.utils._python_dispatch:TorchDispatchMode")
 BatchNorm: Any = _require("torch.nn.modules.batchnorm:_BatchNorm")
 _dispatch_modes = _require("torch.utils._python_dispatch:_get_current_dispatch_mode_stack")
 is_profiling: Callable[[], bool] = _find("torch.autograd:_profiler_enabled") or (lambda: True)
+has_context: Callable[[int], bool] = _find("torch:_C._cuda_hasPrimaryContext") or (lambda gpu: True)
 
 _has_kernel = _require("torch:_C._dispatch_has_kernel_for_dispatch_key")
 # The only rule that autocast has for any of these is to compute in float32. Which have it depends on the release.
@@ -347,6 +348,10 @@ def arguments_by_name(overload: Operator, args: Args, kwargs: dict[str, object])
 
 def has_dropout_argument(operator: object) -> bool:
     return "dropout" in str(getattr(operator, "_schema", ""))
+
+
+def has_children(module: nn.Module) -> bool:
+    return len(module._modules) > 0
 
 
 def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:

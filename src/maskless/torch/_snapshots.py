@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from maskless.torch._internals import in_forward_mode, is_plain, is_real, is_saved_by_its_producer, version_of
+from maskless.torch._runtime import devices
 
 # This maps a storage to what was last copied from it, and to the copy's storage, which only autograd keeps alive.
 _COPIES: weakref.WeakKeyDictionary[UntypedStorage, tuple[object, weakref.ref[UntypedStorage]]] = (
@@ -28,6 +29,8 @@ def snapshot(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns `x` in this dtype, safe from later edits. Calls on the same unedited tensor share one copy."""
     if not is_real((x,)) or in_forward_mode() or (dtype is x.dtype and is_saved_by_its_producer(x)):
         return x.to(dtype)
+    if x.numel() < devices.LEAST_FUSED:  # Looking for a copy takes longer than making one.
+        return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
     compact = x[tuple(slice(None if stride else 1) for stride in x.stride())] if 0 in x.stride() else x
     # Selective checkpointing counts on seeing the same operations in both runs.
     copy = _shared_copy(compact, dtype) if is_plain((x,)) else _copy(compact, dtype)

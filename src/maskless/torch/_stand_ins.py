@@ -14,7 +14,7 @@ from maskless.torch._functional import dropout, dropout_of_checked
 from maskless.torch._internals import PLAIN_TYPES
 from maskless.torch._runtime import ambient
 from maskless.torch._runtime.autocast import autocast
-from maskless.torch._runtime.devices import is_left_to_torch, obstacle, warn_left_to_torch
+from maskless.torch._runtime.devices import is_left_to_torch, is_too_small_to_gain, obstacle, warn_left_to_torch
 from maskless.torch._runtime.dispatch import dispatch
 from maskless.torch._runtime.draws import usual_draw
 from maskless.torch._runtime.operation import Tensors
@@ -46,15 +46,14 @@ def drops(x: object, p: object, training: object = True) -> bool:
     reason = "a tensor subclass with its own __torch_function__" if is_foreign else obstacle(x)
     if reason:
         warn_left_to_torch(reason)
-    return not reason and (x.is_cpu or not is_left_to_torch(x.device))
+    return not reason and (x.is_cpu or not (is_too_small_to_gain(x) or is_left_to_torch(x.device)))
 
 
 def functional(own: Function, ours: Function, default: bool) -> Function:
     """Makes a stand-in for `F.dropout` or one of its family. `default` is the default of its `training`."""
 
     def stand_in(input: Tensor, p: float = 0.5, training: bool = default, inplace: bool = False) -> Tensor:
-        p = ambient.site_rate(p, training)
-        if drops(input, p, training):
+        if training is not False and drops(input, p := ambient.site_rate(p, training), training):
             return ours(input, float(p), True, inplace)
         return own(input, p, training, inplace)
 
@@ -84,7 +83,9 @@ def _attention(own: Function) -> Function:
         is_causal: bool = False,
         **options: object,
     ) -> Tensor:
-        dropout_p = ambient.site_rate(dropout_p, dropout_p)  # Attention with a rate of 0 may never have had dropout.
+        if type(dropout_p) is float and not dropout_p:  # It may never have had dropout, so it gets no other rate.
+            return own(query, key, value, attn_mask, dropout_p, is_causal, **options)
+        dropout_p = ambient.site_rate(dropout_p, dropout_p)
         out = _attend((query, key, value, attn_mask), dropout_p, is_causal, options)
         if out is not None:
             return out

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from maskless.torch._internals import in_forward_mode, is_real
 from maskless.torch._runtime import ambient
+from maskless.torch._runtime.keys import is_capturing
 
 _Result = TypeVar("_Result")
 GPU_BATCH_SIZES = 8  # Each new batch size can cost a search by cuDNN, and blocks of a new size in the allocator.
@@ -22,8 +23,7 @@ def can_take_subsets(tensors: Sequence[Tensor]) -> bool:
     """Tells whether a call may depend on the mask in its shapes. Traced or captured code would freeze them."""
     if not is_real(tensors) or in_forward_mode() or ambient.running.now.is_trial:
         return False
-    is_capturing = any(each.is_cuda for each in tensors) and torch.cuda.is_current_stream_capturing()
-    return not is_capturing and ambient.chooser.follows_rows()
+    return not (any(each.is_cuda for each in tensors) and is_capturing()) and ambient.chooser.follows_rows()
 
 
 def unit_factors(batch: int, rank: int, dtype: torch.dtype) -> Tensor:

@@ -48,7 +48,6 @@ NORM, ADD, ACTIVATION, ATTENTION = "dropout_add_norm", "bias_dropout_add", "bias
 @pytest.fixture(autouse=True)
 def _remember_small_tensors(monkeypatch):
     monkeypatch.setattr(steps, "_LEAST_REMEMBERED", 0)
-    monkeypatch.setattr(steps, "_LEAST_SEQUENCED", 0)
 
 
 def kernels(function, *arguments):

@@ -21,7 +21,7 @@ from maskless.torch._operations.linear import DROPOUT_LINEAR
 from maskless.torch._operations.norm import DropoutAddNorm
 from maskless.torch._runtime import ambient
 from maskless.torch._runtime.autocast import autocast, autocast_widens
-from maskless.torch._runtime.devices import suits_kernels
+from maskless.torch._runtime.devices import is_too_small_to_gain, suits_kernels
 from maskless.torch._runtime.dispatch import dispatch
 from maskless.torch._runtime.draws import usual_draw
 from maskless.torch._runtime.operation import Operation
@@ -33,8 +33,6 @@ OPENED = "_maskless_opened_"  # This prefix names a pair: a method, and its twin
 TORCHS = (F.dropout if torch_name(F.dropout) == "dropout" else None,)  # `rebind` does not look inside a tuple.
 # Below this many elements, making a dropped tensor again costs more Python time than its memory is worth.
 _LEAST_REMEMBERED = 1 << 15
-# Below this many, looking at a sequence's modules takes longer than the kernel that it spares.
-_LEAST_SEQUENCED = 1 << 8
 
 add, iadd, mul, truediv, matmul = operator.add, operator.iadd, operator.mul, operator.truediv, operator.matmul
 dropout = _stand_ins.functional(F.dropout, _stand_ins.FUNCTIONAL["dropout"], True)  # A step has this for `F.dropout`.
@@ -96,7 +94,7 @@ def _rate(step: object) -> float:
 def _in_place_of(dropped: Step, function: Callable[..., _Result], *args: object) -> _Result:
     """Calls what draws the mask of this step of dropout, whose module is not called."""
     is_keyed = dropped.function is not dropout and ambient.chooser.is_keying()
-    return ambient.run_in(dropped.function, function, *args) if is_keyed else function(*args)
+    return ambient.run_with("module", dropped.function, function, *args) if is_keyed else function(*args)
 
 
 def _launch(dropped: Step, p: float, operation: Operation, *inputs: Tensor | None) -> Tensor:
@@ -115,6 +113,11 @@ def _suit_kernels(first: Any, *others: Any) -> bool:
     return True
 
 
+def _takes(dropped: Any, *others: Any) -> bool:
+    """Tells whether a fused kernel drops this tensor. If not, the chain's own dropout decides who draws."""
+    return _suit_kernels(dropped, *others) and not is_too_small_to_gain(dropped)
+
+
 def _is_sum(step: object) -> bool:
     return type(step) is Step and (step.function is add or step.function is iadd)
 
@@ -126,7 +129,7 @@ def _dropped_sum(step: Step) -> tuple[Any, Any, float]:
     dropped, residual = step.args if type(step.args[0]) is Step else step.args[::-1]
     p = _rate(dropped)
     x = dropped.args[0] if p else None
-    suits = residual is not None and _suit_kernels(x, residual) and x.shape == residual.shape  # type: ignore[union-attr]
+    suits = residual is not None and _takes(x, residual) and x.shape == residual.shape  # type: ignore[union-attr]
     return dropped, residual, p if suits and (step.function is add or x.dtype is residual.dtype) else 0.0  # type: ignore[union-attr]
 
 
@@ -176,13 +179,13 @@ def finish_activation(step: Step, is_factor: bool = False) -> object:
         # We save the activation's input. Torch's ReLU does not, so that must be one which nobody else can edit.
         is_private = type(inner) is Step and call_of(inner.function) == "linear"
         before = finish_product(inner) if type(inner) is Step else inner
-        if (is_private or activation != "relu") and _suit_kernels(before):
+        if (is_private or activation != "relu") and _takes(before):
             if is_factor and _is_worth_remembering(before):
                 return _in_place_of(step, products.drop_and_remember, BiasActDropout(activation), before, usual_draw(p))
             return _launch(step, p, BiasActDropout(activation), before, None)
         x = Step(x.function, (before,), x.kwargs)
     x = _run(x)
-    if is_factor and _suit_kernels(x) and _is_worth_remembering(x) and is_saved_by_its_producer(x):
+    if is_factor and _takes(x) and _is_worth_remembering(x) and is_saved_by_its_producer(x):
         return _in_place_of(step, products.drop_and_remember, PLAIN_DROPOUT, x, usual_draw(p))
     return step.function(x, *step.args[1:], **step.kwargs)
 
@@ -211,7 +214,7 @@ def finish_adapter(step: Step) -> object:
     p = _rate(dropped)
     if p and call_of(layer) == "linear":
         x, weight, bias = dropped.args[0], layer.weight, layer.bias
-        if _suit_kernels(x, weight, bias) and products.can_remember((x, weight, bias)) and x.numel():
+        if _takes(x, weight, bias) and products.can_remember((x, weight, bias)) and x.numel():
             sample, weight, bias = autocast(x, x.new_empty(0), weight, bias)
             if sample.dtype is weight.dtype and x.shape[-1:] == weight.shape[1:]:
                 return _launch(dropped, p, DROPOUT_LINEAR, snapshot(x, weight.dtype), weight, bias)
@@ -260,9 +263,7 @@ def run_sequence(self: nn.Sequential, input: object) -> object:
     modules = list(self)
     drops = [isinstance(module, nn.Dropout) for module in modules] + [False, False]
     for place, module in enumerate(modules):
-        if type(input) is Tensor and not torch.compiler.is_compiling() and input.numel() < _LEAST_SEQUENCED:
-            input = module(input)
-        elif drops[place]:
+        if drops[place]:
             is_factor = place + 1 < len(modules) and call_of(modules[place + 1]) == "linear"
             input = finish_activation(Step(module, (input,), {}), is_factor)
         elif drops[place + 1] or (drops[place + 2] and isinstance(module, nn.Linear)):

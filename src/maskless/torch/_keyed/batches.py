@@ -1,5 +1,6 @@
 """Checks the ids and positions that `keyed` is given, and holds them."""
 
+import functools
 import weakref
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -37,6 +38,12 @@ class Batch:
     has_gaps: bool = False  # Some sample's tokens are not next to one another.
     # The sites that place the batch alike share a table. An open block, and autograd, keep those alive.
     tables: weakref.WeakValueDictionary[object, Tensor] = field(default_factory=weakref.WeakValueDictionary)
+
+    @functools.cached_property
+    def last_position(self) -> int:
+        assert self.runs is not None
+        columns = (self.runs.lengths.cumsum() - 1) % self.extent.tokens
+        return int((self.runs.shifts + columns).max(initial=0))
 
     def by_token(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns each token's id and shift."""

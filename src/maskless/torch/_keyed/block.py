@@ -12,7 +12,7 @@ from maskless._core.mask import Key, host_key
 from maskless._front.rng import check_rng, key_from
 from maskless.torch._keyed import passes, sites
 from maskless.torch._keyed.batches import Batch, Integers, checked_batch
-from maskless.torch._keyed.options import members_of
+from maskless.torch._keyed.options import checked_options, members_of
 from maskless.torch._keyed.records import TRACED, KeyedBlock, Members
 from maskless.torch._keyed.sites import MARK_ATTRIBUTE, Mark
 from maskless.torch._keyed.survey import Survey, survey_of
@@ -30,23 +30,29 @@ def _marking(
     model: nn.Module, modules: Modules, survey: Survey, block: KeyedBlock, needs_extent: bool
 ) -> Iterator[None]:
     """Marks that compiled code has read stay, since it reads them again when a checkpoint recomputes."""
-    earlier, outer = [], TRACED.get(id(model))
+    outer, traced = TRACED.get(id(model)), id(model) if needs_extent else 0
     if needs_extent:
         TRACED[id(model)] = block.traced
         if outer is None:
             weakref.finalize(model, TRACED.pop, id(model))
-    for number, tensor in survey.marks.items():
-        attributes, member = vars(modules[number][1]), block.members[number]
+    if survey.marks[0] != (traced, members := block.members):
+        marks = {
+            key: Mark(own, members[key].axis, members[key].may_fold, traced) for key, own in survey.numbers.items()
+        }
+        survey.marks = (traced, dict(members)), marks
+    earlier = []
+    for number, mark in survey.marks[1].items():
+        attributes = modules[number][1].__dict__
         earlier.append((number, attributes, attributes.get(MARK_ATTRIBUTE)))
-        attributes[MARK_ATTRIBUTE] = Mark(tensor, member.axis, member.may_fold, id(model) if needs_extent else 0)
+        attributes[MARK_ATTRIBUTE] = mark
     try:
         yield
     finally:
-        if outer is not None and (not block.has_compiled_sites or passes.blocks_of(id(model))):
+        if outer is not None and (not block.has_compiled_sites or passes.block_of(id(model))):
             TRACED[id(model)] = outer
-        for number, attributes, mark in earlier:
-            if mark and (not block.has_compiled_sites or passes.blocks_of(number)):
-                attributes[MARK_ATTRIBUTE] = mark
+        for number, attributes, old in earlier:
+            if old and (not block.has_compiled_sites or passes.block_of(number)):
+                attributes[MARK_ATTRIBUTE] = old
             elif not block.has_compiled_sites:
                 attributes.pop(MARK_ATTRIBUTE, None)
 
@@ -63,8 +69,10 @@ def open_block(
     """Does the work of `keyed`. `probed` overrules its `options`. Whoever holds the block can give it another batch."""
     modules = named_modules(model)
     survey = survey_of(model, modules)
-    members = members_of(modules, survey.matches, batch is not None, **options)
-    block = KeyedBlock(key, members | (probed or {}))
+    checked = checked_options(modules, survey.matches, **options)
+    if survey.members[0] != (chosen := checked if batch else None):
+        survey.members = chosen, members_of(modules, chosen)
+    block = KeyedBlock(key, survey.members[1] | (probed or {}))
     block.change_batch(batch)
     needs_extent = block.traced.lengths is not None or probed is not None  # Whoever probes also changes the batch.
     with (

@@ -2,6 +2,7 @@
 
 import fnmatch
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from torch import nn
 
@@ -28,27 +29,38 @@ def names_matching(argument: str, patterns: object, modules: Modules, known: Mat
     return {name for pattern in patterns for name in known[pattern]}
 
 
-def members_of(
-    modules: Modules,
-    known: Matches,
-    has_ids: bool,
-    folded: object = False,
-    batch_axis: object = 0,
-    unbatched: object = (),
-) -> dict[int, Member]:
-    """Returns what a block knows of each module, by its id."""
+class Options(NamedTuple):
+    """Holds the checked arguments, with their patterns turned into names."""
+
+    usual_axis: int
+    axes: tuple[tuple[str, int], ...]
+    unbatched: frozenset[str]
+    folded: bool | frozenset[str]
+
+
+def checked_options(
+    modules: Modules, known: Matches, folded: object = False, batch_axis: object = 0, unbatched: object = ()
+) -> Options:
     axes: dict[str, int] = {}
     usual = 0 if isinstance(batch_axis, Mapping) else check_int("batch_axis", batch_axis, 0, 64)
     for pattern, axis in batch_axis.items() if isinstance(batch_axis, Mapping) else ():
         names = names_matching("batch_axis", [pattern], modules, known)
         axes |= dict.fromkeys(names, check_int(f"batch_axis[{pattern!r}]", axis, 0, 64))
-    # A recurrent layer drops with the batch first, whatever its own layout.
-    axes |= {name: 0 for name, module in modules.values() if isinstance(module, nn.RNNBase)}
-    axes |= dict.fromkeys(names_matching("unbatched", unbatched, modules, known), UNBATCHED)
-    folding = set() if isinstance(folded, bool) else names_matching("folded", folded, modules, known)
-    if not has_ids:
+    without_batch = frozenset(names_matching("unbatched", unbatched, modules, known))
+    folding = folded if isinstance(folded, bool) else frozenset(names_matching("folded", folded, modules, known))
+    return Options(usual, tuple(axes.items()), without_batch, folding)
+
+
+def members_of(modules: Modules, options: Options | None) -> dict[int, Member]:
+    """Returns what a block knows of each module, by its id. A block without ids has no options."""
+    if options is None:
         return {number: Member(name, NO_SAMPLES, False) for number, (name, _) in modules.items()}
+    # A recurrent layer drops with the batch first, whatever its own layout.
+    axes = dict(options.axes) | {name: 0 for name, module in modules.values() if isinstance(module, nn.RNNBase)}
+    axes |= dict.fromkeys(options.unbatched, UNBATCHED)
     return {
-        number: Member(name, axes.get(name, usual), folded is True or name in folding)
+        number: Member(
+            name, axes.get(name, options.usual_axis), options.folded is True or name in (options.folded or ())
+        )
         for number, (name, _) in modules.items()
     }

@@ -35,6 +35,7 @@ MOST_PASSES = 1024
 # These take the place of a module's id. A checkpoint that starts inside a method recomputes with no module around it.
 NO_MODULE, OTHER_MODULE = 0, 1
 _DRAW_BITS = 24
+_initial_seed = torch.default_generator.initial_seed
 # It is random so that no user's seed, or other process's cursor, passes for one of ours.
 _FIRST_NUMBER = 2**38 + secrets.randbits(38)
 
@@ -46,6 +47,7 @@ class Request(NamedTuple):
     device: torch.device
     fits: Callable[[Site], bool]  # It tells whether the tensor suits the ids of an earlier site.
     axis: int = NO_SAMPLES  # Compiled code was traced for this batch axis.
+    is_compiled: bool = False
 
     def unkeyed(self) -> Site:
         return Site(self.module, Member("a module that is not keyed", self.axis))
@@ -78,10 +80,18 @@ class _Pass:
     sites: list[Site] = field(default_factory=list)
     blocks: list[KeyedBlock] = field(default_factory=list)
     has_stamps: bool = False
+    gpus: set[torch.device] | None = None  # It draws in checkpoints on these. None means that it is inside one.
     stamps: dict[int, int] = field(default_factory=dict)  # This maps each stamp to its place in `sites`.
     was_seeded: bool = False
     follows_rows: bool = True  # This is false if it is for any block that has been closed.
     forks: set[int] = field(default_factory=set)  # At these places, a restored generator went on with another draw.
+
+    def block_of(self, module: int) -> KeyedBlock | None:
+        """Returns the innermost of its open blocks whose model holds this module."""
+        for block in reversed(self.blocks):
+            if module in block.members:
+                return block
+        return None
 
 
 PASSES: dict[int, _Pass] = {}  # This keeps the latest by number, as reentrant checkpoints leave no graph to own them.
@@ -95,7 +105,7 @@ _are_stamps_in_use, _plain_calls, keyed_draws = False, 0, 0
 
 
 def _cursor() -> tuple[int, int] | None:
-    number, place = divmod(torch.initial_seed(), 1 << _DRAW_BITS)
+    number, place = divmod(_initial_seed(), 1 << _DRAW_BITS)
     return (number, place) if _FIRST_NUMBER <= number <= _newest else None
 
 
@@ -158,7 +168,8 @@ def _new_pass() -> Iterator[_Pass]:
     if current.opened_in is None:
         current.nodes = range(first_node, 2**63)
         # A block inside a checkpoint is opened again, and makes its keys anew.
-        current.has_stamps = not may_be_checkpointed() and len(generators.accelerators()) > 1
+        if not may_be_checkpointed():
+            current.has_stamps, current.gpus = len(generators.accelerators()) > 1, set()
     PASSES[current.number] = current
     _OPEN.append(current)
     try:
@@ -207,9 +218,10 @@ def _live_pass() -> _Pass | None:
     if not _OPEN:
         return None
     node = running_node_number()
-    return next(
-        (each for each in _OPEN if node == each.opened_in and (node is None or each.thread is _OWN.thread)), None
-    )
+    for opened in _OPEN:
+        if node == opened.opened_in and (node is None or opened.thread is _OWN.thread):
+            return opened
+    return None
 
 
 def _pass_being_recomputed() -> _Pass | None:
@@ -234,9 +246,12 @@ def is_keying() -> bool:
     global _plain_calls
     if running.now.is_trial:
         return False
-    if _cursor() is not None or _live_pass() or _pass_being_recomputed() or _is_at_stamp():
+    if _FIRST_NUMBER <= _initial_seed() >> _DRAW_BITS <= _newest or (_OPEN and _live_pass()):
         return True
-    _plain_calls += running_node_number() is None
+    if running_node_number() is None:
+        _plain_calls += 1
+    elif _pass_being_recomputed() or _is_at_stamp():
+        return True
     if _OWN.thread.passes_disowned != _newest:
         _disown_nodes()
     return False
@@ -249,10 +264,14 @@ def __getattr__(name: str) -> bool:
     raise AttributeError(name)
 
 
-def blocks_of(module: int) -> list[KeyedBlock]:
-    """Returns the open blocks whose model holds this module, from the innermost."""
+def block_of(module: int) -> KeyedBlock | None:
     live = _live_pass()
-    return [] if live is None else [each for each in reversed(live.blocks) if module in each.members]
+    return None if live is None else live.block_of(module)
+
+
+def note_compiled_site(module: int) -> None:
+    for block in live.blocks if (live := _live_pass()) else ():
+        block.has_compiled_sites |= module in block.members
 
 
 def _stamp_of(device: torch.device) -> int:
@@ -291,12 +310,14 @@ def _at_cursor() -> tuple[_Pass | None, int, Site | None]:
     return found, place, found.sites[place] if found and place < len(found.sites) else None
 
 
-def _restored(device: torch.device) -> tuple[_Pass | None, int, Site | None]:
+def _restored(device: torch.device, is_compiled: bool = False) -> tuple[_Pass | None, int, Site | None]:
     """Returns the pass, the place and the site that the generators point at."""
     if stamped := _stamped(device):
         return *stamped, stamped[0].sites[stamped[1]]
     earlier, place, site = _at_cursor()
-    return (earlier, place, site) if site is None or site.stamp is None else (None, 0, None)
+    # A compiled checkpoint restores only the cursor, which will do for a pass that has one GPU.
+    is_enough = site is None or site.stamp is None or (is_compiled and earlier and earlier.gpus == {device})
+    return (earlier, place, site) if is_enough else (None, 0, None)
 
 
 def _repeated(earlier: _Pass, place: int, device: torch.device) -> Site:
@@ -315,8 +336,8 @@ def follows_rows() -> bool:
 
 def name_of(module: int, device: torch.device) -> str | None:
     """Returns the module's name, if it is a keyed one of the pass that is running or being recomputed."""
-    if _live_pass():
-        return next((block.members[module].name for block in blocks_of(module)), None)
+    if live := _live_pass():
+        return block.members[module].name if (block := live.block_of(module)) else None
     site = _restored(device)[2]
     return site.member.name if site and site.key and module in (site.module, NO_MODULE) else None
 
@@ -329,14 +350,15 @@ def next_site(request: Request) -> Site:
     """Returns the site of the draw that is about to be made. It has no key if the module is no keyed model's."""
     global keyed_draws, _are_stamps_in_use
     module, device = request.module, request.device
-    live, block, unkeyed = _live_pass(), next(iter(blocks_of(module)), None), request.unkeyed()
+    live = _live_pass()
+    block = None if live is None else live.block_of(module)
     if live is None and running_node_number() is not None:
         return _recomputed_site(request)
     if live is not None and live.thread is not _OWN.thread:
         if block is not None:
             name = site_label(block.members[module].name)
             raise RuntimeError(f"{name} runs on another thread than the one that entered keyed")
-        return unkeyed
+        return request.unkeyed()
     if live is not None and module == NO_MODULE:
         raise RuntimeError("inside keyed, a call outside the patched modules needs an rng. Is the model patched?")
     keyed_draws += 1
@@ -348,21 +370,25 @@ def next_site(request: Request) -> Site:
             earlier.forks.add(place)
     if live is None:
         _drop_cursor()
-        return unkeyed
+        return request.unkeyed()
     live.was_seeded |= earlier is not live
-    site = block.next_site(module) if block else unkeyed
+    site = block.next_site(module) if block else request.unkeyed()
     for each in () if block else live.blocks:
         each.has_unkeyed_sites = True
-    if live.has_stamps and device.type != "cpu" and may_be_checkpointed():
-        site, _are_stamps_in_use = site._replace(stamp=(stamp := _stamp_of(device))), True
-        live.stamps[stamp] = len(live.sites)
+    if live.gpus is not None and device != generators.CPU and may_be_checkpointed():
+        live.gpus.add(device)
+        if live.has_stamps:
+            site, _are_stamps_in_use = site._replace(stamp=(stamp := _stamp_of(device))), True
+            live.stamps[stamp] = len(live.sites)
+        elif len(live.gpus) > 1:
+            raise RuntimeError(f"checkpoints inside keyed need {device} in use already. Make a tensor there first")
     live.sites.append(site)
     return _repeated(live, len(live.sites) - 1, device)
 
 
 def _recomputed_site(request: Request) -> Site:
     module, unkeyed = request.module, request.unkeyed()
-    (earlier, place, site), recomputed = _restored(request.device), _pass_being_recomputed()
+    (earlier, place, site), recomputed = _restored(request.device, request.is_compiled), _pass_being_recomputed()
     was_ordinary = torch.initial_seed() in _OUTLIVED and (earlier is None or earlier is not recomputed)
     if was_ordinary and (site is None or (site.stamp is None and not (site.module == module and request.fits(site)))):
         _drop_cursor()  # The first run did so too.

@@ -1,5 +1,6 @@
 """Finds the samples and the tokens among a site's axes, and makes the table of keys that gives each its own mask."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,6 +17,9 @@ OPTIONS_OF_KEYED = (
     ". If it has no batch axis, list it in unbatched. If that axis is the batch times something else, pass "
     "folded=True. If another axis is the batch, name it in batch_axis"
 )
+
+
+Lying = tuple[int, bool, tuple[int, ...] | None, bool]  # These are the fields of a `Member` after its name.
 
 
 class Dropped(NamedTuple):
@@ -39,7 +43,7 @@ class Placing(NamedTuple):
 def placing_of(
     dropped: Dropped, axis: int, may_fold: bool, extent: Extent | None, token_axes: Sequence[int] | None = None
 ) -> Placing:
-    """Goes by lengths, which may be symbolic. It never raises, since Dynamo runs it: `check_placing` does that."""
+    """Goes by lengths, which may be symbolic. It never raises, since Dynamo runs it: `seat_of` does that."""
     shape, rank = dropped.shape, len(dropped.shape)
     if axis >= 0:  # Attention weights have the batch first in every layout.
         axis = 0 if dropped.is_attention else UNBATCHED if axis in dropped.shared_axes else axis
@@ -80,9 +84,8 @@ def where_of(dropped: Dropped, placing: Placing, where: Where) -> Where:
     return padded_where(dropped.shape, where, _own_axes(dropped, placing))
 
 
-def check_placing(dropped: Dropped, placing: Placing, batch: Batch, token_axes: Sequence[int] | None) -> None:
-    """Raises a ValueError that says why the batch does not fit, and what would."""
-    shape, axis, (rows, tokens, is_packed) = tuple(dropped.shape), placing.axis, batch.extent
+def _check_lengths(dropped: Dropped, placing: Placing, extent: Extent, token_axes: Sequence[int] | None) -> None:
+    shape, axis, (rows, tokens, is_packed) = tuple(dropped.shape), placing.axis, extent
     if len(shape) <= axis + dropped.inner_axes or (
         (not rows or shape[axis] % rows) if placing.is_folded else shape[axis] != rows
     ):
@@ -96,13 +99,49 @@ def check_placing(dropped: Dropped, placing: Placing, batch: Batch, token_axes: 
             f"a row holds several samples, so it needs an axis of {tokens} tokens (attention needs two), and its shape "
             f"is {shape}. Pad the batch in place of packing it, or set this rate to 0"
         )
+    _check_places(dropped, placing, shape[axis] // rows if placing.is_folded else 0)
+
+
+def _check_places(dropped: Dropped, placing: Placing, count: int) -> None:
+    if count > (longest := longest_axis(_own_axes(dropped, placing))):
+        raise ValueError(
+            f"samples allows {longest} places along each axis of shape {tuple(dropped.shape)}, got {count}"
+        )
+
+
+def _check_positions(dropped: Dropped, placing: Placing, batch: Batch) -> None:
     if placing.shifts_last_axis and batch.has_gaps:
         raise ValueError("it needs each sample's tokens next to one another, and the positions have padding between")
-    longest, most = longest_axis(_own_axes(dropped, placing)), shape[axis] // rows if placing.is_folded else 0
-    if has_tokens(placing) and batch.runs is not None and batch.runs.shifts.max(initial=0) + tokens > longest:
-        most = max(most, int((batch.by_token()[1] + np.arange(tokens)).max()) + 1)
-    if most > longest:
-        raise ValueError(f"samples allows {longest} places along each axis of shape {shape}, got {most}")
+    _check_places(dropped, placing, batch.last_position + 1)
+
+
+class Seat(NamedTuple):
+    """Holds all of a site's place in its batch that stays the same from step to step."""
+
+    placing: Placing
+    where: Where
+    table_identity: tuple[object, ...]  # This is all of the site that its table depends on.
+
+
+def _new_seat(dropped: Dropped, where: Where, lying: Lying, extent: Extent | None) -> Seat:
+    axis, may_fold, token_axes, is_by_view = lying
+    placing, identity = placing_of(dropped, axis, may_fold, extent, token_axes), tuple[object, ...]()
+    if placing.axis >= 0 and extent:
+        _check_lengths(dropped, placing, extent, token_axes)
+        identity = placing, table_shape(dropped, placing), _steps(dropped, placing), is_by_view
+    return Seat(placing, where_of(dropped, placing, where), identity)
+
+
+_known_seat = functools.lru_cache(maxsize=4096)(_new_seat)
+
+
+def seat_of(dropped: Dropped, where: Where, lying: Lying, batch: Batch | None) -> Seat:
+    """Raises a ValueError that says why the batch does not fit, and what would."""
+    is_symbolic = not {int}.issuperset(map(type, dropped.shape))
+    seat = (_new_seat if is_symbolic else _known_seat)(dropped, where, lying, batch.extent if batch else None)
+    if batch and batch.runs and seat.placing.axis >= 0 and has_tokens(seat.placing):
+        _check_positions(dropped, seat.placing, batch)
+    return seat
 
 
 class _Steps(NamedTuple):
@@ -132,11 +171,6 @@ def table_shape(dropped: Dropped, placing: Placing) -> tuple[int, ...]:
     last_word = ONES_WORD if any(step % 8 for step in steps) else EIGHTS_WORD if any(steps) else ID_WORD
     sizes = [size if each in axes else 1 for each, size in enumerate(dropped.shape[: max(axes) + 1])]
     return *sizes, last_word + 1
-
-
-def table_identity(dropped: Dropped, placing: Placing) -> tuple[object, ...]:
-    """Returns all of a site that its table depends on."""
-    return placing, table_shape(dropped, placing), _steps(dropped, placing)
 
 
 def table_of(dropped: Dropped, placing: Placing, batch: Batch, seed: int, is_by_view: bool) -> np.ndarray:

@@ -92,9 +92,9 @@ class KeyedBlock:
             self.traced.lengths, self.traced.has_tokens = torch.empty(rows, tokens, 0, device="cpu"), tokens > 0
 
     def next_site(self, module: int) -> Site:
-        member, (seed, stream) = self.members.get((module, self.counts[module]), self.members[module]), self.key
-        digest = hashlib.sha256(f"{stream} {self.counts[module]} {member.name}".encode()).digest()
-        self.counts[module] += 1
+        count, (seed, stream) = self.counts.get(module, 0), self.key
+        member, self.counts[module] = self.members.get((module, count)) or self.members[module], count + 1
+        digest = hashlib.sha256(f"{stream} {count} {member.name}".encode()).digest()
         batch, kept = self.batch, running.now.rows
         if batch is not None and kept is not None and kept.batch == batch.extent.rows:
             batch = kept.subsets.get(batch) or kept.subsets.setdefault(batch, batch.subset(kept.rows))

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from maskless._core.mask import Draw, Where, signed
-from maskless._core.warning import MasklessWarning
+from maskless._core.mask import EVERYWHERE, Draw, Where, signed
 from maskless._front.samples import key_table
 from maskless.torch._internals import is_vmapping, runs_while_tracing
 from maskless.torch._keyed import passes
@@ -22,25 +20,25 @@ from maskless.torch._keyed.placing import (
     NO_SAMPLES,
     Dropped,
     Placing,
-    check_placing,
+    Seat,
     has_tokens,
     placing_of,
-    table_identity,
+    seat_of,
     table_of,
     table_shape,
     where_of,
 )
-from maskless.torch._keyed.records import TRACED, LeftToTorchError, Site
-from maskless.torch._probe import generators
+from maskless.torch._keyed.records import TRACED, KeyedBlock, LeftToTorchError, Site
 from maskless.torch._probe.generators import CPU
 from maskless.torch._runtime.ambient import running
-from maskless.torch._runtime.keys import BySample, Chosen, KeyedIds, draw_key, key_tensor
+from maskless.torch._runtime.keys import BySample, Chosen, KeyedIds, draw_key, is_capturing, key_tensor
 from maskless.torch._runtime.schemas import LIBRARY
 
 MARK_ATTRIBUTE = "_maskless_site"
 _OCCURRENCES = itertools.count()
 _CAPTURED = (
-    "a CUDA graph that is captured inside keyed repeats this block's masks on every replay, whatever the key then"
+    "a CUDA graph must not be captured inside keyed, since each replay would repeat this block's masks. Capture it "
+    "outside the block, or give each call its key and its samples as tensors on the GPU"
 )
 
 
@@ -89,19 +87,18 @@ def refuse(reason: str, cure: str) -> None:
         )
 
 
-def _placing_in(site: Site, dropped: Dropped, has_ids: bool) -> Placing:
-    """Raises a ValueError if the site's batch does not fit."""
-    (_, axis, may_fold, token_axes, _), extent = site.member, site.batch.extent if site.batch else None
-    placing = placing_of(dropped, NO_SAMPLES if has_ids else axis, may_fold, extent, token_axes)
-    if placing.axis >= 0 and site.batch:
-        check_placing(dropped, placing, site.batch, token_axes)
-    return placing
-
-
-def _fits(site: Site, dropped: Dropped, has_ids: bool) -> bool:
+def _seat_in(site: Site, dropped: Dropped, has_ids: bool, where: Where = EVERYWHERE) -> Seat:
+    lying = (NO_SAMPLES, *site.member[2:]) if has_ids else site.member[1:]
     try:
-        _placing_in(site, dropped, has_ids)
-    except ValueError:
+        return seat_of(dropped, where, lying, site.batch)
+    except ValueError as error:
+        raise _misfit(site, error) from None
+
+
+def _fits(dropped: Dropped, has_ids: bool, site: Site) -> bool:
+    try:
+        _seat_in(site, dropped, has_ids)
+    except MisfitError:
         return False
     return True
 
@@ -118,25 +115,24 @@ def _misfit(site: Site, reason: ValueError) -> MisfitError:
     return error
 
 
-def _key_of(site: Site, dropped: Dropped, placing: Placing) -> tuple[int, int] | KeyedIds:
+def _key_of(site: Site, block: KeyedBlock | None, dropped: Dropped, seat: Seat) -> tuple[int, int] | KeyedIds:
     assert site.key is not None
-    block = next(iter(passes.blocks_of(site.module)), None)
     if block and block.log is not None:
         block.log[site.module, block.counts[site.module] - 1] = dropped
-    if placing.axis < 0 or site.batch is None:
+    if (placing := seat.placing).axis < 0 or site.batch is None:
         return site.key
-    if block and has_tokens(placing):
-        block.has_met_tokens = True
-    elif block and len(dropped.shape) > 2 and not dropped.shared_axes:
-        block.tokenless_shape = tuple(dropped.shape)
+    if block and site.batch.extent.tokens:
+        if has_tokens(placing):
+            block.has_met_tokens = True
+        elif len(dropped.shape) > 2 and not dropped.shared_axes:
+            block.tokenless_shape = tuple(dropped.shape)
     make = functools.partial(table_of, dropped, placing, site.batch, site.key[0], site.member.is_by_view)
-    identity = *table_identity(dropped, placing), site.member.is_by_view
     keep_alive = block.tables.append if block else lambda table: None
-    return KeyedIds(site.key[1], make, identity, site.batch.tables, keep_alive)
+    return KeyedIds(site.key[1], make, seat.table_identity, site.batch.tables, keep_alive)
 
 
 def dropped_here(shape: Sequence[int], draw: Draw, inner_axes: int) -> Dropped:
-    return Dropped(shape, draw.where.shared_axes, inner_axes, inner_axes == 2 or running.now.heads > 0)
+    return Dropped(tuple(shape), draw.where.shared_axes, inner_axes, inner_axes == 2 or running.now.heads > 0)
 
 
 def placed(shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inner_axes: int = 0) -> tuple[Draw, Any]:
@@ -154,20 +150,17 @@ def placed(shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inn
 def _eager_key(
     module: nn.Module | None, dropped: Dropped, device: torch.device, where: Where, has_ids: bool
 ) -> tuple[Where, tuple[int, int] | KeyedIds | Tensor | None]:
-    site = passes.next_site(Request(_id_of(module), device, lambda site: _fits(site, dropped, has_ids)))
+    site = passes.next_site(Request(_id_of(module), device, functools.partial(_fits, dropped, has_ids)))
     if site.key is None:
         return where, None
-    seed = next((each.mapped_seed for each in passes.blocks_of(site.module)), None) if is_vmapping() else None
-    if seed is None and is_vmapping():
+    block, seed = passes.block_of(site.module), None
+    if is_vmapping() and (seed := block.mapped_seed if block else None) is None:
         raise RuntimeError(f"keyed cannot choose the mask of {site_label(site.member.name)} under vmap")
-    if device.type == "cuda" and generators.is_capturing():
-        warnings.warn(_CAPTURED, MasklessWarning, stacklevel=1)
-    try:
-        placing = _placing_in(site, dropped, has_ids)
-        where, key = where_of(dropped, placing, where), _key_of(site, dropped, placing)
-    except ValueError as error:
-        raise _misfit(site, error) from None
-    return where, key if seed is None else _with_seed(key, seed)
+    if device != CPU and is_capturing():
+        raise RuntimeError(_CAPTURED)
+    seat = _seat_in(site, dropped, has_ids, where)
+    key = _key_of(site, block, dropped, seat)
+    return seat.where, key if seed is None else _with_seed(key, seed)
 
 
 def _with_seed(key: tuple[int, int] | KeyedIds, seed: Tensor) -> Tensor:
@@ -200,28 +193,26 @@ def _traced_key(
 
 
 def _site_key(mark: Tensor, device: torch.device, axis: int, traced: list[Any], *rest: Any) -> Tensor | None:
-    module, placing, dropped = int(mark), Placing(*traced), Dropped(*rest[:-1])
-    has_ids, like = placing.axis == NO_SAMPLES, mark.new_empty(0, device=_key_device(device))
+    module, placing, dropped = int(mark), Placing(*traced), Dropped(tuple(rest[0]), tuple(rest[1]), *rest[2:-1])
+    has_ids = placing.axis == NO_SAMPLES
 
     def fits(site: Site) -> bool:
-        return site.member.axis == axis and _fits(site, dropped, has_ids)
+        return site.member.axis == axis and _fits(dropped, has_ids, site)
 
-    site = passes.next_site(Request(module, device, fits, axis))
-    for block in passes.blocks_of(module):
-        block.has_compiled_sites = True
+    if device != CPU and is_capturing():
+        raise RuntimeError(_CAPTURED)
+    site, block = passes.next_site(Request(module, device, fits, axis, True)), passes.block_of(module)
+    passes.note_compiled_site(module)
     if site.key is None:  # It may have been keyed earlier, and now run in another model's block.
-        return key_tensor(_unkeyed(draw_key(None, mark, plain=True), table_shape(dropped, placing)), like.device)
-    try:
-        is_as_traced = site.member.axis == axis and _placing_in(site, dropped, has_ids) == placing
-    except ValueError as error:
-        raise _misfit(site, error) from None
-    if not is_as_traced and passes.blocks_of(module):
+        return key_tensor(_unkeyed(draw_key(None, mark, plain=True), table_shape(dropped, placing)), CPU)
+    seat = _seat_in(site, dropped, has_ids) if site.member.axis == axis else None
+    if seat is not None and seat.placing == placing:
+        return key_tensor(draw_key(Chosen(_key_of(site, block, dropped, seat)), mark, plain=False), CPU)
+    if block:
         raise _misfit(site, ValueError("compiled code goes by lengths, which fit only by chance. Run it eagerly"))
-    if not is_as_traced:
-        raise RuntimeError(
-            f"{site_label(site.member.name)} is recomputed in compiled code that was not traced for its keyed pass"
-        )
-    return key_tensor(draw_key(Chosen(_key_of(site, dropped, placing)), like, plain=False), like.device)
+    raise RuntimeError(
+        f"{site_label(site.member.name)} is recomputed in compiled code that was not traced for its keyed pass"
+    )
 
 
 def _unkeyed(key: tuple[int, int], shape: Sequence[int]) -> tuple[int, int] | Tensor:
@@ -232,15 +223,12 @@ def _unkeyed(key: tuple[int, int], shape: Sequence[int]) -> tuple[int, int] | Te
     return torch.from_numpy(np.pad(table, ((0, 0), (0, shape[-1] - table.shape[1]))).reshape(shape))
 
 
-def _key_device(device: torch.device) -> torch.device:
-    return device if device.type == "cuda" else CPU
-
-
 def _empty_site_key(mark: Tensor, device: torch.device, axis: int, traced: list[Any], *rest: Any) -> Tensor:
-    return mark.new_empty(table_shape(Dropped(*rest[:-1]), Placing(*traced)), device=_key_device(device))
+    return mark.new_empty(table_shape(Dropped(*rest[:-1]), Placing(*traced)))
 
 
 # The tag makes a compiled checkpoint restore the generator, and with it the cursor, when it calls this again.
+# Torch restores the generator of the result's device, so the key stays on the CPU until its dropout takes it.
 LIBRARY.define(
     "site_key(Tensor mark, Device device, int axis, int[] placing, SymInt[] shape, int[] shared_axes, int inner_axes, "
     "bool is_attention, int occurrence) -> Tensor",

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, jit, nn
 
 from maskless.torch._internals import has_hooks, is_compiled_wrapper
-from maskless.torch._keyed.records import LeftToTorchError
+from maskless.torch._keyed.records import LeftToTorchError, Member
+from maskless.torch._keyed.sites import Mark
 from maskless.torch._patch import recurrent
 from maskless.torch._patch.classes import own_class, patch_of, refusal
 from maskless.torch._patch.methods import Variant, is_drop_path, replaced_methods
@@ -23,13 +24,16 @@ from maskless.torch._warnings import label
 class Survey:
     """Holds what is known of a model. It refers to no module, so that it keeps no model alive."""
 
-    marks: dict[int, Tensor]  # This has each module's id in a tensor, for compiled code to read.
+    numbers: dict[int, Tensor]  # This has each module's id in a tensor, for compiled code to read.
     left: dict[int, str]  # This says why torch may draw in a module, by its id.
     draws_single_numbers: bool
     is_trusted: bool = False  # If this is true, the next block may run unwatched.
     # The CPU's generator went this far in watched blocks that drew only single numbers. None means that it stood still.
     harmless_moves: set[int | None] = field(default_factory=set)
     matches: dict[str, set[str]] = field(default_factory=dict)  # This maps each pattern to the names that it matches.
+    # These are the latest block's, each beside all that it depends on. Making them takes as long as a small step.
+    members: tuple[object, dict[int, Member]] = ((), {})
+    marks: tuple[object, dict[int, Mark]] = ((), {})
 
 
 def is_unpatched(module: nn.Module) -> bool:
@@ -78,8 +82,8 @@ def _new_survey(model: nn.Module, modules: Modules) -> Survey:
     left |= {number: "" for number, (_, module) in modules.items() if is_unpatched(module)}
     with torch.inference_mode(False):
         written = [number for number, (_, each) in modules.items() if not isinstance(each, jit.ScriptModule)]
-        marks = {number: torch.tensor(number, device="cpu") for number in written}
-    return Survey(marks, left, any(draws_single_numbers(own_class(each)) for _, each in modules.values()))
+        numbers = {number: torch.tensor(number, device="cpu") for number in written}
+    return Survey(numbers, left, any(draws_single_numbers(own_class(each)) for _, each in modules.values()))
 
 
 def _has_a_rate(module: nn.Module) -> bool:

@@ -13,9 +13,10 @@ from torch import fx, jit, nn
 from maskless.torch._code import bytecode
 from maskless.torch._code.members import functions_in
 from maskless.torch._fusion.steps import OPENED
-from maskless.torch._patch.disguise import KEEPS_PATCH, is_wrapper_name, metaclass_for
+from maskless.torch._patch.disguise import KEEPS_PATCH, WRAPPER_PREFIXES, is_wrapper_name, metaclass_for
 from maskless.torch._patch.live import live_function, live_method
 from maskless.torch._patch.methods import Method, Variant, replaced_methods
+from maskless.torch._patch.rebinding import rebind
 from maskless.torch._probe.findings import remembered
 from maskless.torch._sites.naming import PATCH_ATTRIBUTE, original_of
 
@@ -43,6 +44,7 @@ class Patched:
         super().__setattr__(name, value)
 
 
+@remembered
 def refusal(cls: type) -> str:
     """Returns why this class cannot safely be subclassed, or "" if it can."""
     if issubclass(cls, jit.ScriptModule):
@@ -66,7 +68,8 @@ def _replacement(method: Method) -> object:
         return staticmethod(live_function(lambda: getattr(owner, name), method.replace))
     if isinstance(member := vars(owner)[name], property) and member.fget:
         return member.getter(method.replace(member.fget))
-    return live_method(lambda: getattr(owner, name), method.replace, method.applies or _is_patched)
+    unfused, applies = rebind if method.fuses else None, method.applies or _is_patched
+    return live_method(lambda: getattr(owner, name), method.replace, unfused, applies, method.rests_in_evaluation)
 
 
 def _is_patched(module: object) -> bool:
@@ -96,6 +99,8 @@ def _patched_class(cls: type, variant: Variant) -> type:
 
 
 def _is_wrapper(cls: type) -> bool:
+    if not cls.__name__.startswith(WRAPPER_PREFIXES):
+        return False
     is_written = "." in cls.__qualname__ or getattr(sys.modules.get(cls.__module__), cls.__name__, None) is cls
     return is_wrapper_name(cls.__name__, cls.__bases__) and not is_written
 

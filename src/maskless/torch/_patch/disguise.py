@@ -10,7 +10,7 @@ from maskless.torch._code.members import functions_in, names_in
 from maskless.torch._sites.naming import PATCH_ATTRIBUTE, original_of
 
 # Torch itself gives modules classes with these prefixes, and counts on finding the module's own as the last base.
-_WRAPPER_PREFIXES = ("FSDP", "Parametrized", "Replicate", "DDP")
+WRAPPER_PREFIXES = ("FSDP", "Parametrized", "Replicate", "DDP")
 KEEPS_PATCH = "_maskless_wrapper"  # A wrapper class that we have made again has this in its dictionary.
 
 
@@ -22,7 +22,7 @@ def _home_of(cls: type, name: str) -> type:
 
 
 def is_wrapper_name(name: str, bases: tuple[type, ...]) -> bool:
-    return any(name == prefix + bases[-1].__name__ for prefix in _WRAPPER_PREFIXES)
+    return any(name == prefix + bases[-1].__name__ for prefix in WRAPPER_PREFIXES)
 
 
 class _Disguised(type):

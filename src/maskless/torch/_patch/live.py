@@ -12,7 +12,7 @@ from torch import nn
 from maskless.torch._code.bytecode import tests_identity
 from maskless.torch._code.source import encloses, enclosing
 from maskless.torch._internals import runs_while_tracing
-from maskless.torch._runtime import ambient
+from maskless.torch._runtime import ambient, devices
 
 Function = Callable[..., object]
 Replace = Callable[[Function], Function]  # It makes the stand-in for a function.
@@ -65,21 +65,41 @@ def live_function(resolve: Callable[[], Function], replace: Replace) -> Function
     return _looking_like(resolve(), call)
 
 
-def live_method(resolve: Callable[[], Function], replace: Replace, applies_to: Callable[[object], bool]) -> Function:
-    """Does for a method what `live_function` does. Whoever still holds it after `unpatch` gets the original."""
+def live_method(
+    resolve: Callable[[], Function],
+    replace: Replace,
+    unfused: Replace | None,
+    applies_to: Callable[[object], bool],
+    rests_in_evaluation: bool,
+) -> Function:
+    """Does for a method what `live_function` does. Whoever still holds it after `unpatch` gets the original.
 
-    def replace_method(function: Function) -> Function:
+    `unfused` takes the place of `replace` in evaluation and for a small input, where fusing gains nothing.
+    """
+
+    def replace_method(replace: Replace, function: Function) -> Function:
         """Hugging Face's layers checkpoint only if `type(self).forward` is the function that is running."""
         looks_for_itself = encloses(function, function) and tests_identity(function.__code__)
         return enclosing(replace(function), function, method) if looks_for_itself else replace(function)
 
-    replacements = Replacements(lambda: [resolve()], replace_method)
-
-    is_keying, run_in = ambient.chooser.is_keying, ambient.run_in  # These are enclosed, as `call` gets other globals.
+    replacements = Replacements(lambda: [resolve()], functools.partial(replace_method, replace))
+    plain = unfused and Replacements(lambda: [resolve()], functools.partial(replace_method, unfused))
+    resting = resolve() if rests_in_evaluation else None
+    # These are enclosed, as `call` gets other globals.
+    is_keying, run_with, is_small = ambient.chooser.is_keying, ambient.run_with, devices.is_small
 
     def call(self: nn.Module, /, *args: object, **kwargs: object) -> object:
-        function = replacements.of(resolve()) if applies_to(self) else resolve()
-        return run_in(self, function, self, *args, **kwargs) if is_keying() else function(self, *args, **kwargs)
+        function = resolve()
+        if function is resting and not self.training:
+            return function(self, *args, **kwargs)
+        if applies_to(self):
+            if plain and (not self.training or is_small(args[0] if args else [*kwargs.values(), None][0])):
+                function = plain.of(function)
+            else:
+                function = replacements.of(function)
+        if is_keying():
+            return run_with("module", self, function, self, *args, **kwargs)
+        return function(self, *args, **kwargs)
 
     method = _looking_like(resolve(), call)
     vars(method)["__wrapped__"] = replacements.of(resolve())  # Accelerate's `unwrap_model` installs the innermost one.

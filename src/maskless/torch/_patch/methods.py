@@ -111,6 +111,19 @@ class Method(NamedTuple):
     branches: tuple[Branch, ...] = ()
     applies: Callable[[Any], bool] | None = None  # Where this is false, the original runs.
 
+    @property
+    def fuses(self) -> bool:
+        """Tells whether `rebind` gives the same masks, and `replace` only spares kernels or memory beside that."""
+        is_fusing = isinstance(self.replace, _Fusing) and not self.replace.is_opened
+        return is_fusing or self.replace in _FORWARD_OF_ROLE.values()
+
+    @property
+    def rests_in_evaluation(self) -> bool:
+        """Tells whether its own code surely draws nothing then. A call of `F.dropout` may be on in any mode."""
+        function = getattr(self.owner, self.name)
+        draws = not is_stock_forward(function, "Dropout") and (reach(function) or calls_our_dropout(function))
+        return (self.fuses or self.replace is rebind) and not draws
+
 
 Overlay = Callable[[type, list[Method]], list[Method]]  # It gets a class and the methods that `patch` would replace.
 

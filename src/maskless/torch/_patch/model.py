@@ -53,14 +53,14 @@ def patch_module(module: nn.Module, variant: Variant | None) -> None:
 
 def _change_class(module: nn.Module, variant: Variant | None) -> None:
     """Also changes the bound methods that libraries such as accelerate keep as the module's attributes."""
-    originals = {each: original for original, ours in _replacements(module) for each in (ours, ours.__wrapped__)}
+    bound = {name: own for name, own in vars(module).items() if type(own) is MethodType and own.__self__ is module}
+    earlier = _replacements(module) if bound else []
+    originals = {each: original for original, ours in earlier for each in (ours, ours.__wrapped__)}
     set_patch(module, variant)
-    replacements = dict(_replacements(module))
-    for name, value in list(vars(module).items()):
-        if isinstance(value, MethodType) and value.__self__ is module:
-            original = originals.get(value.__func__, value.__func__)
-            if (function := replacements.get(original, original)) is not value.__func__:
-                vars(module)[name] = MethodType(function, module)
+    for name, method in bound.items():
+        original = originals.get(method.__func__, method.__func__)
+        if (function := dict(_replacements(module)).get(original, original)) is not method.__func__:
+            vars(module)[name] = MethodType(function, module)
 
 
 def patch(model: nn.Module, *, fuse: bool = True, skip: bool = False) -> PatchReport:

@@ -121,8 +121,8 @@ def left_to_torch(module: nn.Module, is_keyed: bool = False) -> list[str]:
         refusal(cls) and (replaced_methods(cls, Variant()) or is_drop_path(module, cls))
     ):
         return [refusal(cls)]
-    forward = Subject(inspect.getattr_static(cls, "forward"), cls)
-    is_whole = patch is not None and patch.variant.role == DROP_PATH and is_drop_path_forward(forward, module)
+    is_whole = patch is not None and patch.variant.role == DROP_PATH
+    is_whole = is_whole and is_drop_path_forward(Subject(inspect.getattr_static(cls, "forward"), cls), module)
     reasons = [*left_in_class(cls, is_whole), *left_in_module(module, cls)]
     if has_recurrent_dropout(module) and not (is_keyed and keys_recurrent_dropout(module)):
         reasons.insert(

@@ -21,7 +21,7 @@ from maskless.torch._internals import (
     written_by,
 )
 from maskless.torch._probe.trees import tensors_of
-from maskless.torch._runtime.devices import suits_kernels
+from maskless.torch._runtime.devices import is_too_small_to_gain, suits_kernels
 
 _Mark = TypeVar("_Mark")
 # Kinds go by the name of the function that the model calls, since below it torch has only `bernoulli_`.
@@ -77,7 +77,7 @@ def _is_ours_beneath(name: str, args: Sequence[Any]) -> bool:
     kind = KINDS.get(name.rstrip("_"))
     if kind is None or not is_installed() or not suits_kernels(args[0]) or not is_real(args[:1]):
         return False
-    return bool(args[0].is_cpu) or kind not in ("attention", "recurrent dropout")
+    return args[0].is_cpu or not (kind in ("attention", "recurrent dropout") or is_too_small_to_gain(args[0]))
 
 
 class Call:

@@ -70,19 +70,24 @@ def site_rate(p: Any, is_on: object) -> Any:
 
 
 def _swap(name: str, value: object) -> object:
-    earlier = getattr(running.now, name)
-    setattr(running.now, name, value)
+    earlier = getattr(now := running.now, name)
+    setattr(now, name, value)
     return earlier
+
+
+def _traced_swap(name: str, value: object) -> object:
+    return with_side_effects(_swap, name, value)
 
 
 def run_with(
     name: str, value: object, function: Callable[_P, _Result], /, *args: _P.args, **kwargs: _P.kwargs
 ) -> _Result:
-    outer = with_side_effects(_swap, name, value)
+    swap = _traced_swap if torch.compiler.is_dynamo_compiling() else _swap
+    outer = swap(name, value)
     try:
         return function(*args, **kwargs)
     finally:
-        with_side_effects(_swap, name, outer)
+        swap(name, outer)
 
 
 def run_in(module: nn.Module, function: Callable[_P, _Result], /, *args: _P.args, **kwargs: _P.kwargs) -> _Result:

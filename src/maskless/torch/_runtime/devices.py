@@ -13,6 +13,10 @@ from maskless.torch._internals import runs_while_tracing
 from maskless.torch._runtime import ambient
 
 FLOAT_DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
+# Below this many elements, looking at a chain of calls takes longer than the kernels that it spares.
+LEAST_FUSED = 1 << 12
+# Below this many, a GPU has finished before the host can launch anything else, and a mask takes at most 1 MiB.
+LEAST_ON_A_GPU = 1 << 20
 
 
 @runs_while_tracing
@@ -27,8 +31,24 @@ def obstacle(x: Tensor) -> str:
     return "" if x.dtype in FLOAT_DTYPES else f"a tensor of dtype {x.dtype}"
 
 
+def is_small(x: object) -> bool:
+    """Tells whether this is an eager call's float tensor, so small that only the host's time counts."""
+    if type(x) is not Tensor or torch.compiler.is_dynamo_compiling():
+        return False
+    return (
+        type(size := x.numel()) is int
+        and size < (LEAST_FUSED if x.is_cpu else LEAST_ON_A_GPU)
+        and x.is_floating_point()
+    )
+
+
 def suits_kernels(x: Tensor) -> bool:
     return not obstacle(x) and (x.is_cpu or not device_obstacle(x.device))
+
+
+def is_too_small_to_gain(x: Tensor) -> bool:
+    """Tells whether torch keeps a patched call on a GPU. Where a key may be meant, only our own draw can tell."""
+    return x.is_cuda and x.numel() < LEAST_ON_A_GPU and not ambient.chooser.is_keying()
 
 
 def device_obstacle(device: torch.device) -> str:

@@ -12,17 +12,22 @@ from maskless.torch._runtime.routes import Route, apply_fused
 from maskless.torch._runtime.traced import apply_traced
 
 _ROUTES: dict[tuple[object, ...], Route] = {}
+_CHECKED: dict[tuple[object, ...], None] = {}  # A keyed call is checked before its site is known, and so its route.
 
 
 def dispatch(operation: Operation, inputs: Tensors, draw: Draw, rng: KeySource) -> Tensors:
     """Runs the operation with a `draw` that has no key yet. Plain tensors are checked once for each layout."""
+    layouts = plain_layouts(inputs)
     if draw.p and ambient.chooser.is_keying():
-        operation.check(inputs)
+        if layouts is None:
+            operation.check(inputs)
+        elif (type(operation), layouts) not in _CHECKED:
+            operation.check(inputs)
+            remember(_CHECKED, (type(operation), layouts), None)
         draw, rng = ambient.chooser.placed(
             operation.dropped_shape(inputs), inputs[0].device, draw, rng, operation.inner_axes
         )
-    layouts = plain_layouts(inputs)
-    if layouts is None or not (rng is None or type(rng) is int or is_plain(tensors_in(rng))):
+    if layouts is None or (rng is not None and (keys := tensors_in(rng)) and not is_plain(keys)):
         return _dispatch_unusual(operation, inputs, draw, rng)
     identity = layouts, draw, backend_setting(), type(operation), *operation.__dict__.values()
     route = _ROUTES.get(identity)

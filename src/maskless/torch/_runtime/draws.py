@@ -12,7 +12,7 @@ from maskless._front.rng import check_rng
 from maskless._front.samples import check_id_array, checked_ids, sample_where
 from maskless.torch._internals import is_real
 from maskless.torch._runtime.ambient import running, site_rate
-from maskless.torch._runtime.keys import BySample, KeySource, Rng, Samples
+from maskless.torch._runtime.keys import BySample, KeySource, Rng, Samples, is_capturing
 
 
 def _new_draw(p: float) -> Draw:
@@ -51,7 +51,8 @@ def checked_draw(
     if samples is None:
         return Draw(None, rate, scale, where), rng
     given = samples.full_tensor() if hasattr(samples, "full_tensor") else samples
-    if is_dynamo_compiling() or (isinstance(given, Tensor) and not is_real((given,))):
+    is_unreadable = isinstance(given, Tensor) and (not is_real((given,)) or (given.is_cuda and is_capturing()))
+    if is_dynamo_compiling() or is_unreadable:
         check_id_array(ids := torch.as_tensor(given))
     else:
         ids = checked_ids(given)  # type: ignore[assignment]

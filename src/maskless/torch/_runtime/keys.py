@@ -49,12 +49,12 @@ class KeyedIds(NamedTuple):
         table[..., STREAM_WORD] = signed(self.stream)
         return torch.from_numpy(table)
 
-    def shared_on(self, device: torch.device) -> SharedTable:
+    def shared_with(self, like: Tensor) -> SharedTable:
         """Copies the ids once for each of a GPU's streams, since one stream does not wait for another's copy."""
-        place = None if device.type == "cpu" else torch.accelerator.current_stream(device.index), self.identity
+        place = None if like.is_cpu else torch.accelerator.current_stream(like.device.index), self.identity
         if (table := self.tables.get(place)) is None:
             with without_dispatch_modes():  # Selective checkpointing counts on seeing the same operations in both runs.
-                table = self.tables[place] = torch.from_numpy(self.make()).to(device, non_blocking=True)
+                table = self.tables[place] = torch.from_numpy(self.make()).to(like.device, non_blocking=True)
             self.keep_alive(table)
         return SharedTable(table, self.stream)
 
@@ -76,13 +76,18 @@ _OWN = _KeyBuffer()
 
 
 def tensors_in(rng: object) -> tuple[Tensor, ...]:
-    if isinstance(rng, BySample | Chosen):
-        return tuple([tensor for each in rng for tensor in tensors_in(each)])
-    return (rng,) if isinstance(rng, Tensor) else ()
+    if type(rng) is BySample:
+        return tensors_in(rng.rng) + tensors_in(rng.ids)
+    key = rng.key if type(rng) is Chosen else rng
+    return (key,) if isinstance(key, Tensor) else ()
 
 
 def in_backward() -> bool:
     return bool(ModuleTracker().is_bw)
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def key_tensor(key: Any, device: torch.device) -> Tensor | None:
@@ -99,6 +104,11 @@ def key_tensor(key: Any, device: torch.device) -> Tensor | None:
 
 def _table_of(key: Any, ids: np.ndarray | Tensor, device: torch.device) -> Tensor:
     is_staged = device.type == "cuda"  # Other devices may read the source of such a copy after it has been freed.
+    if is_staged and not isinstance(ids, Tensor) and is_capturing():
+        raise RuntimeError(
+            f"samples must be a tensor on {device} while a CUDA graph is captured, since each replay would read the "
+            "host's memory after it has been freed, got ids on the host"
+        )
     if type(key) is tuple and not isinstance(ids, Tensor):
         return torch.from_numpy(key_table(key, ids)).to(device, non_blocking=is_staged)
     words, ids = key_tensor(key, device), torch.as_tensor(ids).to(device, torch.int64, non_blocking=is_staged)
@@ -110,7 +120,7 @@ def _table_of(key: Any, ids: np.ndarray | Tensor, device: torch.device) -> Tenso
 def _chosen_key(key: Any, like: Tensor, plain: bool) -> Any:
     if type(key) is KeyedIds:
         is_shared = is_real((like,)) if like.is_cuda else plain and like.is_cpu
-        key = key.shared_on(like.device) if is_shared else key.on_host()
+        key = key.shared_with(like) if is_shared else key.on_host()
     if type(key) is SharedTable:
         return key if plain else key_tensor(key, like.device)
     return key.to(like.device, non_blocking=like.is_cuda) if isinstance(key, Tensor) else key
@@ -126,11 +136,11 @@ def draw_key(rng: KeySource, like: Tensor, plain: bool) -> Any:
         return torch.randint(TORCH_WORD_LIMIT, (2,), device=like.device)
     if plain and type(rng) is int:
         return rng, 0
+    if type(rng) is Chosen:
+        return _chosen_key(rng.key, like, plain)
     device = like.device
     if type(rng) is BySample:
         return _table_of(draw_key(rng.rng, like, plain), rng.ids, device)
-    if type(rng) is Chosen:
-        return _chosen_key(rng.key, like, plain)
     if isinstance(rng, Tensor):
         if not rng.is_cpu and rng.device != device:
             raise ValueError(f"rng must be on the CPU or on {device} like the input, got {rng.device}")

@@ -11,7 +11,7 @@ from torch import fx, nn
 
 from maskless.torch._code.members import methods_of, names_in
 from maskless.torch._code.references import is_library
-from maskless.torch._internals import hooks_of, is_compiled_wrapper
+from maskless.torch._internals import has_own_hooks, hooks_of, is_compiled_wrapper
 from maskless.torch._patch.classes import patch_of, refusal
 from maskless.torch._patch.methods import Variant, replaced_methods
 from maskless.torch._patch.model import overlay, own_role
@@ -66,7 +66,7 @@ def _doubts_in_attributes(module: nn.Module, cls: type) -> Iterator[str]:
         calls = [each for each in module.graph.nodes if each.op == "call_function" and "dropout" in str(each.target)]
         if any(value is False for each in calls for value in (*each.args[2:3], each.kwargs.get("training"))):
             yield "it was traced in evaluation, which fixed the flags of its functional dropout"
-    if any(map(_switches_dropout, code_behind(*hooks_of(module)))):
+    if has_own_hooks(module) and any(map(_switches_dropout, code_behind(*hooks_of(module)))):
         yield "one of its hooks drops, and reads `training`"
     for name, value in held_attributes(module, cls):
         strangers = [part for each in modules_beside_children(value, module) for part in each.modules()]

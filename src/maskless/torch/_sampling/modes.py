@@ -5,13 +5,14 @@ import functools
 import inspect
 from collections.abc import Callable, Collection
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
 from maskless.torch._code import bytecode
 from maskless.torch._code.members import names_in
 from maskless.torch._patch.classes import own_class
+from maskless.torch._probe.findings import remembered
 from maskless.torch._probe.restoring import Changes
 from maskless.torch._sampling.influence import verdict_on_attribute
 from maskless.torch._sampling.outline import DROPOUT_NAME, Outline
@@ -94,9 +95,12 @@ def _is_a_switch(name: str, function: FunctionType) -> bool:
 
 def _own_switches(module: nn.Module) -> dict[str, FunctionType | None]:
     """Returns the module's own `train` and `eval`, with None for one that is something else under that name."""
-    cls: Any = own_class(module)
-    if cls.train is nn.Module.train and cls.eval is nn.Module.eval:  # Listing each module's members takes 0.1 ms.
-        return {}
+    cls = type(module)
+    return {} if cls.train is nn.Module.train and cls.eval is nn.Module.eval else _switches_of(own_class(module))
+
+
+@remembered
+def _switches_of(cls: type) -> dict[str, FunctionType | None]:
     own = [(name, function) for _, name, function in methods_and_properties(cls) if name in _SWITCHES]
     return {name: function if _is_a_switch(name, function) else None for name, function in reversed(own)}
 
@@ -119,11 +123,12 @@ def _set_modes(modes: dict[nn.Module, bool]) -> None:
 
 def _rates_set_by(module: nn.Module, outlines: dict[int, Outline], tell: Tell) -> list[tuple[nn.Module, str]]:
     """Finds the attributes, here and below, that the module's own `train` may set and that only dropout reads."""
-    switches = list(filter(None, _own_switches(module).values()))
+    if not (switches := list(filter(None, _own_switches(module).values()))):
+        return []
     stored = {name for each in switches for name in bytecode.stores(each.__code__)} - {"training"}
     named = {name for each in switches for name in names_in(each) | bytecode.keywords(each.__code__)} - {"training"}
     found, known = [], set()
-    for part in module.modules() if named else ():
+    for part in module.modules():
         outline = outlines[id(part)]
         for name in sorted(name for name in named & vars(part).keys() if isinstance(vars(part)[name], _PLAIN)):
             verdict = verdict_on_attribute(outline, name)
@@ -180,5 +185,7 @@ def hold_modes(
     own = {module: {name: vars(module)[name] for name in _SWITCHES if name in vars(module)} for module in modules}
     changes += [lambda: waiting.extend(calls.waiting), functools.partial(_put_back, own)]
     for module in modules:
-        for name in (name for name in _SWITCHES if _own_switches(module).get(name, True)):
-            vars(module)[name] = _PutOff(module, name, calls)
+        switches = _own_switches(module)
+        for name in _SWITCHES:
+            if switches.get(name, True):
+                vars(module)[name] = _PutOff(module, name, calls)

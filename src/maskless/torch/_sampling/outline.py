@@ -32,6 +32,7 @@ class Outline(NamedTuple):
     children: tuple[tuple[str, "Outline"], ...]
 
 
+@remembered
 def is_called_dropout(cls: type) -> bool:
     return any(_CLASS_NAME.search(each.__name__) for each in cls.__mro__)
 

@@ -19,6 +19,7 @@ from maskless.torch._sites.naming import original_of
 from maskless.torch._sites.reach import functions_reached, is_opaque, kind_of, may_stand_in, reach, target_of
 
 _HIDING = (classmethod, property, functools.cached_property)  # `patch` does not replace these members' code.
+_PLAIN_VALUES = {bool, int, float, str, type(None)}
 
 
 def held_by(function: object) -> Iterator[object]:
@@ -194,8 +195,10 @@ def held_attributes(module: nn.Module, cls: type) -> Iterator[tuple[str, object]
     """Yields the attributes that a call of the module may use, but not its own methods, which libraries put there."""
     reached = reached_from_forward(cls)
     for name, value in vars(module).items():
-        own_methods = (isinstance(each, MethodType) and each.__self__ is module for each in held_by(value))
-        if (callable(value) or name in reached) and not any(own_methods):
+        if callable(value):
+            if not any(isinstance(each, MethodType) and each.__self__ is module for each in held_by(value)):
+                yield name, value
+        elif name in reached and type(value) not in _PLAIN_VALUES:
             yield name, value
 
 

@@ -2,15 +2,18 @@
 
 from torch import nn
 
-from maskless.torch._internals import WRAPPED_CHILDREN
+from maskless.torch._internals import WRAPPED_CHILDREN, has_children
 
 PATCH_ATTRIBUTE = "_maskless_patch"  # Each patched class has this in its dictionary.
+_PARALLEL = nn.parallel.DistributedDataParallel, nn.DataParallel
 Modules = dict[int, tuple[str, nn.Module]]  # This maps each module's id to its name and the module.
 
 
 def _collect(module: nn.Module, name: str, found: Modules) -> None:
     found[id(module)] = name, module
-    is_wrapper = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    if not has_children(module):
+        return
+    is_wrapper = isinstance(module, _PARALLEL)
     for own, child in module.named_children():
         if id(child) not in found:
             is_same = is_wrapper or own in WRAPPED_CHILDREN

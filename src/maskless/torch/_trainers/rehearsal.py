@@ -85,7 +85,7 @@ class Rehearsal:
         self, shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inner_axes: int = 0
     ) -> tuple[Draw, Any]:
         module = id(ambient.running.now.module)
-        if rng is not None or passes.blocks_of(module)[:1] != [self.run.block]:
+        if rng is not None or passes.block_of(module) is not self.run.block:
             return sites.placed(shape, device, draw, rng, inner_axes)
         self.draws[module, self.counts[module]] = sites.dropped_here(shape, draw, inner_axes)
         self.counts[module] += 1
@@ -99,7 +99,7 @@ class Rehearsal:
 
     def note_output(self, module: nn.Module, args: object, output: object) -> None:
         self.rounds_coarsely |= rounds_coarsely(tensors_of(output))
-        if id(module) in self.counts and passes.blocks_of(id(module))[:1] == [self.run.block]:
+        if id(module) in self.counts and passes.block_of(id(module)) is self.run.block:
             self.sketches.add(id(module), output, self.run.real_tokens)
 
     def tilt(self, linear: nn.Module, args: object, output: Any) -> Any:

@@ -19,7 +19,7 @@ from maskless.torch._internals import is_compiled_wrapper
 from maskless.torch._keyed.batches import Batch
 from maskless.torch._keyed.block import change_members, open_block
 from maskless.torch._keyed.features import Contents, contents_of, features_of_call
-from maskless.torch._keyed.options import members_of
+from maskless.torch._keyed.options import checked_options
 from maskless.torch._keyed.placing import OPTIONS_OF_KEYED
 from maskless.torch._keyed.probing import probed
 from maskless.torch._keyed.records import KeyedBlock, Members
@@ -104,7 +104,7 @@ class Run:
         """`root` is the module that the trainer calls with each batch, if it does. `options` are those of `keyed`."""
         ensure_patched(model)
         modules = named_modules(model)
-        members_of(modules, {}, True, **options)
+        checked_options(modules, {}, **options)
         self.model, self.root, self.options, self.pad_token = model, root, options, pad_token
         self.layout, self.probed, self.is_checked = RowLayout(), Members(), False
         self.seeds_python = self.has_met_holes = False
