@@ -15,7 +15,7 @@ from measuring import OURS, Row, ratios
 
 SUITES = (
     "elementwise",
-    "overhead",
+    "host",
     "interfaces",
     "transformer",
     "samples",

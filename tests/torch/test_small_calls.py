@@ -68,7 +68,11 @@ def our_files_in(function, *arguments):
 
 def test_in_evaluation_a_module_runs_its_own_code():
     model = patched(mlp()).eval()
-    assert our_files_in(model, torch.ones(64, 64)) == {"live.py", "classes.py"}
+    assert our_files_in(model, torch.ones(64, 64)) == {"live.py", "classes.py", "rebinding.py"}
+    assert any(
+        node.target is torch.ops.aten.dropout.default
+        for node in torch.export.export(model, (torch.ones(64),)).graph.nodes
+    )
     model[2].train()
     assert operations(model, torch.ones(64, 64)) == {"dropout"}
 

@@ -27,10 +27,12 @@ class _CopyOf(torch.autograd.Function):
 
 def snapshot(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns `x` in this dtype, safe from later edits. Calls on the same unedited tensor share one copy."""
-    if not is_real((x,)) or in_forward_mode() or (dtype is x.dtype and is_saved_by_its_producer(x)):
+    if not is_real((x,)) or in_forward_mode():
         return x.to(dtype)
-    if x.numel() < devices.LEAST_FUSED:  # Looking for a copy takes longer than making one.
+    if x.numel() < devices.LEAST_FUSED:  # Looking for a way round a copy takes longer than making it.
         return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    if dtype is x.dtype and is_saved_by_its_producer(x):
+        return x
     compact = x[tuple(slice(None if stride else 1) for stride in x.stride())] if 0 in x.stride() else x
     # Selective checkpointing counts on seeing the same operations in both runs.
     copy = _shared_copy(compact, dtype) if is_plain((x,)) else _copy(compact, dtype)
@@ -47,7 +49,7 @@ def own_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     copies: dict[int, Tensor] = {}
     for x in tensors:
         if id(x) not in copies:
-            is_usual = 0 not in x.stride() and not is_saved_by_its_producer(x)
+            is_usual = x.numel() < devices.LEAST_FUSED or not (0 in x.stride() or is_saved_by_its_producer(x))
             copies[id(x)] = x.clone(memory_format=torch.contiguous_format) if is_usual else snapshot(x, x.dtype)
     return [copies[id(x)] for x in tensors]
 

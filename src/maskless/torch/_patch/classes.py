@@ -69,7 +69,7 @@ def _replacement(method: Method) -> object:
     if isinstance(member := vars(owner)[name], property) and member.fget:
         return member.getter(method.replace(member.fget))
     unfused, applies = rebind if method.fuses else None, method.applies or _is_patched
-    return live_method(lambda: getattr(owner, name), method.replace, unfused, applies, method.rests_in_evaluation)
+    return live_method(lambda: getattr(owner, name), method.replace, unfused, applies, method.at_rest)
 
 
 def _is_patched(module: object) -> bool:

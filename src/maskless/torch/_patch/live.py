@@ -70,11 +70,12 @@ def live_method(
     replace: Replace,
     unfused: Replace | None,
     applies_to: Callable[[object], bool],
-    rests_in_evaluation: bool,
+    at_rest: Function | None,
 ) -> Function:
     """Does for a method what `live_function` does. Whoever still holds it after `unpatch` gets the original.
 
-    `unfused` takes the place of `replace` in evaluation and for a small input, where fusing gains nothing.
+    `unfused` takes the place of `replace` in evaluation and for a small input, where fusing gains nothing. `at_rest`
+    runs in evaluation in place of both, as long as the method is the one of today.
     """
 
     def replace_method(replace: Replace, function: Function) -> Function:
@@ -84,14 +85,14 @@ def live_method(
 
     replacements = Replacements(lambda: [resolve()], functools.partial(replace_method, replace))
     plain = unfused and Replacements(lambda: [resolve()], functools.partial(replace_method, unfused))
-    resting = resolve() if rests_in_evaluation else None
+    resting = resolve() if at_rest else None
     # These are enclosed, as `call` gets other globals.
     is_keying, run_with, is_small = ambient.chooser.is_keying, ambient.run_with, devices.is_small
 
     def call(self: nn.Module, /, *args: object, **kwargs: object) -> object:
         function = resolve()
         if function is resting and not self.training:
-            return function(self, *args, **kwargs)
+            return at_rest(self, *args, **kwargs)  # type: ignore[misc]
         if applies_to(self):
             if plain and (not self.training or is_small(args[0] if args else [*kwargs.values(), None][0])):
                 function = plain.of(function)

@@ -16,7 +16,7 @@ from maskless.torch._fusion import chains, steps
 from maskless.torch._fusion.parts import DROPOUT, ENDS_IN_DROPOUT, SEQUENCE_TO_FUSE, Parts
 from maskless.torch._patch import drop_paths, lora, recurrent
 from maskless.torch._patch.live import Function, Replace
-from maskless.torch._patch.rebinding import HelperEdit, rebind
+from maskless.torch._patch.rebinding import HelperEdit, idle_dropout, rebind
 from maskless.torch._probe.findings import remembered
 from maskless.torch._sites.catalogue import DROP_PATH, RECURRENT, is_stock_forward
 from maskless.torch._sites.drop_paths import is_drop_path_forward
@@ -118,11 +118,14 @@ class Method(NamedTuple):
         return is_fusing or self.replace in _FORWARD_OF_ROLE.values()
 
     @property
-    def rests_in_evaluation(self) -> bool:
-        """Tells whether its own code surely draws nothing then. A call of `F.dropout` may be on in any mode."""
+    def at_rest(self) -> Function | None:
+        """Returns what to run in evaluation, unless it may draw then. A call of `F.dropout` may be on in any mode."""
         function = getattr(self.owner, self.name)
-        draws = not is_stock_forward(function, "Dropout") and (reach(function) or calls_our_dropout(function))
-        return (self.fuses or self.replace is rebind) and not draws
+        if not (self.fuses or self.replace is rebind):
+            return None
+        if is_stock_forward(function, "Dropout"):
+            return idle_dropout(function)
+        return None if reach(function) or calls_our_dropout(function) else function
 
 
 Overlay = Callable[[type, list[Method]], list[Method]]  # It gets a class and the methods that `patch` would replace.

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function_unary
 
 from maskless.torch import _stand_ins
 from maskless.torch._code import bytecode
@@ -66,6 +68,17 @@ def _dropout_forward(stock: FunctionType) -> Function:
     return forward
 
 
+def idle_dropout(stock: Function) -> Function:
+    """In evaluation torch's function returns its input. Not calling it pays for the calls of our other methods."""
+    own = F.dropout if torch_name(F.dropout) == "dropout" else None
+
+    def forward(self: torch.nn.Dropout, input: torch.Tensor) -> object:
+        is_unseen = type(input) is torch.Tensor and not (is_compiling() or has_torch_function_unary(input))
+        return input if is_unseen and F.dropout is own else stock(self, input)
+
+    return forward
+
+
 @functools.cache
 def _stand_in(own: Any) -> Function:
     name = torch_name(own)
@@ -99,7 +112,7 @@ def _multi_head_attention(own: FunctionType) -> Function:
     def stand_in(*args: object, **kwargs: object) -> object:
         given = {**dict(zip(parameters, args, strict=False)), **kwargs}
         drops = _stand_ins.drops(given.get("query"), given.get("dropout_p"), given.get("training", True))
-        unusual = [each for each in given.values() if type(each) not in _USUAL_TYPES]
+        unusual = [each for each in given.values() if type(each) not in _USUAL_TYPES] if drops else []
         is_ours = drops and not any(_stand_ins.has_own_functions(each) for each in unusual)
         if is_ours and ambient.chooser.is_keying():
             return ambient.run_with("heads", given["num_heads"], copy, *args, **kwargs)
