@@ -103,13 +103,18 @@ def generate(model: nn.Module) -> None:
 
 def model_rows(name: str) -> Iterator[Row]:
     patched = patched_copy(stock := MODELS[name]().train())
-    steps = {"stock": partial(step, stock), "patched": partial(step, patched)}
-    yield row("host step", name, *races(steps | {"in `keyed`, with ids": partial(step, patched, is_keyed=True)}, 1.5))
+    yield row("host step", name, *of_both(step, stock, patched))
     with torch.no_grad():
         yield row("host evaluation", name, *of_both(partial(output_of, x=TOKENS), stock.eval(), patched.eval()))
     if stock.can_generate():
         yield row("host evaluation", f"{name}, `generate`", *of_both(generate, stock, patched))
     yield row("host copy", name, *of_both(copy.deepcopy, stock, patched))
+
+
+def keyed_row(name: str) -> Row:
+    patched = patched_copy(stock := MODELS[name]().train())
+    steps = {"stock": partial(step, stock), "in `keyed`, with ids": partial(step, patched, is_keyed=True)}
+    return row("host keyed step", name, *races(steps, 1))
 
 
 def narrow_models() -> Iterator[Row]:
@@ -125,7 +130,7 @@ def narrow_models() -> Iterator[Row]:
 def preparations() -> Iterator[Row]:
     bert = tiny("", "bert", num_hidden_layers=12, **WIDE)
     entries = {
-        "`patch` and `unpatch`, once the classes are known": lambda: (ml.patch(bert), ml.unpatch(bert)),
+        "`patch` and then `unpatch`, once the classes are known": lambda: (ml.patch(bert), ml.unpatch(bert)),
         "entering and leaving `monte_carlo`": ml.monte_carlo(bert)(lambda: None),
     }
     for case, call in entries.items():
@@ -149,5 +154,6 @@ def rows() -> Iterator[Row]:
     yield from narrow_models()
     for name in MODELS:
         yield from model_rows(name)
+    yield from map(keyed_row, MODELS)
     yield from preparations()
     yield from draws()

@@ -56,6 +56,31 @@ def test_a_small_step_is_the_fused_one(family, is_keyed, monkeypatch):
         assert_close(found, expected)
 
 
+@pytest.mark.parametrize("p", [0.3, 1.0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_saved_factors_give_the_kernels_bits(dtype, p):
+    def bits(drop):
+        torch.manual_seed(1)
+        out = drop(x)
+        return [y.detach().view(torch.uint8) for y in (out, *torch.autograd.grad(out, x, x.detach().flip(0)))], out
+
+    x = torch.randn(8, 50, dtype=dtype)
+    x[:4] = torch.tensor([[torch.inf], [-torch.inf], [-0.0], [torch.finfo(dtype).tiny / 4]], dtype=dtype)
+    x.requires_grad_()
+    (found, out), (expected, _) = bits(patched(nn.Dropout(p))), bits(lambda x: ours.dropout(x, p))
+    assert (out.grad_fn.name() == "MulBackward0") == (dtype is not torch.bfloat16)
+    assert all(map(torch.equal, found, expected))
+
+
+def test_a_repeated_backward_starts_a_biass_gradient_from_zero():
+    x, bias = torch.randn(2, 2, 5, 8), torch.randn(2, 5, 5, requires_grad=True)
+    outputs = [ours.scaled_dot_product_attention(x, x, x, bias, 0.3, rng=1) for _ in range(4)]
+    first, *later = [torch.autograd.grad(out, bias, x)[0].clone() for out in outputs]
+    assert first.any()
+    for gradient in later:
+        assert_equal(gradient, first)
+
+
 def our_files_in(function, *arguments):
     files = set()
     sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))

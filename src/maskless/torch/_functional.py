@@ -16,6 +16,7 @@ from maskless._ops.elementwise import DropoutForward
 from maskless.torch._internals import is_plain
 from maskless.torch._operations.elementwise import (
     BIAS_DROPOUT_ADD,
+    PATCHED_DROPOUT,
     PLAIN_DROPOUT,
     ApplyMask,
     BiasActDropout,
@@ -62,7 +63,7 @@ def dropout(
 def dropout_of_checked(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
     """Applies dropout for a caller who knows that the kernels take `x`, and that something is dropped."""
     draw = usual_draw(p)
-    return _dropout_in_place(x, draw, None) if inplace else dispatch(PLAIN_DROPOUT, (x,), draw, None)[0]
+    return _dropout_in_place(x, draw, None) if inplace else dispatch(PATCHED_DROPOUT, (x,), draw, None)[0]
 
 
 class _InPlace(torch.autograd.Function):

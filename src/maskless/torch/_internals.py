@@ -134,8 +134,12 @@ def with_side_effects(function: Callable[..., _Result], *args: object) -> _Resul
     return function(*args)
 
 
+def is_transforming() -> bool:
+    return _transforms() is not None
+
+
 def is_vmapping() -> bool:
-    return any(each.key().name == "Vmap" for each in _transforms() or ())
+    return is_transforming() and any(each.key().name == "Vmap" for each in _transforms())
 
 
 def thread_restorer() -> Callable[[], None]:
@@ -318,7 +322,7 @@ def is_compiled_function(function: Callable[..., object]) -> bool:
 
 
 def is_compiled_wrapper(module: nn.Module) -> bool:
-    return isinstance(getattr(module, "_orig_mod", None), nn.Module) and type(module).__name__ == "OptimizedModule"
+    return type(module).__name__ == "OptimizedModule" and isinstance(getattr(module, "_orig_mod", None), nn.Module)
 
 
 def materialise_causal_bias(bias: object, device: torch.device) -> Tensor:

@@ -44,7 +44,7 @@ def snapshot(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def own_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Does what `snapshot` does for tensors that no other call is likely to take, without looking for a shared copy."""
-    if not is_real(tensors) or in_forward_mode():
+    if not is_real(tensors[:1]) or in_forward_mode():
         return list(tensors)
     copies: dict[int, Tensor] = {}
     for x in tensors:

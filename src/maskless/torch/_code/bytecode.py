@@ -152,6 +152,7 @@ def loads(code: CodeType) -> list[Load]:
     return [load for each in nested(code) for load in _own_loads(each)]
 
 
+@functools.lru_cache(maxsize=4096)
 def stores(code: CodeType) -> set[str]:
     """Returns the attributes and globals that the code assigns to."""
     steps = (step for each in nested(code) for step in _instructions(each))

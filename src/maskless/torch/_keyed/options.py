@@ -29,7 +29,7 @@ def names_matching(argument: str, patterns: object, modules: Modules, known: Mat
     return {name for pattern in patterns for name in known[pattern]}
 
 
-class Options(NamedTuple):
+class BatchOptions(NamedTuple):
     """Holds the checked arguments, with their patterns turned into names."""
 
     usual_axis: int
@@ -40,7 +40,7 @@ class Options(NamedTuple):
 
 def checked_options(
     modules: Modules, known: Matches, folded: object = False, batch_axis: object = 0, unbatched: object = ()
-) -> Options:
+) -> BatchOptions:
     axes: dict[str, int] = {}
     usual = 0 if isinstance(batch_axis, Mapping) else check_int("batch_axis", batch_axis, 0, 64)
     for pattern, axis in batch_axis.items() if isinstance(batch_axis, Mapping) else ():
@@ -48,10 +48,10 @@ def checked_options(
         axes |= dict.fromkeys(names, check_int(f"batch_axis[{pattern!r}]", axis, 0, 64))
     without_batch = frozenset(names_matching("unbatched", unbatched, modules, known))
     folding = folded if isinstance(folded, bool) else frozenset(names_matching("folded", folded, modules, known))
-    return Options(usual, tuple(axes.items()), without_batch, folding)
+    return BatchOptions(usual, tuple(axes.items()), without_batch, folding)
 
 
-def members_of(modules: Modules, options: Options | None) -> dict[int, Member]:
+def members_of(modules: Modules, options: BatchOptions | None) -> dict[int, Member]:
     """Returns what a block knows of each module, by its id. A block without ids has no options."""
     if options is None:
         return {number: Member(name, NO_SAMPLES, False) for number, (name, _) in modules.items()}

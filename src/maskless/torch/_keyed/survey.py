@@ -15,7 +15,12 @@ from maskless.torch._patch.methods import Variant, is_drop_path, replaced_method
 from maskless.torch._patch.report import describe
 from maskless.torch._probe.findings import findings_about
 from maskless.torch._sites.catalogue import DROP_PATH, RECURRENT
-from maskless.torch._sites.leftovers import draws_single_numbers, has_recurrent_dropout, scripted_dropout_in
+from maskless.torch._sites.leftovers import (
+    class_drops,
+    draws_single_numbers,
+    has_recurrent_dropout,
+    scripted_dropout_in,
+)
 from maskless.torch._sites.naming import Modules
 from maskless.torch._warnings import label
 
@@ -24,7 +29,7 @@ from maskless.torch._warnings import label
 class Survey:
     """Holds what is known of a model. It refers to no module, so that it keeps no model alive."""
 
-    numbers: dict[int, Tensor]  # This has each module's id in a tensor, for compiled code to read.
+    numbers: dict[int, Tensor]  # This has each site's module's id in a tensor, for compiled code to read.
     left: dict[int, str]  # This says why torch may draw in a module, by its id.
     draws_single_numbers: bool
     is_trusted: bool = False  # If this is true, the next block may run unwatched.
@@ -81,9 +86,17 @@ def _new_survey(model: nn.Module, modules: Modules) -> Survey:
     left = {id(module): reasons[name] for name, module in model.named_modules() if name in reasons}
     left |= {number: "" for number, (_, module) in modules.items() if is_unpatched(module)}
     with torch.inference_mode(False):
-        written = [number for number, (_, each) in modules.items() if not isinstance(each, jit.ScriptModule)]
-        numbers = {number: torch.tensor(number, device="cpu") for number in written}
+        numbers = {
+            key: torch.tensor(key, device="cpu") for key, (name, own) in modules.items() if _may_be_a_site(name, own)
+        }
     return Survey(numbers, left, any(draws_single_numbers(own_class(each)) for _, each in modules.values()))
+
+
+def _may_be_a_site(name: str, module: nn.Module) -> bool:
+    """A `monte_carlo` block inside this one may yet patch the model itself, and any module that drops."""
+    if isinstance(module, jit.ScriptModule):
+        return False
+    return not name or patch_of(module) is not None or has_recurrent_dropout(module) or class_drops(own_class(module))
 
 
 def _has_a_rate(module: nn.Module) -> bool:

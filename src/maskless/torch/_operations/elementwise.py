@@ -30,6 +30,10 @@ class PlainDropout(Operation):
         return (drop(inputs[0]),)
 
 
+class PatchedDropout(PlainDropout):
+    may_save_factors = True
+
+
 @dataclass
 class ShiftedDropout(PlainDropout):
     name = "alpha_dropout"
@@ -119,6 +123,6 @@ class ApplyMask(Operation):
         return (torch.where(mask.bool(), drop(x), 0),)
 
 
-PLAIN_DROPOUT, BIAS_DROPOUT_ADD = PlainDropout(), BiasDropoutAdd()
+PLAIN_DROPOUT, PATCHED_DROPOUT, BIAS_DROPOUT_ADD = PlainDropout(), PatchedDropout(), BiasDropoutAdd()
 
 register(PlainDropout, ShiftedDropout, BiasDropoutAdd, BiasActDropout, ApplyMask)

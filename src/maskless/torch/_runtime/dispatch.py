@@ -8,7 +8,7 @@ from maskless.torch._internals import is_plain, is_profiling, plain_layouts
 from maskless.torch._runtime import ambient
 from maskless.torch._runtime.keys import KeySource, draw_key, tensors_in
 from maskless.torch._runtime.operation import Operation, Tensors
-from maskless.torch._runtime.routes import Route, apply_fused
+from maskless.torch._runtime.routes import Route, ones_for
 from maskless.torch._runtime.traced import apply_traced
 
 _ROUTES: dict[tuple[object, ...], Route] = {}
@@ -35,12 +35,12 @@ def dispatch(operation: Operation, inputs: Tensors, draw: Draw, rng: KeySource) 
         operation.check(inputs)
         needed = [each.dtype if each is not None and each.requires_grad else None for each in inputs]
         route = remember(_ROUTES, identity, Route(operation, draw, needed))
+        route.ones = ones_for(inputs[0]) if operation.may_save_factors and route.is_recorded else None
     key = draw_key(rng, inputs[0], True) if draw.p else None
-    is_recorded = route.is_recorded and torch.is_grad_enabled()
     if not is_profiling():
-        return apply_fused((route, key), *inputs) if is_recorded else route.forward(inputs, key)
+        return route.run(inputs, key)
     with torch.profiler.record_function(f"maskless::{operation.name}"):  # Its operator would have this name.
-        return apply_fused((route, key), *inputs) if is_recorded else route.forward(inputs, key)
+        return route.run(inputs, key)
 
 
 def _dispatch_unusual(operation: Operation, inputs: Tensors, draw: Draw, rng: KeySource) -> Tensors:

@@ -43,6 +43,7 @@ class Operation:
     passes_gradient_to: ClassVar[str] = ""  # This input's gradient is the output's own.
     inner_axes: ClassVar[int] = 0  # The key cannot change along this many last axes. With any, rows must be whole.
     parameters: ClassVar[tuple[str, ...]] = ()  # These inputs are the same along all leading axes.
+    may_save_factors: ClassVar[bool] = False  # It only drops, and nobody was promised that it saves nothing.
 
     def options(self) -> list[object]:
         names: Sequence[str] = self.__match_args__

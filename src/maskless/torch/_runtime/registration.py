@@ -9,7 +9,14 @@ from torch import Tensor
 from torch.autograd import Function
 
 from maskless._core.mask import Ints
-from maskless.torch._internals import OLD_VMAP_KEY, TRANSFORM_KEY, below_autograd, in_forward_mode, is_real
+from maskless.torch._internals import (
+    OLD_VMAP_KEY,
+    TRANSFORM_KEY,
+    below_autograd,
+    in_forward_mode,
+    is_real,
+    is_transforming,
+)
 from maskless.torch._runtime.composed import composed_backward, composed_forward, vjp
 from maskless.torch._runtime.launch import Run, launch, only_allocate
 from maskless.torch._runtime.mapped import Dims, mapped_key, mapped_where, with_leading_axis
@@ -78,6 +85,12 @@ class Registered(Function):
         return tuple(results), (0,) * len(results)
 
 
+def _apply(direction: _Direction, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+    """`apply` reads the signature of `forward` on each call, which takes longer than a small kernel."""
+    is_needed = torch.is_grad_enabled() or in_forward_mode() or is_transforming()
+    return (Registered.apply if is_needed else Registered.forward)(direction, *tensors)
+
+
 def _apply_mapped(direction: _Direction, tensors: Tensors, dims: Dims, size: int) -> Tensors:
     operation, (*operands, key) = direction.operation, tensors
     names = (*operation.saved, *operation.outputs) if direction.backward else operation.inputs
@@ -91,7 +104,7 @@ def _apply_mapped(direction: _Direction, tensors: Tensors, dims: Dims, size: int
     arguments += [mapped_key(key, dims[-1])]
     draw = direction.draw._replace(where=mapped_where(direction.draw.where))
     settings = *flatten_draw(draw), *direction.settings[len(_DRAW) :]
-    results = Registered.apply(_Direction(type(operation), direction.backward, (*arguments, *settings)), *arguments)
+    results = _apply(_Direction(type(operation), direction.backward, (*arguments, *settings)), *arguments)
     if not direction.backward:
         return results
     given = [(name, each, dim) for name, each, dim in zip(names, operands, dims, strict=False) if each is not None]
@@ -108,12 +121,12 @@ def _define(kind: type[Operation], backward: bool) -> None:
         direction = _Direction(kind, backward, arguments)
         return direction.compute(run, arguments[: direction.tensor_count])
 
-    def differentiable(*arguments: object) -> list[Tensor]:
+    def differentiable(*arguments: Any) -> list[Tensor]:
         direction = _Direction(kind, backward, arguments)
         tensors = arguments[: direction.tensor_count]
         if in_forward_mode():
             return direction.compute(None, tensors)
-        return list(Registered.apply(direction, *tensors))
+        return list(_apply(direction, *tensors))
 
     name = f"{_name(kind, backward)}.{OVERLOAD}"
     tensors = (*kind.saved, *(f"d_{output}" for output in kind.outputs)) if backward else kind.inputs

@@ -9,17 +9,27 @@ from torch.autograd import Function
 
 from maskless._core.mask import Draw
 from maskless._ops.plan import remember
-from maskless.torch._internals import direct_apply, is_plain, is_profiling, plain_layouts
+from maskless.torch._internals import direct_apply, is_plain, is_profiling, pack_hook, plain_layouts
+from maskless.torch._runtime import devices
 from maskless.torch._runtime.launch import Run, launch
 from maskless.torch._runtime.operation import Operation, Tensors, Wanted
 from maskless.torch._runtime.replay import Repeat, perform_and_record
 from maskless.torch._runtime.traced import traced_gradients
 
+_zero_where_zero = torch.ops.aten.threshold_backward.default  # Unlike a product, it drops infinities and NaN too.
+
+
+def ones_for(x: Tensor) -> Tensor | None:
+    """For a small tensor, torch's backward through saved factors takes half the time of one in Python.
+
+    Factors of 16 bits would be rounded, and on a GPU each further operator is a launch.
+    """
+    is_exact = x.is_cpu and x.itemsize > 2 and x.is_contiguous()
+    return torch.ones_like(x) if is_exact and x.numel() < devices.LEAST_FUSED else None
+
 
 class Route:
     """Holds an operation and a draw for inputs of one layout. Only the key and the addresses change between calls."""
-
-    __slots__ = ("backwards", "draw", "forward", "is_kept", "is_recorded", "needed", "operation", "passed", "saver")
 
     def __init__(self, operation: Operation, draw: Draw, needed: Wanted, is_kept: bool = True) -> None:
         """`needed` has the dtype of each input that needs a gradient. A route that is not kept records nothing."""
@@ -28,8 +38,17 @@ class Route:
         self.saver = operation.saver(needed) if operation.saved else None
         passed = operation.inputs.index(operation.passes_gradient_to) if operation.passes_gradient_to else None
         self.passed = passed if passed is not None and needed[passed] else None
+        self.ones: Tensor | None = None  # The kernel drops these in the input's place.
         self.forward: Repeat = self._first_forward
         self.backwards: dict[object, Repeat] = {}  # The keys are the layouts of the saved tensors and output gradients.
+
+    def run(self, inputs: Tensors, key: object) -> Tensors:
+        if not (self.is_recorded and torch.is_grad_enabled()):
+            return self.forward(inputs, key)
+        if self.ones is None or pack_hook() is not None:  # A checkpoint's other run may be a registered operator's.
+            return apply_fused((self, key), *inputs)
+        (factors,) = self.forward((self.ones,), key)
+        return (_zero_where_zero(inputs[0], factors, 0) * factors,)
 
     def _first_forward(self, inputs: Tensors, key: object) -> Tensors:
         outputs, self.forward = perform_and_record(self.operation.forward, self.draw._replace(key=key), inputs)

@@ -38,6 +38,7 @@ from maskless.torch._warnings import label
 
 # In the code of these, `training` only chooses between dropout and a fast path that has none.
 _TORCHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.RNNBase)
+_OBSERVING = SamplingOverlay(None)
 TURN = threading.RLock()  # A thread holds this while it changes a model, and throughout a call of `sample_outputs`.
 
 
@@ -80,8 +81,7 @@ def _doubts_in_attributes(module: nn.Module, cls: type) -> Iterator[str]:
 def _change_for(name: str, module: nn.Module, outline: Outline) -> _Change:
     cls, patch = outline.cls, patch_of(module)
     own = patch.variant if patch else Variant()
-    own = own._replace(role=own.role or own_role(module, cls))
-    observed = own._replace(overlay=SamplingOverlay(None))
+    observed = Variant(own.role or own_role(module, cls), own.parts, own.gates, own.narrowing, _OBSERVING)
     if outline.is_dropout:
         return _Change(observed, True)
     if is_compiled_wrapper(module):  # Its `training` only stands for that of the module inside.

@@ -19,6 +19,8 @@ from maskless.torch._sites.naming import original_of
 from maskless.torch._sites.reach import functions_reached, is_opaque, kind_of, may_stand_in, reach, target_of
 
 _HIDING = (classmethod, property, functools.cached_property)  # `patch` does not replace these members' code.
+_SCRIPTED = jit.ScriptModule, jit.ScriptFunction
+_SCRIPTED_DROPOUT = re.compile(r"(aten::|Function = prim::Constant.name=.)\w*(dropout|bernoulli)")
 _PLAIN_VALUES = {bool, int, float, str, type(None)}
 
 
@@ -155,9 +157,7 @@ def has_recurrent_dropout(module: nn.Module) -> bool:
 
 def scripted_dropout_in(scripted: object) -> bool:
     """Tells whether this is a TorchScript function or module whose own code drops. A child's does not count."""
-    is_script = isinstance(scripted, jit.ScriptModule | jit.ScriptFunction)
-    graph = str(getattr(scripted, "graph", "")) if is_script else ""
-    return bool(re.search(r"(aten::|Function = prim::Constant.name=.)\w*(dropout|bernoulli)", graph))
+    return isinstance(scripted, _SCRIPTED) and bool(_SCRIPTED_DROPOUT.search(str(getattr(scripted, "graph", ""))))
 
 
 def _may_draw(*functions: object) -> bool:
