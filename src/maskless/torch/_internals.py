@@ -49,6 +49,7 @@ next_node_number: Callable[[], int] = _require("torch:_C._autograd._get_sequence
 _transforms = _require("torch:_C._functorch.get_interpreter_stack")
 _leave_transforms = _require("torch:_C._functorch.pop_dynamic_layer_stack_and_undo_to_depth")
 _leave_dispatch_mode = _require("torch.utils._python_dispatch:_pop_mode")
+outside_dispatch_modes = _require("torch.utils._python_dispatch:_disable_current_modes")  # New ones work inside it.
 below_autograd = _require("torch:_C._AutoDispatchBelowAutograd")
 DispatchMode: Any = _require("torch.utils._python_dispatch:TorchDispatchMode")
 BatchNorm: Any = _require("torch.nn.modules.batchnorm:_BatchNorm")

@@ -1,6 +1,7 @@
 """Runs a model on batches of other sizes, to see where each of its draws has the samples and the tokens."""
 
 import contextlib
+import functools
 import re
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from maskless.torch._keyed import passes
 from maskless.torch._keyed.block import open_block
 from maskless.torch._keyed.placing import UNBATCHED, Dropped
 from maskless.torch._keyed.records import Log, Member, Members
-from maskless.torch._probe.restoring import Changes, run_apart
+from maskless.torch._probe.restoring import Changes, Snapshot, run_under
 from maskless.torch._probe.rows import Cut, guessed_cuts, rows_of
 from maskless.torch._probe.trees import Inputs, copied, leaves_of, tensors_of
 from maskless.torch._sites.naming import Modules, named_modules
@@ -29,7 +30,9 @@ class Probed(NamedTuple):
 NOT_PROBED = Probed({}, {}, ())
 
 
-def _draws_of(model: nn.Module, module: nn.Module, inputs: Inputs) -> tuple[Log, list[object]]:
+def _draws_of(
+    model: nn.Module, module: nn.Module, snapshot: Snapshot, inputs: Inputs, is_repeat: bool = True
+) -> tuple[Log, list[object]]:
     """Also returns the shapes of the output."""
     args, kwargs = copied(inputs)
     for named in (kwargs, *(arg for arg in args if isinstance(arg, dict))):
@@ -43,7 +46,7 @@ def _draws_of(model: nn.Module, module: nn.Module, inputs: Inputs) -> tuple[Log,
 
     with Changes() as changes:
         passes.set_aside(changes)
-        return run_apart(run, model, leaves_of(inputs))
+        return run_under(snapshot, run, is_repeat)
 
 
 def _changed_axes(first: Dropped, second: Dropped | None) -> list[int] | None:
@@ -81,8 +84,9 @@ def _probed_with(model: nn.Module, module: nn.Module, inputs: Inputs, cut: Cut, 
     # Integers without a batch axis may index the batch, as a graph's edges do. Out of range, they would stop a GPU.
     others = (x for x, axis in zip(leaves_of(inputs), cut, strict=True) if axis is None and isinstance(x, Tensor))
     few = np.arange(rows) if any(x.dim() and "int" in str(x.dtype) for x in others) else np.zeros(min(rows, 2), int)
-    draws, shapes = _draws_of(model, module, copies := rows_of(inputs, cut, few))
-    more, other_shapes = _draws_of(model, module, rows_of(inputs, cut, np.append(few, few[-1])))
+    draws_of = functools.partial(_draws_of, model, module, Snapshot(model.modules(), leaves_of(inputs)))
+    draws, shapes = draws_of(copies := rows_of(inputs, cut, few), is_repeat=False)
+    more, other_shapes = draws_of(rows_of(inputs, cut, np.append(few, few[-1])))
     if (draws, shapes) == (more, other_shapes):
         raise ValueError("nothing grew, so the batch lies elsewhere")
     members = members_by_batch(named_modules(model), draws, more, len(few))
@@ -90,7 +94,7 @@ def _probed_with(model: nn.Module, module: nn.Module, inputs: Inputs, cut: Cut, 
         args, kwargs = rows_of(inputs, cut, few, np.arange(max(tokens // 2, min(tokens - 1, 2))), tokens)
         # A decoder's tokens stay, since the positions are those of the encoder's.
         kwargs |= {name: value for name, value in copies[1].items() if name.startswith("decoder_")}
-        for draw, dropped in _draws_of(model, module, (args, kwargs))[0].items():
+        for draw, dropped in draws_of((args, kwargs))[0].items():
             if draw in members and (changed := _changed_axes(draws[draw], dropped)) is not None:
                 members[draw] = members[draw]._replace(token_axes=tuple(changed))
     return Probed(members, draws, cut)

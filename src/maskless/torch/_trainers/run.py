@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from maskless.torch._internals import is_compiled_wrapper
+from maskless.torch._internals import is_compiled_wrapper, outside_dispatch_modes
 from maskless.torch._keyed.batches import Batch
 from maskless.torch._keyed.block import change_members, open_block
 from maskless.torch._keyed.features import Contents, contents_of, features_of_call
@@ -194,7 +194,8 @@ class Run:
         batch = self._batch_of(contents, entry.number)
         if not entry.is_probed and entry.module.training and not in_backward():
             entry.is_probed = True
-            self.probed |= probed(self.model, entry.module, (args, kwargs), batch.extent.rows).members
+            with outside_dispatch_modes():  # A probe puts back what it changes, and each mode would slow it by half.
+                self.probed |= probed(self.model, entry.module, (args, kwargs), batch.extent.rows).members
             change_members(self.block, self.model, self.probed)
             self._apply_layout()
         self._calls[0], self.block.counts = self.block.counts, Counter()

@@ -53,9 +53,9 @@ class Sketches:
         return {place: torch.cat(parts) for place, parts in self._parts.items()}
 
 
-def _near(chosen: Tensor, others: Tensor, tolerance: float) -> Tensor:
-    """Counts the others that are near each chosen vector. Doubles keep the distances between close ones."""
-    return (torch.cdist(chosen.double(), others.double()) <= tolerance * chosen.norm(dim=1, keepdim=True)).sum(1)
+def _distances(chosen: Tensor, others: Tensor) -> Tensor:
+    """Returns them as shares of each chosen vector's length. Doubles keep the distances between close ones."""
+    return torch.cdist(chosen.double(), others.double()) / chosen.norm(dim=1, keepdim=True).clamp(min=1e-30)
 
 
 class Matches:
@@ -70,9 +70,10 @@ class Matches:
             if place in wholes and len(rows):
                 rows = rows[torch.linspace(0, len(rows) - 1, min(len(rows), _MOST_COMPARED), device="cpu").long()]
                 # Equal vectors, as those of padding often are, weigh as one.
-                weights = 1 / _near(vectors[rows], vectors, tolerance / _MARGIN).clamp(min=1)
-                found = weights * (_near(vectors[rows], wholes[place], tolerance / _MARGIN) > 0)
-                alike = weights * (_near(vectors[rows], wholes[place], tolerance * _MARGIN) > 0)
+                weights = 1 / _distances(vectors[rows], vectors).le(tolerance / _MARGIN).sum(1).clamp(min=1)
+                distances = _distances(vectors[rows], wholes[place])
+                found = weights * distances.le(tolerance / _MARGIN).any(1)
+                alike = weights * distances.le(tolerance * _MARGIN).any(1)
                 self._weights[place] = len(vectors), rows, found
                 shares[place[0]] = max(shares[place[0]], float(alike.sum() / weights.sum()))
         self.unlike = [module for module, share in shares.items() if share < 0.5]
@@ -83,7 +84,8 @@ class Matches:
         for place, (count, rows, weights) in self._weights.items():
             if place in wholes and len(parts.get(place, ())) == count:
                 chosen = parts[place][rows]
-                is_lost = (_near(chosen, wholes[place], self._tolerance) == 0) & chosen.isfinite().all(1)
+                is_near = _distances(chosen, wholes[place]).le(self._tolerance).any(1)
+                is_lost = ~is_near & chosen.isfinite().all(1)
                 lost, total = float(weights[is_lost].sum()), float(weights.sum())
                 if lost > _SHARE_OF_A_FAULT * total and (lost > 1.5 or 2 * lost >= total):
                     yield place[0]
