@@ -54,6 +54,7 @@ def _fusing_small_tensors(request, monkeypatch):
     """These tests' tensors are too small to be fused by default. The other folders cover that way."""
     if request.path.parent.name in ("fusion", "keyed", "patch", "stored"):
         monkeypatch.setattr("maskless.torch._runtime.devices.LEAST_FUSED", 0)
+        monkeypatch.setattr("maskless.torch._runtime.devices.LEAST_ON_A_GPU", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -100,7 +100,9 @@ def test_a_patched_model_skips_and_waits_only_in_its_trial(cls):
             out = model(x, x)
         return out, torch.autograd.grad(out.sin().sum(), x)[0], counter.get_total_flops()
 
-    expected, _ = step(plain), step(skipping)
+    expected = step(plain)
+    for _ in range(5):  # Its trials come in steps 1, 2, 3, 5 and 9.
+        step(skipping)
     torch.cuda.set_sync_debug_mode("error")
     try:
         found = step(skipping)

@@ -19,7 +19,7 @@ import maskless.torch as ours
 from families import patched
 from maskless.torch._keyed import sites
 from maskless.torch._probe import generators
-from maskless.torch._runtime import devices, keys
+from maskless.torch._runtime import ambient, devices, keys
 from support import assert_close, assert_equal
 
 IDS = [40, 7, 9, 3]
@@ -141,6 +141,7 @@ def test_a_small_call_on_a_gpu_stays_torchs(make, on_a_fake_gpu):
     with mode, mock.patch("torch.nn.functional._VF") as torchs:
         torchs.dropout.side_effect = lambda x, *_: x
         model(empty(2**20))
+        ambient.run_with("is_trial", True, model, empty(8))
         assert not torchs.dropout.called
         model(empty(2**20 - 1))
         assert torchs.dropout.called

@@ -47,8 +47,10 @@ def suits_kernels(x: Tensor) -> bool:
 
 
 def is_too_small_to_gain(x: Tensor) -> bool:
-    """Tells whether torch keeps a patched call on a GPU. Where a key may be meant, only our own draw can tell."""
-    return x.is_cuda and x.numel() < LEAST_ON_A_GPU and not ambient.chooser.is_keying()
+    """Tells whether torch keeps a patched call on a GPU. A key may be meant, or a trial may watch for our draws."""
+    if not x.is_cuda or x.numel() >= LEAST_ON_A_GPU:
+        return False
+    return not (ambient.chooser.is_keying() or ambient.running.now.is_trial)
 
 
 def device_obstacle(device: torch.device) -> str:
