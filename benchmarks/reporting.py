@@ -22,8 +22,9 @@ def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
     versions = f"torch {torch.__version__}, Numba {metadata.version('numba')}, Python {platform.python_version()}"
+    threads = torch.get_num_threads()
     processor = f"{next(iter(names), platform.machine())} ({target.CPU_NAME}, {target.VECTOR_NAME})"
-    return f"{processor}, {torch.get_num_threads()} threads; {versions}"
+    return f"{processor}, {threads} thread{'s' * (threads > 1)}; {versions}"
 
 
 def _amount(value: float, unit: str) -> str:

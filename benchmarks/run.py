@@ -19,6 +19,7 @@ SUITES = (
     "interfaces",
     "transformer",
     "samples",
+    "trainer",
     "models",
     "fusion",
     "skipping",
@@ -47,7 +48,8 @@ def plot_models(rows: list[Row]) -> Figure:
 
 
 def measure(suite: str) -> None:
-    reporting.store(reporting.ROOT, suite, reporting.machine(), list(importlib.import_module(suite).rows()))
+    rows = list(importlib.import_module(suite).rows())  # A suite may choose its own number of threads.
+    reporting.store(reporting.ROOT, suite, reporting.machine(), rows)
 
 
 def main() -> None:

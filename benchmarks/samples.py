@@ -1,26 +1,19 @@
 """What masks by sample cost, and what `keyed` does."""
 
-import contextlib
-import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
 import torch
-import transformers
 
 import maskless.torch as ml
 import models
 from maskless.torch._keyed import block, survey
 from maskless.torch._runtime.ambient import run_in
 from maskless.torch._sites.naming import named_modules
-from maskless.transformers import reproducible
-from measuring import DTYPES, RUNS, P, Row, both_ways, leaves, race, races, row
+from measuring import DTYPES, P, Row, both_ways, leaves, races, row
 
-MINILM, DISTILBERT = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"
-TRAINED = [(MINILM, 4, 32), (MINILM, 4, 128), (DISTILBERT, 8, 64)]
 SHAPE, HEADS = (32, 512, 768), (32, 12, 512, 64)
 CALLS = {  # with the shapes of the result and of the inputs
     "dropout": ([SHAPE] * 2, {"p": P}),
@@ -31,53 +24,6 @@ CALLS = {  # with the shapes of the result and of the inputs
     "dropout_linear": ([(32, 512, 16), SHAPE, (16, 768)], {"p": P}),
     "scaled_dot_product_attention": ([HEADS] * 4, {"dropout_p": P}),
 }
-
-
-def new_trainer(folder: str, name: str, batch: int, tokens: int) -> transformers.Trainer:
-    ml.patch(model := transformers.AutoModelForSequenceClassification.from_pretrained(name))
-    lengths = [tokens - 3 * (number % batch) for number in range(10 * batch)]
-    data = [{"input_ids": list(range(1000, 1000 + length)), "labels": length % 2} for length in lengths]
-    collator = transformers.DataCollatorWithPadding(transformers.AutoTokenizer.from_pretrained(name))
-    settings = {"per_device_train_batch_size": batch, "max_steps": 1, "save_strategy": "no", "disable_tqdm": True}
-    return transformers.Trainer(model, transformers.TrainingArguments(folder, use_cpu=True, **settings), collator, data)
-
-
-def trainer_step(trainer: transformers.Trainer) -> None:
-    """Fetches a batch and trains on it, without the optimiser, whose time would hide ours."""
-    batch = trainer.data_collator(trainer.train_dataset[: trainer.args.per_device_train_batch_size])
-    (inputs,), labels = trainer.get_batch_samples(iter([batch]), 1, trainer.args.device)
-    trainer.training_step(trainer.model, inputs, labels)
-    trainer.model.zero_grad()
-
-
-class Racing(transformers.TrainerCallback):
-    """Times the start of a run, which holds its check. Then it races further steps against another trainer's."""
-
-    def __init__(self, own: transformers.Trainer, patched: transformers.Trainer) -> None:
-        self.steps = {"patched": partial(trainer_step, patched), "`reproducible`": partial(trainer_step, own)}
-
-    def on_epoch_begin(self, *args: object, **kwargs: object) -> None:
-        self.start = time.perf_counter()
-
-    def on_step_begin(self, *args: object, **kwargs: object) -> None:
-        self.check = time.perf_counter() - self.start
-
-    def on_step_end(self, *args: object, **kwargs: object) -> None:
-        self.run = race(self.steps, 8, 10) | {"the check, once": self.check}
-
-
-def trainer_rows() -> Iterator[Row]:
-    """Each race has a new run of Hugging Face's `Trainer`. The first only loads the kernels."""
-    for case in TRAINED:
-        runs = []
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(None):
-            (patched := new_trainer(folder, *case)).train()
-            for _ in range(RUNS + 1):
-                own = reproducible(new_trainer(folder, *case))
-                own.add_callback(racing := Racing(own, patched))
-                own.train()
-                runs.append(racing.run)
-        yield row("trainer step", "{}, {} x {} tokens".format(case[0].partition("/")[2], *case[1:]), *runs[1:])
 
 
 def keyed_rows() -> Iterator[Row]:
@@ -100,7 +46,6 @@ def keyed_rows() -> Iterator[Row]:
     steps = {"keyed, not watching": partial(step, True, False), "keyed": partial(step, True)}
     steps |= {"keyed, a watched block": first_step, "patched only": partial(step, False)}
     yield row("keyed step", "all-MiniLM-L6-v2, 4 x 128 tokens", *races(steps, 20, 10))
-    yield from trainer_rows()
     bert = models.MODELS["bert-base-uncased"]().train()
     ml.patch(bert)
     ml.keyed(bert, 1)(models.text_step(bert, 128))(bert)
