@@ -205,7 +205,7 @@ def test_a_wrapper_from_before_our_import():
         import maskless.torch
         module = torch.nn.Dropout()
         maskless.torch.patch(module)
-        print(type(module(torch.ones(3, requires_grad=True)).grad_fn).__name__, len(calls))
+        print(type(module(torch.ones(4096, requires_grad=True)).grad_fn).__name__, len(calls))
     """
     assert run_python(code) == "FusedBackward 1"
 

@@ -96,7 +96,7 @@ def test_a_pickle_opens_patched_in_a_new_process(tmp_path):
     (tmp_path / "model").write_bytes(pickle.dumps(patched(nn.Sequential(nn.Dropout(0.3)))))
     code = """
         import pickle, sys, torch
-        print(pickle.load(open(sys.argv[1], "rb"))(torch.ones(3, requires_grad=True)).grad_fn)
+        print(pickle.load(open(sys.argv[1], "rb"))(torch.ones(4096, requires_grad=True)).grad_fn)
     """
     assert "Fused" in run_python(code, tmp_path / "model")
 
