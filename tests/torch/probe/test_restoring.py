@@ -182,3 +182,18 @@ def test_backward_through_a_checkpoint_after_the_block(use_reentrant):
     plain.sum().backward()
     with pytest.raises(RuntimeError, match="Run backward inside the block"):
         late.sum().backward()
+
+
+def test_a_write_that_only_a_probes_larger_batch_makes_is_undone():
+    class WritesInBatches(nn.Dropout):
+        def __init__(self):
+            super().__init__(0.3)
+            self.weight = nn.Parameter(torch.zeros(8))
+
+        def forward(self, x):
+            if len(x) > 1:
+                self.weight.data.add_(1)
+            return super().forward(x) + self.weight
+
+    ours.sample_outputs(model := WritesInBatches(), torch.ones(1, 8), draws=4)
+    assert not model.weight.any()

@@ -30,9 +30,7 @@ class Probed(NamedTuple):
 NOT_PROBED = Probed({}, {}, ())
 
 
-def _draws_of(
-    model: nn.Module, module: nn.Module, snapshot: Snapshot, inputs: Inputs, is_repeat: bool = True
-) -> tuple[Log, list[object]]:
+def _draws_of(model: nn.Module, module: nn.Module, snapshot: Snapshot, inputs: Inputs) -> tuple[Log, list[object]]:
     """Also returns the shapes of the output."""
     args, kwargs = copied(inputs)
     for named in (kwargs, *(arg for arg in args if isinstance(arg, dict))):
@@ -46,7 +44,7 @@ def _draws_of(
 
     with Changes() as changes:
         passes.set_aside(changes)
-        return run_under(snapshot, run, is_repeat)
+        return run_under(snapshot, run)
 
 
 def _changed_axes(first: Dropped, second: Dropped | None) -> list[int] | None:
@@ -85,7 +83,7 @@ def _probed_with(model: nn.Module, module: nn.Module, inputs: Inputs, cut: Cut, 
     others = (x for x, axis in zip(leaves_of(inputs), cut, strict=True) if axis is None and isinstance(x, Tensor))
     few = np.arange(rows) if any(x.dim() and "int" in str(x.dtype) for x in others) else np.zeros(min(rows, 2), int)
     draws_of = functools.partial(_draws_of, model, module, Snapshot(model.modules(), leaves_of(inputs)))
-    draws, shapes = draws_of(copies := rows_of(inputs, cut, few), is_repeat=False)
+    draws, shapes = draws_of(copies := rows_of(inputs, cut, few))
     more, other_shapes = draws_of(rows_of(inputs, cut, np.append(few, few[-1])))
     if (draws, shapes) == (more, other_shapes):
         raise ValueError("nothing grew, so the batch lies elsewhere")
