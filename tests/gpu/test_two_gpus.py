@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import maskless.torch as ours
+from maskless.torch._probe import generators
 from support import DEVICE, assert_close, assert_equal
 
 pytestmark = [
@@ -140,3 +142,22 @@ def test_seeding_makes_no_pass_take_anothers_masks(reentrant):
     inner = partial(checkpoint, tower, use_reentrant=False)
     for function in (tower, inner):
         assert_close(gradients(partial(checkpoint, function, use_reentrant=reentrant)), gradients(tower))
+
+
+def test_a_gpu_that_comes_into_use_inside_a_block_is_refused_until_it_has_a_tensor():
+    tower, used = patched(Tower()), {0}
+
+    def step():
+        with ours.keyed(tower, 1, IDS):
+            inputs = [torch.ones(4, 64, device=f"cuda:{each}", requires_grad=True) for each in range(2)]
+            outs = [checkpoint(tower, x, use_reentrant=False) for x in inputs]
+        torch.autograd.backward([out.sum() for out in outs])
+        return outs[1], inputs[1].grad
+
+    with mock.patch.object(generators, "has_context", used.__contains__):  # No test can take a context away.
+        with pytest.raises(RuntimeError, match="need cuda:1 in use already"):
+            step()
+        used.add(1)
+        out, gradient = step()
+    assert gradient.any()
+    assert not gradient[out == 0].any()

@@ -166,7 +166,7 @@ def set_reported_seed(seed: int) -> None:
     """Changes what `torch.initial_seed` gives, which is the first word of the generator's state, and not its stream."""
     state = torch.default_generator.get_state()
     word = ctypes.c_uint64.from_address(state.data_ptr())
-    if word.value != torch.initial_seed():
+    if word.value != torch.default_generator.initial_seed():
         raise RuntimeError(f"keyed does not know the layout of a generator's state in torch {torch.__version__}")
     word.value = seed
     torch.default_generator.set_state(state)
@@ -355,8 +355,7 @@ def has_dropout_argument(operator: object) -> bool:
     return "dropout" in str(getattr(operator, "_schema", ""))
 
 
-def has_children(module: nn.Module) -> bool:
-    return len(module._modules) > 0
+child_slots: Callable[[nn.Module], dict[str, nn.Module | None]] = operator.attrgetter("_modules")
 
 
 def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:

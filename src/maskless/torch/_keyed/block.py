@@ -10,7 +10,7 @@ from torch import nn
 
 from maskless._core.mask import Key, host_key
 from maskless._front.rng import check_rng, key_from
-from maskless.torch._keyed import passes, sites
+from maskless.torch._keyed import passes, recall, sites
 from maskless.torch._keyed.batches import Batch, Integers, checked_batch
 from maskless.torch._keyed.options import checked_options, members_of
 from maskless.torch._keyed.records import TRACED, KeyedBlock, Members
@@ -77,7 +77,7 @@ def open_block(
     needs_extent = block.traced.lengths is not None or probed is not None  # Whoever probes also changes the batch.
     with (
         _marking(model, modules, survey, block, needs_extent),
-        passes.opened(block),
+        contextlib.nullcontext() if recall.is_repeating_a_block() else passes.opened(block),
         watch(model, modules, survey, block) if is_watched else contextlib.nullcontext(),
     ):
         yield block

@@ -1,5 +1,6 @@
 """Holds what one `with keyed` was given, and gives each of its draws a key."""
 
+import functools
 import hashlib
 import itertools
 from collections import Counter
@@ -61,6 +62,11 @@ class TracedExtent:
 TRACED: dict[int, TracedExtent] = {}
 
 
+@functools.lru_cache(maxsize=4096)  # Keys that count the steps differ only in their seeds.
+def _stream_of(stream: int, count: int, name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{stream} {count} {name}".encode()).digest()[:8], "little")
+
+
 @dataclass(eq=False)
 class KeyedBlock:
     key: tuple[int, int]
@@ -94,9 +100,7 @@ class KeyedBlock:
     def next_site(self, module: int) -> Site:
         count, (seed, stream) = self.counts.get(module, 0), self.key
         member, self.counts[module] = self.members.get((module, count)) or self.members[module], count + 1
-        digest = hashlib.sha256(f"{stream} {count} {member.name}".encode()).digest()
         batch, kept = self.batch, running.now.rows
         if batch is not None and kept is not None and kept.batch == batch.extent.rows:
             batch = kept.subsets.get(batch) or kept.subsets.setdefault(batch, batch.subset(kept.rows))
-        key = seed, int.from_bytes(digest[:8], "little")
-        return Site(module, member, key, batch, self.number)
+        return Site(module, member, (seed, _stream_of(stream, count, member.name)), batch, self.number)

@@ -14,8 +14,8 @@ from torch.compiler import is_dynamo_compiling
 from maskless._core.mask import EVERYWHERE, Draw, Where, signed
 from maskless._front.samples import key_table
 from maskless.torch._internals import is_vmapping, runs_while_tracing
-from maskless.torch._keyed import passes
-from maskless.torch._keyed.passes import NO_MODULE, OTHER_MODULE, PASSES, Request, site_label
+from maskless.torch._keyed import passes, recall
+from maskless.torch._keyed.passes import PASSES
 from maskless.torch._keyed.placing import (
     NO_SAMPLES,
     Dropped,
@@ -28,6 +28,7 @@ from maskless.torch._keyed.placing import (
     table_shape,
     where_of,
 )
+from maskless.torch._keyed.recall import NO_MODULE, OTHER_MODULE, Request, site_label
 from maskless.torch._keyed.records import TRACED, KeyedBlock, LeftToTorchError, Site
 from maskless.torch._probe.generators import CPU
 from maskless.torch._runtime.ambient import running
@@ -56,7 +57,7 @@ class Mark(NamedTuple):
 
 
 def is_keying() -> bool:
-    return passes.IS_KEYING if is_dynamo_compiling() else bool(PASSES) and passes.is_keying()
+    return recall.IS_KEYING if is_dynamo_compiling() else bool(PASSES) and recall.is_keying()
 
 
 def is_keyed_here(device: torch.device) -> bool:
@@ -64,10 +65,10 @@ def is_keyed_here(device: torch.device) -> bool:
     if not is_keying():
         return False
     module = running.now.module
-    return _has_mark(module) if is_dynamo_compiling() else passes.name_of(_id_of(module), device) is not None
+    return _has_mark(module) if is_dynamo_compiling() else recall.name_of(_id_of(module), device) is not None
 
 
-follows_rows = passes.follows_rows
+follows_rows = recall.follows_rows
 
 
 def _has_mark(module: nn.Module | None) -> bool:
@@ -81,7 +82,7 @@ def _id_of(module: nn.Module | None) -> int:
 def refuse(reason: str, cure: str) -> None:
     """Raises if the running module is keyed. Call this before torch draws a mask in our place."""
     if is_keyed_here(CPU):
-        name = "a compiled module" if is_dynamo_compiling() else passes.name_of(_id_of(running.now.module), CPU)
+        name = "a compiled module" if is_dynamo_compiling() else recall.name_of(_id_of(running.now.module), CPU)
         raise LeftToTorchError(
             f"keyed cannot choose the mask of {site_label(name or '')}, which is left to torch: {reason}. {cure}"
         )
@@ -150,7 +151,7 @@ def placed(shape: Sequence[int], device: torch.device, draw: Draw, rng: Any, inn
 def _eager_key(
     module: nn.Module | None, dropped: Dropped, device: torch.device, where: Where, has_ids: bool
 ) -> tuple[Where, tuple[int, int] | KeyedIds | Tensor | None]:
-    site = passes.next_site(Request(_id_of(module), device, functools.partial(_fits, dropped, has_ids)))
+    site = recall.next_site(Request(_id_of(module), device, functools.partial(_fits, dropped, has_ids)))
     if site.key is None:
         return where, None
     block, seed = passes.block_of(site.module), None
@@ -201,7 +202,7 @@ def _site_key(mark: Tensor, device: torch.device, axis: int, traced: list[Any], 
 
     if device != CPU and is_capturing():
         raise RuntimeError(_CAPTURED)
-    site, block = passes.next_site(Request(module, device, fits, axis, True)), passes.block_of(module)
+    site, block = recall.next_site(Request(module, device, fits, axis, True)), passes.block_of(module)
     passes.note_compiled_site(module)
     if site.key is None:  # It may have been keyed earlier, and now run in another model's block.
         return key_tensor(_unkeyed(draw_key(None, mark, plain=True), table_shape(dropped, placing)), CPU)

@@ -57,9 +57,10 @@ def _change_class(module: nn.Module, variant: Variant | None) -> None:
     earlier = _replacements(module) if bound else []
     originals = {each: original for original, ours in earlier for each in (ours, ours.__wrapped__)}
     set_patch(module, variant)
+    replacements = dict(_replacements(module) if bound else [])
     for name, method in bound.items():
         original = originals.get(method.__func__, method.__func__)
-        if (function := dict(_replacements(module)).get(original, original)) is not method.__func__:
+        if (function := replacements.get(original, original)) is not method.__func__:
             vars(module)[name] = MethodType(function, module)
 
 

@@ -10,7 +10,7 @@ from maskless.torch._internals import FLOAT32_UNDER_AUTOCAST
 
 def autocast(like: Tensor, *tensors: Any) -> list[Any]:
     """Cast as autocast does for a matrix product."""
-    device = like.device.type
+    device = "cpu" if like.is_cpu else like.device.type
     has_autocast = like.is_cpu or like.is_cuda or torch.amp.is_autocast_available(device)
     if not (has_autocast and torch.is_autocast_enabled(device)):
         return list(tensors)

@@ -34,8 +34,8 @@ def dispatch(operation: Operation, inputs: Tensors, draw: Draw, rng: KeySource) 
     if route is None:
         operation.check(inputs)
         needed = [each.dtype if each is not None and each.requires_grad else None for each in inputs]
-        route = remember(_ROUTES, identity, Route(operation, draw, needed))
-        route.ones = ones_for(inputs[0]) if operation.may_save_factors and route.is_recorded else None
+        ones = ones_for(inputs[0]) if operation.may_save_factors and any(needed) else None
+        route = remember(_ROUTES, identity, Route(operation, draw, needed, ones))
     key = draw_key(rng, inputs[0], True) if draw.p else None
     if not is_profiling():
         return route.run(inputs, key)

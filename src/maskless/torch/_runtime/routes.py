@@ -31,14 +31,16 @@ def ones_for(x: Tensor) -> Tensor | None:
 class Route:
     """Holds an operation and a draw for inputs of one layout. Only the key and the addresses change between calls."""
 
-    def __init__(self, operation: Operation, draw: Draw, needed: Wanted, is_kept: bool = True) -> None:
+    def __init__(
+        self, operation: Operation, draw: Draw, needed: Wanted, ones: Tensor | None = None, is_kept: bool = True
+    ) -> None:
         """`needed` has the dtype of each input that needs a gradient. A route that is not kept records nothing."""
         self.operation, self.draw, self.needed = operation, draw, needed
         self.is_recorded, self.is_kept = any(needed), is_kept
         self.saver = operation.saver(needed) if operation.saved else None
         passed = operation.inputs.index(operation.passes_gradient_to) if operation.passes_gradient_to else None
         self.passed = passed if passed is not None and needed[passed] else None
-        self.ones: Tensor | None = None  # The kernel drops these in the input's place.
+        self.ones = ones  # The kernel drops these in the input's place.
         self.forward: Repeat = self._first_forward
         self.backwards: dict[object, Repeat] = {}  # The keys are the layouts of the saved tensors and output gradients.
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from maskless.torch._internals import before_recomputation, runs_while_tracing, with_side_effects
-from maskless.torch._keyed import passes
+from maskless.torch._keyed import recall
 from maskless.torch._probe import generators
 from maskless.torch._probe.restoring import Changes
 from maskless.torch._sites.naming import Modules
@@ -35,7 +35,7 @@ class Listener:
 
     def progress(self) -> tuple[object, ...]:
         """Returns a value that changes whenever a mask is drawn."""
-        return self.own_drops, passes.keyed_draws, generators.states()
+        return self.own_drops, recall.keyed_draws, generators.states()
 
     def check_open(self) -> None:
         if self not in _LISTENERS:

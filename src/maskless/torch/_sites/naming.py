@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from maskless.torch._internals import WRAPPED_CHILDREN, has_children
+from maskless.torch._internals import WRAPPED_CHILDREN, child_slots
 
 PATCH_ATTRIBUTE = "_maskless_patch"  # Each patched class has this in its dictionary.
 _PARALLEL = nn.parallel.DistributedDataParallel, nn.DataParallel
@@ -11,12 +11,9 @@ Modules = dict[int, tuple[str, nn.Module]]  # This maps each module's id to its 
 
 def _collect(module: nn.Module, name: str, found: Modules) -> None:
     found[id(module)] = name, module
-    if not has_children(module):
-        return
-    is_wrapper = isinstance(module, _PARALLEL)
-    for own, child in module.named_children():
-        if id(child) not in found:
-            is_same = is_wrapper or own in WRAPPED_CHILDREN
+    for own, child in child_slots(module).items():
+        if child is not None and id(child) not in found:
+            is_same = own in WRAPPED_CHILDREN or isinstance(module, _PARALLEL)
             _collect(child, name if is_same else f"{name}.{own}" if name else own, found)
 
 
