@@ -58,5 +58,13 @@ def _fusing_small_tensors(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _skipping_small_branches(request, monkeypatch):
+    """Most tests' branches are too small to be skipped by default."""
+    if request.path.name not in ("test_small_branches.py", "test_docs.py"):
+        monkeypatch.setattr("maskless.torch._subsets.LEAST_SPARED", 0)
+        monkeypatch.setattr("maskless.torch._subsets.LEAST_SPARED_ON_A_GPU", 0)
+
+
+@pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

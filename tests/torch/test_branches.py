@@ -201,7 +201,7 @@ def test_keyed_and_monte_carlo_find_a_module_that_only_calls_it():
 
 
 @ON_CPU
-def test_compiled_and_transformed_calls_run_whole():
+def test_compiled_and_transformed_calls():
     (x,) = inputs = leaves((8, 5))
 
     def call(x):

@@ -1,20 +1,35 @@
 """Provides `drop_branch`."""
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from maskless._core.mask import check_p
 from maskless._front.docstrings import explained
+from maskless.torch._compiled_subsets import LEAST_RUN, TracedSubset, Verdict, enlisted, obstacle_to_tracing
 from maskless.torch._family import drop_path
-from maskless.torch._internals import is_real, version_of
+from maskless.torch._internals import attempted, is_exporting, is_real, peeking, runs_while_tracing, version_of
 from maskless.torch._runtime import ambient
 from maskless.torch._runtime.checks import check_axes, check_tensor
 from maskless.torch._runtime.draws import checked_draw
 from maskless.torch._runtime.keys import Rng, Samples
 from maskless.torch._runtime.operation import working_dtype
-from maskless.torch._subsets import Computed, Subset, can_take_subsets, unit_factors
+from maskless.torch._subsets import (
+    NOT_BY_ROW,
+    NOT_PLAIN,
+    TOO_SMALL,
+    Computed,
+    Subset,
+    is_too_small,
+    obstacle_to_subsets,
+    unit_factors,
+)
+from maskless.torch._warnings import warn_once
+
+_Drop = Callable[[Tensor], Tensor]
 
 
 def _check_length(name: str, value: object, length: int) -> None:
@@ -24,12 +39,15 @@ def _check_length(name: str, value: object, length: int) -> None:
         raise ValueError(f"{name} must have {length} samples along axis 0, got shape {tuple(value.shape)}")
 
 
+def _versions(inputs: Sequence[Tensor | None]) -> tuple[int | None, ...]:
+    return tuple(version_of(each) for each in inputs if each is not None)
+
+
 def _call(branch: Callable[..., Tensor], inputs: Sequence[Tensor | None], residual: Tensor) -> Tensor:
     """An edit of a subset would not reach the batch. It is always refused, so that no lucky mask hides it."""
-    watched = [each for each in inputs if each is not None] if is_real(inputs) else []
-    versions = list(map(version_of, watched))
-    y = branch(*inputs)
-    if list(map(version_of, watched)) != versions:
+    watched = inputs if is_real(inputs) else []
+    versions, y = _versions(watched), branch(*inputs)
+    if _versions(watched) != versions:
         raise ValueError(f"branch must not change its arguments in place, got {type(branch).__name__} that does")
     _check_length("the result of branch", y, inputs[0].shape[0])  # type: ignore[union-attr]
     check_tensor("the result of branch", y)
@@ -38,6 +56,58 @@ def _call(branch: Callable[..., Tensor], inputs: Sequence[Tensor | None], residu
     if any(1 != own != other != 1 for own, other in zip(y.shape[1:], residual.shape[1:], strict=True)):
         raise ValueError(f"residual must fit the result of branch, {tuple(y.shape)}, got shape {tuple(residual.shape)}")
     return y
+
+
+@runs_while_tracing
+def _warn(refusal: str) -> None:
+    if refusal not in (NOT_BY_ROW, NOT_PLAIN, TOO_SMALL):
+        warn_once(Subset, refusal.partition(":")[0], f"drop_branch runs its branch whole: {refusal}")
+
+
+def _is_too_small(x: Tensor, residual: Tensor, p: float, least_run: int = 1) -> bool:
+    elements = max(x.numel(), residual.numel())
+    return is_too_small(elements, x.shape[0], ambient.site_rate(p, True), x.device, least_run)
+
+
+def _skipped(branch: Callable[..., Tensor], inputs: Any, residual: Tensor, p: float, drop: _Drop) -> Tensor | str:
+    """Returns the sum, or why the branch is to run whole."""
+    if _is_too_small(x := inputs[0], residual, p):
+        return TOO_SMALL
+    subset = Subset.chosen_by(drop(unit_factors(len(x), residual.dim(), torch.float64)), x.device)
+    y = subset.run(_call, branch, [each if each is None else subset.of(each) for each in inputs], residual)
+    return Computed(y, subset).plus(residual, is_first=False)
+
+
+def _judge_for(fresh: tuple[float, bool] | None) -> int:
+    drop = fresh and functools.partial(drop_path, drop_prob=fresh[0], training=True, scale_by_keep=fresh[1])
+
+    def judge(tensors: list[Tensor], numbers: list[int], refusal: str) -> Verdict:
+        if refusal:
+            _warn(refusal)
+        return Verdict(None, not refusal, drop)
+
+    return enlisted(judge)
+
+
+def _traced(
+    branch: Callable[..., Tensor],
+    inputs: Any,
+    residual: Tensor,
+    p: float,
+    drop: _Drop,
+    fresh: tuple[float, bool] | None,
+) -> Tensor | str:
+    """Does for compiled code what `_skipped` does. `fresh` has the rate and the scaling, unless there is a key."""
+    if _is_too_small(x := inputs[0], residual, p, LEAST_RUN):
+        return TOO_SMALL
+    factors = drop(unit_factors(x.shape[0], residual.dim(), working_dtype(residual.dtype)))
+    subset = TracedSubset(factors, x.device, peeking(_judge_for, fresh), [], [])
+    taken = [each if each is None else subset.of(each) for each in inputs]
+    versions = peeking(_versions, taken)
+    y = subset.run(_call, branch, taken, residual)
+    if peeking(_versions, taken) != versions:
+        raise ValueError("it changes its arguments in place")
+    return residual + subset.dropped(y)
 
 
 @explained(
@@ -65,7 +135,7 @@ def drop_branch(
     """Compute `x + drop_path(branch(x, *batched), p)`, and run the branch only on kept samples. See docs/skipping.md.
 
     >>> import torch
-    >>> drop_branch(lambda x: print(len(x), "samples") or x, torch.ones(4), p=0.5, rng=0)
+    >>> drop_branch(lambda x: print(len(x), "samples") or x, torch.ones(4, 50_000), p=0.5, rng=0)[:, 0]
     3 samples
     tensor([3., 1., 3., 3.])
     """
@@ -86,17 +156,27 @@ def drop_branch(
     drops = check_p(p) > 0 and training
     checked_draw((batch,), p, training, rng, (), "upscale_in_train", None, samples)
 
+    def drop(y: Tensor) -> Tensor:
+        return drop_path(y, p, training, scale_by_keep, rng=rng, samples=samples)
+
     choosing = [each for each in (rng, samples) if isinstance(each, Tensor)]
     tensors = [each for each in (*inputs, residual, *choosing) if each is not None]
-    if not (drops and can_take_subsets(tensors) and batch > 1 and all(each.is_cpu for each in choosing)):
-        if drops and rng is None and ambient.chooser.is_keying():  # A site's key goes by the order of the draws.
-            by_token = residual[..., :1] if residual.dim() > 1 else residual  # A packed row has several samples.
-            ones = torch.ones_like(by_token, dtype=working_dtype(residual.dtype))
-            factors, y = drop_path(ones, p, True, scale_by_keep, samples=samples), _call(branch, inputs, residual)
-            return residual + (y.where(factors != 0, 0) * factors).to(y.dtype)
-        y = _call(branch, inputs, residual)
-        return residual + drop_path(y, p, training, scale_by_keep, rng=rng, samples=samples)
-    ones = unit_factors(batch, residual.dim(), torch.float64)
-    subset = Subset.chosen_by(drop_path(ones, p, True, scale_by_keep, rng=rng, samples=samples), x.device)
-    y = subset.run(_call, branch, [each if each is None else subset.of(each) for each in inputs], residual)
-    return Computed(y, subset).plus(residual, is_first=False)
+    if drops and all(each.is_cpu for each in choosing):
+        if not torch.compiler.is_dynamo_compiling():
+            out = obstacle_to_subsets(tensors) or _skipped(branch, inputs, residual, p, drop)
+        elif is_exporting():
+            out = NOT_PLAIN
+        else:
+            fresh = (p, scale_by_keep) if rng is None else None
+            out = attempted(lambda: obstacle_to_tracing(tensors) or _traced(branch, inputs, residual, p, drop, fresh))
+        if not isinstance(out, str):
+            return out
+        _warn(out)
+    if drops and rng is None and ambient.chooser.is_keying():  # A site's key goes by the order of the draws.
+        by_token = residual[..., :1] if residual.dim() > 1 else residual  # A packed row has several samples.
+        factors, y = (
+            drop(torch.ones_like(by_token, dtype=working_dtype(residual.dtype))),
+            _call(branch, inputs, residual),
+        )
+        return residual + (y.where(factors != 0, 0) * factors).to(y.dtype)
+    return residual + drop(_call(branch, inputs, residual))

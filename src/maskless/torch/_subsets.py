@@ -17,13 +17,30 @@ _Result = TypeVar("_Result")
 GPU_BATCH_SIZES = 8  # Each new batch size can cost a search by cuDNN, and blocks of a new size in the allocator.
 # With fewer elements than this in a sample, a call for each run of samples takes longer than a second pass.
 _LEAST_FOR_RUNS = 1 << 13
+# A branch is skipped if its dropped samples hold this many elements on average. The host's part takes about 0.4 ms, and
+# an element 15 to 80 ns on a CPU. The figure for a GPU is an estimate.
+LEAST_SPARED, LEAST_SPARED_ON_A_GPU = 1 << 15, 1 << 21
+LEAST_RATE = 0.05  # Below this, the trials of the first 200 steps cost more than those steps save.
+TOO_SMALL = "it drops too little for skipping to gain"
+CAPTURED = "a CUDA graph is captured, which needs fixed shapes"
+NOT_PLAIN = "it is exported or transformed, or its tensors are not plain ones on a CPU or a GPU"
+NOT_BY_ROW = "keyed has ids that are not one for each index of axis 0"
 
 
-def can_take_subsets(tensors: Sequence[Tensor]) -> bool:
-    """Tells whether a call may depend on the mask in its shapes. Traced or captured code would freeze them."""
+def is_too_small(elements: int, batch: int, rate: float, device: torch.device, least_run: int = 1) -> bool:
+    """Tells whether skipping would save less than it costs. A branch always runs on `least_run` samples."""
+    least = LEAST_SPARED if device.type == "cpu" else LEAST_SPARED_ON_A_GPU
+    too_few = elements * round(rate * 100) < least * 100 or elements * (batch - least_run) < least * batch
+    return batch <= least_run or rate < LEAST_RATE or too_few
+
+
+def obstacle_to_subsets(tensors: Sequence[Tensor]) -> str:
+    """Says why an eager call may not depend on the mask in its shapes, or returns "" if it may."""
     if not is_real(tensors) or in_forward_mode() or ambient.running.now.is_trial:
-        return False
-    return not (any(each.is_cuda for each in tensors) and is_capturing()) and ambient.chooser.follows_rows()
+        return NOT_PLAIN
+    if any(each.is_cuda for each in tensors) and is_capturing():
+        return CAPTURED
+    return "" if ambient.chooser.follows_rows() else NOT_BY_ROW
 
 
 def unit_factors(batch: int, rank: int, dtype: torch.dtype) -> Tensor:
@@ -44,12 +61,12 @@ class Subset:
         self._indices: dict[torch.device, Tensor] = {}
 
     @classmethod
-    def chosen_by(cls, factors: Tensor, device: torch.device) -> "Subset":
+    def chosen_by(cls, factors: Tensor, device: torch.device, least: int = 1) -> "Subset":
         """At least one sample is run, since DDP and FSDP wait for the gradient of every parameter."""
         values = np.array(factors.flatten().tolist())
         batch, kept = len(values), int(np.count_nonzero(values))
         step = 1 if device.type == "cpu" else math.ceil(batch / GPU_BATCH_SIZES)
-        size = math.ceil(max(kept, 1) / step) * step
+        size = math.ceil(max(kept, least) / step) * step
         return cls(batch, np.argsort(values == 0, kind="stable")[:size], kept, float(values.max()))
 
     def index(self, device: torch.device) -> Tensor:

@@ -9,9 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-import transformers
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -19,18 +17,9 @@ import branching
 import maskless.torch as ours
 from branching import WIDTH, Block
 from maskless.torch._skipping import trial
-from maskless.torch._skipping.steps import _HISTORIES
+from maskless.torch._skipping.history import histories_of
+from skipped_models import EACH_LIBRARY, IDS, LIBRARIES, pair, timm_model
 from support import assert_close, assert_equal, assert_share, leaves
-
-IDS = [40, 7, 9, 3, 11, 2, 85, 6]
-
-
-def pair(make, **options):
-    """The same model, patched without skipping and with it, and the second one's report."""
-    plain = make().double().train()
-    skipping = copy.deepcopy(plain)
-    ours.patch(plain, **options)
-    return plain, skipping, ours.patch(skipping, skip=True, **options)
 
 
 def step(model, key=1, run=None, **options):
@@ -185,8 +174,8 @@ def test_a_schedule_of_rates_and_sizes_needs_few_trials():
     for number in range(40):
         model.path.rate = number / 40
         model(*[torch.randn(7 + number, 50 + number, WIDTH).double()] * 2)
-    (site,) = _HISTORIES[model].values()
-    assert len(site.rulings) == 2
+    (site,) = histories_of(model).by_site.values()
+    assert len(site.rulings) == 1
 
 
 @pytest.mark.parametrize("rate", [0.0, 1e-9, 1.0])
@@ -289,19 +278,6 @@ def test_a_recorded_program_does_not_freeze_a_subset(record):
     assert not (program(x, x) == x).equal(program(x, x) == x)
 
 
-def test_compiled_blocks_run_whole_compile_once_and_say_so():
-    plain, skipping, _ = pair(type("Compiled", (branching.AfterAShortcut,), {}))
-    backend, x = CompileCounterWithBackend("aot_eager"), torch.randn(8, 4, WIDTH).double()
-    compiled = torch.compile(skipping, backend=backend, fullgraph=True)
-    assert "torch.compile" in ours.patch(compiled, skip=True).not_skipped["_orig_mod.path"]
-    with pytest.warns(ours.MasklessWarning, match=r"torch\.compile"), ours.keyed(skipping, 0, IDS):
-        compiled(x, x)
-    for key in range(6):
-        with ours.keyed(skipping, key, IDS), ours.keyed(plain, key, IDS):
-            assert_close(compiled(x, x), plain(x, x))
-    assert backend.frame_count == 1
-
-
 def test_copies_and_pickles_go_on_skipping_and_unpatch_ends_it():
     plain, skipping, report = pair(branching.Fused)
     share = share_of_work(plain, skipping)
@@ -318,48 +294,7 @@ def test_a_report_that_was_pickled_without_the_new_fields():
     assert pickle.loads(pickle.dumps(report)) == ours.PatchReport({"a": "b"})
 
 
-def hugging_face(name, **options):
-    config = transformers.AutoConfig.for_model(name, drop_path_rate=0.5, image_size=32, **options)
-    return transformers.AutoModel.from_config(config)
-
-
-SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8}
-RATES = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
-
-
-def timm_model(name, **options):
-    import timm
-
-    return timm.create_model(name, drop_path_rate=0.5, num_classes=3, **options)
-
-
-def torchvisions(name):
-    from torchvision import models
-
-    if name == "swin":
-        return models.SwinTransformer([4, 4], 8, [2], [2], [4, 4], stochastic_depth_prob=0.5, num_classes=3)
-    return models.ConvNeXt([models.convnext.CNBlockConfig(8, None, 3)], 0.5, num_classes=3)
-
-
-VIT = {"img_size": 32, "depth": 3, "embed_dim": 24, "num_heads": 2, "patch_size": 8}
-# Each comes with its count of drop paths.
-LIBRARIES = {
-    "dinov2": (lambda: hugging_face("dinov2", **SIZES, **RATES), 2),
-    "dinov3": (lambda: hugging_face("dinov3_vit", **SIZES, intermediate_size=32, pos_embed_rescale=None), 2),
-    "beit": (lambda: hugging_face("beit", **SIZES, **RATES, intermediate_size=32, use_relative_position_bias=True), 1),
-    "convnext": (lambda: hugging_face("convnext", hidden_sizes=[8, 8], depths=[1, 2], num_stages=2), 2),
-    "timm vit": (lambda: timm_model("vit_tiny_patch16_224", **VIT, proj_drop_rate=0.1, attn_drop_rate=0.1), 4),
-    "timm eva": (lambda: timm_model("eva02_tiny_patch14_224", **VIT), 4),
-    "timm swin": (lambda: timm_model("swin_tiny_patch4_window7_224", img_size=32, depths=[3], num_heads=[3]), 4),
-    "timm convnext": (lambda: timm_model("convnext_atto", depths=[1, 1, 1, 1]), 3),
-    "torchvision convnext": (lambda: torchvisions("convnext"), 3),
-    "torchvision swin": (lambda: torchvisions("swin"), 2),
-}
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.vision] if " " in name else []) for name in LIBRARIES]
-)
+@pytest.mark.parametrize("name", EACH_LIBRARY)
 def test_libraries(name):
     make, count = LIBRARIES[name]
     plain, skipping, report = pair(make)
@@ -370,7 +305,8 @@ def test_libraries(name):
         return lambda *_: out if isinstance(out := model(images), torch.Tensor) else out[0]
 
     assert share_of_work(plain, skipping, run=run) < 0.95
-    assert ours.patch(skipping, skip=True).skipped == report.skipped
+    # Torchvision's first block has a drop path with a rate of 0.
+    assert len(report.skipped) == count - name.startswith("torchvision")
 
 
 def test_as_many_images_as_patches():

@@ -67,6 +67,8 @@ def __getattr__(name: str) -> bool:
     """Dynamo reads a module's attribute again before each call of compiled code, which is how it guards on this."""
     if name == "IS_KEYING":
         return bool(PASSES) and is_keying()
+    if name == "FOLLOWS_ROWS":
+        return follows_rows()
     raise AttributeError(name)
 
 

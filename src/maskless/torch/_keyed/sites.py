@@ -31,7 +31,7 @@ from maskless.torch._keyed.placing import (
 from maskless.torch._keyed.recall import NO_MODULE, OTHER_MODULE, Request, site_label
 from maskless.torch._keyed.records import TRACED, KeyedBlock, LeftToTorchError, Site
 from maskless.torch._probe.generators import CPU
-from maskless.torch._runtime.ambient import running
+from maskless.torch._runtime.ambient import KeptRows, run_with, running
 from maskless.torch._runtime.keys import BySample, Chosen, KeyedIds, draw_key, is_capturing, key_tensor
 from maskless.torch._runtime.schemas import LIBRARY
 
@@ -68,7 +68,8 @@ def is_keyed_here(device: torch.device) -> bool:
     return _has_mark(module) if is_dynamo_compiling() else recall.name_of(_id_of(module), device) is not None
 
 
-follows_rows = recall.follows_rows
+def follows_rows() -> bool:
+    return recall.FOLLOWS_ROWS if is_dynamo_compiling() else recall.follows_rows()
 
 
 def _has_mark(module: nn.Module | None) -> bool:
@@ -187,14 +188,15 @@ def _traced_key(
         mark, axis = torch.full((), NO_MODULE if module is None else OTHER_MODULE, device=CPU), NO_SAMPLES
         placing = Placing(NO_SAMPLES)
     shape, shared_axes = list(dropped.shape), list(dropped.shared_axes)
+    subset = running.now.traced_rows or ()
     key = torch.ops.maskless.site_key(
-        mark, device, axis, [int(each) for each in placing], shape, shared_axes, *dropped[2:], _occurrence()
+        mark, device, axis, list(map(int, placing)), shape, shared_axes, *dropped[2:], _occurrence(), *subset
     )
     return where_of(dropped, placing, where), key
 
 
 def _site_key(mark: Tensor, device: torch.device, axis: int, traced: list[Any], *rest: Any) -> Tensor | None:
-    module, placing, dropped = int(mark), Placing(*traced), Dropped(tuple(rest[0]), tuple(rest[1]), *rest[2:-1])
+    module, placing, dropped = int(mark), Placing(*traced), Dropped(tuple(rest[0]), tuple(rest[1]), *rest[2:4])
     has_ids = placing.axis == NO_SAMPLES
 
     def fits(site: Site) -> bool:
@@ -202,7 +204,9 @@ def _site_key(mark: Tensor, device: torch.device, axis: int, traced: list[Any], 
 
     if device != CPU and is_capturing():
         raise RuntimeError(_CAPTURED)
-    site, block = recall.next_site(Request(module, device, fits, axis, True)), passes.block_of(module)
+    rows = KeptRows(rest[6], np.array(rest[5].tolist()), {}) if rest[5:] else running.now.rows
+    site = run_with("rows", rows, recall.next_site, Request(module, device, fits, axis, True))
+    block = passes.block_of(module)
     passes.note_compiled_site(module)
     if site.key is None:  # It may have been keyed earlier, and now run in another model's block.
         return key_tensor(_unkeyed(draw_key(None, mark, plain=True), table_shape(dropped, placing)), CPU)
@@ -225,14 +229,14 @@ def _unkeyed(key: tuple[int, int], shape: Sequence[int]) -> tuple[int, int] | Te
 
 
 def _empty_site_key(mark: Tensor, device: torch.device, axis: int, traced: list[Any], *rest: Any) -> Tensor:
-    return mark.new_empty(table_shape(Dropped(*rest[:-1]), Placing(*traced)))
+    return mark.new_empty(table_shape(Dropped(*rest[:4]), Placing(*traced)))
 
 
 # The tag makes a compiled checkpoint restore the generator, and with it the cursor, when it calls this again.
 # Torch restores the generator of the result's device, so the key stays on the CPU until its dropout takes it.
 LIBRARY.define(
     "site_key(Tensor mark, Device device, int axis, int[] placing, SymInt[] shape, int[] shared_axes, int inner_axes, "
-    "bool is_attention, int occurrence) -> Tensor",
+    "bool is_attention, int occurrence, Tensor? rows=None, SymInt batch=0) -> Tensor",
     tags=(torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe),
 )
 LIBRARY.impl("site_key", _site_key, "CompositeExplicitAutograd")

@@ -1,6 +1,6 @@
 """Makes a patched module's class: a subclass of its own, under the same name, that holds the replaced methods.
 
-Nothing is stored on the module, so copies, collection and compilation work as they do for any other.
+No method is stored on the module, so copies, collection and compilation work as they do for any other.
 """
 
 import abc
@@ -19,6 +19,7 @@ from maskless.torch._patch.methods import Method, Variant, replaced_methods
 from maskless.torch._patch.rebinding import rebind
 from maskless.torch._probe.findings import remembered
 from maskless.torch._sites.naming import PATCH_ATTRIBUTE, original_of
+from maskless.torch._skipping.history import HISTORIES_ATTRIBUTE, histories_of
 
 # From Python 3.14 on, a class holds a function that makes its annotations.
 _NOT_INHERITED = ("__doc__", "__annotations__", "__annotate_func__", "__firstlineno__")
@@ -138,3 +139,12 @@ def set_patch(module: nn.Module, variant: Variant | None) -> None:
     cls = own_class(module) if variant is None else _patched_class(own_class(module), variant)
     if cls is not _beneath_wrappers(type(module)):
         module.__class__ = _with_base(type(module), cls)
+    patch = vars(cls).get(PATCH_ATTRIBUTE)
+    if (
+        patch
+        and patch.variant.gates is not None
+        and (sites := [b.site for each in patch.methods for b in each.branches])
+    ):
+        histories_of(module, sites)  # Layers share a compiled graph only if all have theirs before the first is traced.
+    else:
+        vars(module).pop(HISTORIES_ATTRIBUTE, None)

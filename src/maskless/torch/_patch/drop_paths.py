@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from maskless.torch._functional import dropout
-from maskless.torch._internals import runs_while_tracing
+from maskless.torch._internals import peeking
 from maskless.torch._sites.drop_paths import drop_path_form
 from maskless.torch._sites.trials import Subject, Values, attributes_read_by, plain_values, values_in
 from maskless.torch._stand_ins import drops, has_own_functions
@@ -17,7 +17,6 @@ from maskless.torch._stand_ins import drops, has_own_functions
 def _attempt_for(subject: Subject) -> Callable[[object, Iterable[tuple[str | int, object]]], Tensor | None]:
     """Makes a function of the input and the other values that drops, or returns None to leave that to the original."""
 
-    @runs_while_tracing
     def form_of(values: Values, rank: int, dtype: torch.dtype) -> tuple[float, bool, bool, torch.dtype] | None:
         form = drop_path_form(subject, values, rank, dtype)
         return form and (form.p, form.scales, form.by_sample, form.dtype)
@@ -26,7 +25,8 @@ def _attempt_for(subject: Subject) -> Callable[[object, Iterable[tuple[str | int
         values = plain_values(given)
         if values is None or not isinstance(x, Tensor) or has_own_functions(x) or not x.dim():
             return None
-        form = form_of(values, x.dim(), x.dtype)
+        question = values, x.dim(), x.dtype  # Where layers with other rates share code, Dynamo makes a rate symbolic.
+        form = peeking(form_of, *question) if torch.compiler.is_dynamo_compiling() else form_of(*question)
         if form is None or not drops(x, p := 1.0 * form[0]):  # Dynamo cannot tell the type of the bare number.
             return None
         _, scales, by_sample, dtype = form

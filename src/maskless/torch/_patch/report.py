@@ -5,6 +5,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, jit, nn
 
@@ -26,12 +27,15 @@ from maskless.torch._sites.leftovers import has_recurrent_dropout, held_by, left
 from maskless.torch._sites.naming import PATCH_ATTRIBUTE
 from maskless.torch._sites.trials import Subject
 
+REFRESH_ATTRIBUTE = "_refresh"
+
 
 @dataclass
 class PatchReport:
     """Maps module names to the kind of dropout `taken` over there, why it was `left`, and what is `fused` with it.
 
     With `skip=True`, a drop path's name also maps to the branches that are `skipped`, or to why they are `not_skipped`.
+    Those two follow the model: they tell how each branch ran in its latest training step.
     """
 
     taken: dict[str, str] = field(default_factory=dict)
@@ -40,12 +44,20 @@ class PatchReport:
     skipped: dict[str, str] = field(default_factory=dict)
     not_skipped: dict[str, str] = field(default_factory=dict)
 
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("skipped", "not_skipped") and (refresh := vars(self).get(REFRESH_ATTRIBUTE)):
+            refresh(self)
+        return super().__getattribute__(name)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: getattr(self, name) for name in list(vars(self)) if name != REFRESH_ATTRIBUTE}
+
     def __str__(self) -> str:
         lines = [] if self.taken else ["Nothing was taken over."]
         sections = {
             "Taken over": self.taken,
             "Fused": self.fused,
-            "Skipped for dropped samples, outside torch.compile, once a trial in the first step agrees": self.skipped,
+            "Skipped for dropped samples, unless a step finds a reason not to": self.skipped,
             "Not skipped": self.not_skipped,
             "Left to torch": self.left,
         }

@@ -38,12 +38,17 @@ def selected(x: Tensor, axis: int, places: np.ndarray) -> Tensor:
 
 def cut_down(inputs: Any, cut: Cut, count: int, take: Callable[[Tensor, int], Tensor]) -> Any:
     """Returns the inputs for `count` samples. `take` gets each tensor that has the batch, once, with its axis."""
-    axes, parts = iter(cut), dict[int, object]()
+    axes = iter(cut)
+    taken: list[tuple[Tensor, Tensor]] = []  # Dynamo can compare tensors by identity, but cannot take their ids.
 
     def part_of(leaf: object) -> object:
-        if (axis := next(axes)) is not None and id(leaf) not in parts:
-            parts[id(leaf)] = take(leaf, axis) if isinstance(leaf, Tensor) else count
-        return leaf if axis is None else parts[id(leaf)]
+        if (axis := next(axes)) is None or not isinstance(leaf, Tensor):
+            return leaf if axis is None else count
+        for whole, part in taken:
+            if whole is leaf:
+                return part
+        taken.append((leaf, take(leaf, axis)))
+        return taken[-1][1]
 
     return with_leaves(inputs, part_of)
 

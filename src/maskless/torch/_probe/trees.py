@@ -25,7 +25,7 @@ def tensors_of(tree: object) -> list[Tensor]:
 def with_leaves(tree: Any, change: Callable[[Any], object]) -> Any:
     """Returns new containers, with each leaf changed. Some models write their results into the old ones."""
     if isinstance(tree, Mapping):
-        twin = copy.copy(tree) if isinstance(tree, MutableMapping) else {}
+        twin = copy.copy(tree) if type(tree) is not dict and isinstance(tree, MutableMapping) else {}
         for name, part in tree.items():  # Hugging Face's outputs refuse `update`.
             twin[name] = with_leaves(part, change)
         return twin

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from maskless._core.mask import Draw
 from maskless.torch._internals import with_side_effects
@@ -51,6 +51,7 @@ class _Surroundings:
         self.module: nn.Module | None = None
         self.heads = 0  # This counts the heads of attention weights whose first axis holds the batch too.
         self.rows: KeptRows | None = None
+        self.traced_rows: tuple[Tensor, int] | None = None  # Compiled code has its rows in a tensor, beside the batch.
         self.rate: float | None = None  # `monte_carlo` gives the running module's draws this rate.
         self.is_trial = False  # This thread only tries a branch out, so it neither keys nor skips.
 

@@ -11,7 +11,7 @@ import torch
 
 from maskless._core.mask import Draw
 from maskless._core.warning import MasklessWarning
-from maskless.torch._internals import in_forward_mode, runs_while_tracing
+from maskless.torch._internals import in_forward_mode, is_exporting, runs_while_tracing
 from maskless.torch._runtime import flops
 from maskless.torch._runtime.composed import composed_forward
 from maskless.torch._runtime.keys import KeySource, draw_key, key_tensor
@@ -46,7 +46,7 @@ def apply_traced(operation: Operation, draw: Draw, inputs: Tensors, rng: KeySour
         return composed_forward(operation, draw, inputs)
     if is_exporting_to_onnx():
         return standard_forward(operation, draw, inputs, rng)
-    if rng is None and torch.compiler.is_exporting():
+    if rng is None and is_exporting():
         _warn_of_export()
     draw = Draw(draw_key(rng, inputs[0], False), draw.p, draw.scale, draw.where)
     key, *settings = _flatten(operation, draw, inputs[0].device)

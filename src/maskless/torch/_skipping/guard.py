@@ -19,7 +19,7 @@ Source = Literal["floats", "decisions", "integers"]
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 BATCH_NORM = "it has a batch norm, which mixes samples in training. A frozen one, in eval(), is fine"
 HOOKS = "a module in it has hooks, which expect the whole batch. Remove them to skip it"
-COMPILED = "torch.compile needs fixed shapes"
+COMPILED = "a module in it is compiled by itself. Compile the module that holds the drop path in its place"
 MIXES = "a sample's result depends on the rest of the batch, or on its place in it"
 _NARROW = (torch.float16, torch.bfloat16)
 _READING_VALUES = ("_local_scalar_dense", "equal", "is_nonzero", "item", "allclose")
@@ -40,7 +40,7 @@ class Guard(TrialWatcher):
         self._made, self._keys = Marks[bool](), Marks[bool]()
         self._depth = 0  # This counts the modules that are running.
         self.derived = Marks[Source]()  # This memory holds values that depend on the samples.
-        self.shared_axes: list[list[int] | None] = []  # There is an entry for each call of ours that would drop.
+        self.draws: list[dict[str, Any]] = []  # These are the rate and the axes of each call of ours that would drop.
         self.operators: set[str] = set()
         self.draws_outside_modules = self.has_narrow_floats = False
 
@@ -85,7 +85,7 @@ class Guard(TrialWatcher):
         """Returns the arguments to change so that the call draws nothing."""
         arguments = call.arguments
         if call.func.namespace == "maskless" and arguments.get("p"):
-            self.shared_axes.append(arguments.get("shared_axes"))
+            self.draws.append({name: arguments.get(name, ()) for name in ("p", "shared_axes")})
             if not self._keys.of(arguments["rng"]):
                 raise Refusal("it drops with a key or ids of its own")
             return {"p": 0.0}

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
 from numbers import Number
 from types import BuiltinFunctionType, FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -22,19 +22,21 @@ from torch import Tensor, nn
 from maskless.torch._internals import gradient_hooks
 from maskless.torch._probe.restoring import CONTAINERS, GENERATORS, Changes, Snapshot
 from maskless.torch._probe.rows import Cut, cut_down, guessed_cuts
-from maskless.torch._probe.trees import ROUNDING_OF_16_BITS, is_close, leaves_of, with_leaves
+from maskless.torch._probe.trees import ROUNDING_OF_16_BITS, is_close, leaves_of, tensors_of, with_leaves
 from maskless.torch._runtime import ambient
 from maskless.torch._sites.leftovers import named_by
 from maskless.torch._skipping.guard import MIXES, Guard, Refusal
-from maskless.torch._subsets import Subset
+from maskless.torch._subsets import TOO_SMALL, Subset
 
-IDLE = "its drop path is not dropping"
+_Result = TypeVar("_Result")
+Autocasts = tuple[tuple[str, torch.dtype], ...]
 _SCALES_GRADIENTS = "a parameter's gradient depends on the size of the batch"
 _CHANGES_STATE = "it changes or keeps something outside itself"
 _ALL_ZERO = "its result is 0, which shows nothing"
 _NOT_FINITE = "its result or gradient is not finite, which shows nothing"
 # A cache is filled only once, weights that start at 0 move, and the next batch may not overflow.
-MAY_PASS = (_CHANGES_STATE, _ALL_ZERO, _NOT_FINITE)
+SHOWING_NOTHING = (_ALL_ZERO, _NOT_FINITE)
+MAY_PASS = (_CHANGES_STATE, *SHOWING_NOTHING)
 # Products of another size add in another order. These are the relative differences that count as rounding. A gradient
 # differs by more wherever a ReLU's input is near 0.
 _IN_FLOAT32, _IN_GRADIENTS = 1e-4, 0.2
@@ -47,16 +49,36 @@ _INERT = (type(None), Number, str, slice, range, Enum, torch.dtype, torch.device
 class BranchCall(NamedTuple):
     """Describes a call of a branch."""
 
-    compute: Callable[..., object]
+    owner: nn.Module
+    gate: nn.Module  # This is the drop path's module, or for a function the owner.
+    drop: Callable[[Any], Any]
+    compute: Callable[..., Any]
     inputs: Sequence[object]
-    batch: int
-    device: torch.device
-    drop: Callable[[Tensor], object]
-    gate: nn.Module  # This is the drop path's module, or for a function the branch's own.
-    modules: list[nn.Module]  # The first is the branch's own.
+    first: Tensor  # This is the first input that has an axis, which is the batch's.
+    autocasts: Autocasts
+
+    @property
+    def batch(self) -> int:
+        return self.first.shape[0]
+
+    def modules(self) -> list[nn.Module]:
+        roots = (each for each in (self.owner, *leaves_of(self.inputs)) if isinstance(each, nn.Module))
+        return [part for root in roots for part in root.modules()]
 
     def parameters(self) -> list[nn.Parameter]:
-        return [each for each in nn.ModuleList(self.modules).parameters() if each.requires_grad]
+        return [each for each in nn.ModuleList(self.modules()).parameters() if each.requires_grad]
+
+
+def first_with_axes(inputs: object) -> Tensor | None:
+    for each in tensors_of(inputs):
+        if each.dim():
+            return each
+    return None
+
+
+def autocasts_on(device: torch.device) -> Autocasts:
+    kinds = dict.fromkeys(("cpu", device.type))
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind))
 
 
 class Ruling(NamedTuple):
@@ -72,17 +94,17 @@ class _Outcome(NamedTuple):
     guard: Guard
 
 
-def _dropped_dtype(call: BranchCall, rank: int, dtype: torch.dtype) -> torch.dtype:
-    """Returns the dtype of the drop path's result, having seen it make one call of our dropout, by sample."""
-    x, guard = torch.ones((2,) * rank, dtype=dtype, device="cpu"), Guard(call.modules, None)
+def _dropped(call: BranchCall, rank: int, dtype: torch.dtype) -> tuple[float, torch.dtype]:
+    """Returns the drop path's rate and its result's dtype, having seen it make one call of our dropout, by sample."""
+    x, guard = torch.ones((2,) * rank, dtype=dtype, device="cpu"), Guard(call.modules(), None)
     with guard.watching():
         out = call.drop(x)
     if not guard.operators:
-        raise Refusal(IDLE)
-    is_by_sample = len(guard.shared_axes) == 1 and set(range(1, rank)) <= set(guard.shared_axes[0] or ())
+        raise Refusal(TOO_SMALL)
+    is_by_sample = len(guard.draws) == 1 and set(range(1, rank)) <= set(guard.draws[0]["shared_axes"])
     if not (is_by_sample and guard.operators <= {"dropout", "_to_copy"} and isinstance(out, Tensor)):
         raise Refusal("what drops it is no longer a drop path")
-    return out.dtype
+    return guard.draws[0]["p"], out.dtype
 
 
 def _run(call: BranchCall, cut: Cut, rows: list[int], is_whole: bool, guard: Guard) -> _Outcome:
@@ -129,7 +151,8 @@ def _run(call: BranchCall, cut: Cut, rows: list[int], is_whole: bool, guard: Gua
 
 
 def _checked_run(call: BranchCall, cut: Cut, rows: list[int], is_whole: bool = False) -> _Outcome:
-    guard, snapshot = Guard(call.modules, call.gate), Snapshot(call.modules, named_by(call.modules, _MAY_CHANGE))
+    modules = call.modules()
+    guard, snapshot = Guard(modules, call.gate), Snapshot(modules, named_by(modules, _MAY_CHANGE))
     with Changes() as changes:
         for hooks in filter(None, map(gradient_hooks, call.parameters())):
             changes.append(functools.partial(hooks.update, dict(hooks)))
@@ -145,7 +168,7 @@ def _checked_run(call: BranchCall, cut: Cut, rows: list[int], is_whole: bool = F
         gc.collect()
     if has_changed or guard.derived:
         raise Refusal(_CHANGES_STATE)
-    if guard.draws_outside_modules and call.gate is call.modules[0]:
+    if guard.draws_outside_modules and call.gate is call.owner:
         raise Refusal("it drops by a function, as its drop path does, so their keys would be swapped")
     return outcome
 
@@ -154,23 +177,25 @@ def _judge_cut(call: BranchCall, cut: Cut) -> Ruling:
     # The parts come first, so that a branch which keeps something is stopped before it sees NaN.
     few = list(range(call.batch))[-_FEW:]
     alone, among_few = _checked_run(call, cut, few[-1:]), _checked_run(call, cut, few)
+    rank, dtype = alone.by_sample[0].dim(), alone.by_sample[0].dtype
+    form = rank, _dropped(call, rank, dtype)[1], cut
     if not all(each.isfinite().all() for each in (*alone.by_sample, *among_few.by_sample, *among_few.of_parameters)):
-        raise Refusal(_NOT_FINITE)
+        return Ruling(_NOT_FINITE, *form)
     (y, *gradients), _, guard = _checked_run(call, cut, list(range(call.batch)), is_whole=True)
-    tolerance = ROUNDING_OF_16_BITS if guard.has_narrow_floats or call.device.type != "cpu" else _IN_FLOAT32
+    tolerance = ROUNDING_OF_16_BITS if guard.has_narrow_floats or not call.first.is_cpu else _IN_FLOAT32
     own, others = alone.by_sample, few[1:]
     agree = [is_close(y[-1:], own[0], tolerance), is_close(y[others], among_few.by_sample[0][1:], tolerance)]
     agree += [is_close(full[-1:], part, _IN_GRADIENTS) for full, part in zip(gradients, own[1:], strict=True)]
     if not all(agree) or any(each[1:].isnan().any() for each in (y, *gradients)):
         raise Refusal(MIXES)
     if not y[1:].any():
-        raise Refusal(_ALL_ZERO)
+        return Ruling(_ALL_ZERO, *form)
     # Some gradients are nothing but rounding, as that of the bias of attention's keys is.
     floor = tolerance * max((float(each.norm()) for each in alone.of_parameters), default=0)
     pairs = zip(alone.of_parameters, among_few.of_parameters, strict=True)
     if not all(is_close(single, same, _IN_GRADIENTS, floor) for single, same in pairs):
         raise Refusal(_SCALES_GRADIENTS)
-    return Ruling("", y.dim(), _dropped_dtype(call, y.dim(), y.dtype), cut)
+    return Ruling("", *form)
 
 
 def _may_hide_a_batch(value: object) -> bool:
@@ -181,9 +206,6 @@ def _may_hide_a_batch(value: object) -> bool:
 def _judge(call: BranchCall, known: Cut | None) -> Ruling:
     """A length may equal the batch's by chance, so each guess at the inputs that hold the batch is tried in turn."""
     leaves, refusals = leaves_of(call.inputs), list[str]()
-    # An idle drop path is refused at once. Any other error waits, since the branch's result may have another rank.
-    with contextlib.suppress(Exception):
-        _dropped_dtype(call, next(x.dim() for x in leaves if isinstance(x, Tensor) and x.dim()), torch.float32)
     if unknown := next(filter(_may_hide_a_batch, leaves), None):
         raise Refusal(f"it is given a {type(unknown).__name__}, which may hold a batch")
     for cut in guessed_cuts(call.inputs, call.batch) if known is None else [known]:
@@ -198,33 +220,40 @@ def _judge(call: BranchCall, known: Cut | None) -> Ruling:
     return Ruling(refusals[0])
 
 
-def ruling_on(call: BranchCall, known: Cut | None) -> Ruling | None:
-    """Returns None while torch is set to raise at a NaN in backward, or at waiting for a GPU."""
-    if torch.is_anomaly_enabled():
-        return None
-    device, default_device = call.device, torch.get_default_device()
-    autocasts = {
-        kind: torch.get_autocast_dtype(kind) for kind in ("cpu", device.type) if torch.is_autocast_enabled(kind)
-    }
+def _apart(call: BranchCall, work: Callable[[], _Result]) -> _Result:
+    device, default_device = call.first.device, torch.get_default_device()
     stream = None if device.type == "cpu" else torch.accelerator.current_stream(device.index)
 
-    def trial() -> Ruling | None:
+    def trial() -> _Result:
         ambient.running.now.is_trial = True
-        try:
-            with contextlib.ExitStack() as stack:
-                if stream is not None:
-                    torch.accelerator.set_stream(stream)
-                if default_device.type != "cpu":
-                    stack.enter_context(default_device)
-                for kind, dtype in autocasts.items():
-                    stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
-                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-                stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device]))
-                return _judge(call, known)
-        except Refusal as refusal:
-            return Ruling(str(refusal))
-        except RuntimeError:  # Only the error for waiting gets this far.
-            return None
+        with contextlib.ExitStack() as stack:
+            if stream is not None:
+                torch.accelerator.set_stream(stream)
+            if default_device.type != "cpu":
+                stack.enter_context(default_device)
+            for kind, dtype in call.autocasts:
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(torch.random.fork_rng([] if device.type == "cpu" else [device]))
+            return work()
 
     with ThreadPoolExecutor(1, "maskless-trial") as thread:
         return thread.submit(contextvars.copy_context().run, trial).result()
+
+
+def rate_of(call: BranchCall) -> float:
+    """Returns 1 if the drop path does not tell, and leaves it to the trial to find out why."""
+    try:
+        return _apart(call, lambda: _dropped(call, call.first.dim(), torch.float32)[0])
+    except (Refusal, Exception) as error:  # It may fail only because the branch's result has another rank.
+        return 0.0 if str(error) == TOO_SMALL else 1.0
+
+
+def ruling_on(call: BranchCall, known: Cut | None) -> Ruling | None:
+    """Returns None while torch is set to raise at a NaN in backward, or at waiting for a GPU."""
+    try:
+        return None if torch.is_anomaly_enabled() else _apart(call, lambda: _judge(call, known))
+    except Refusal as refusal:
+        return Ruling(str(refusal))
+    except RuntimeError:  # Only the error for waiting gets this far.
+        return None

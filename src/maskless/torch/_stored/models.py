@@ -15,6 +15,7 @@ from maskless.torch._patch.rebinding import rebind
 from maskless.torch._patch.report import PatchReport
 from maskless.torch._sites.catalogue import DROP_PATH
 from maskless.torch._sites.naming import PATCH_ATTRIBUTE
+from maskless.torch._skipping.history import HISTORIES_ATTRIBUTE
 
 
 def _reduce_patched(module: Patched, protocol: SupportsIndex) -> str | tuple[object, ...]:
@@ -24,7 +25,14 @@ def _reduce_patched(module: Patched, protocol: SupportsIndex) -> str | tuple[obj
         return reduced
     original, variant, _ = vars(cls)[PATCH_ATTRIBUTE]
     recipe = tuple(original if part is cls else part for part in (reduced[0], *reduced[1]))
-    return _restore_patched, (recipe, variant.role, bool(variant.narrowing), variant.parts, variant.gates), *reduced[2:]
+    state = [_without_histories(each) for each in reduced[2:]]
+    return _restore_patched, (recipe, variant.role, bool(variant.narrowing), variant.parts, variant.gates), *state
+
+
+def _without_histories(state: object) -> object:
+    if not (isinstance(state, dict) and HISTORIES_ATTRIBUTE in state):
+        return state
+    return {name: value for name, value in state.items() if name != HISTORIES_ATTRIBUTE}
 
 
 def _restore_patched(
