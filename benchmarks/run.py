@@ -23,6 +23,8 @@ SUITES = (
     "models",
     "fusion",
     "skipping",
+    "small_skipping",
+    "compiled_skipping",
     "uncertainty",
 )
 COLOURS = {OURS: "#0072b2", "stock": "#d55e00"}

@@ -18,7 +18,7 @@ import maskless.torch as ml
 from measuring import Row, row, saved_bytes
 
 BATCH, SIZE, RUNS, STEPS, COUNTED_STEPS = 32, 224, 3, 3, 8
-LONG_RUN, STEPS_WITH_TRIALS = 200, 32
+LONG_RUN, STEPS_WITH_TRIALS, FEW = 200, 32, 9
 SKIPPING = "`skip=True`"
 MODELS = {
     "ViT-S, 0.4 in every block": ("vit_small_patch16_224", 0.4),
@@ -28,12 +28,22 @@ MODELS = {
 }
 
 
-def stock_model(title: str) -> nn.Module:
-    name, rate = MODELS[title]
-    model = timm.create_model(name, drop_path_rate=rate).train()
-    for block in model.blocks if "every block" in title else ():
+def timm_model(name: str, rate: float, is_even: bool, **options: object) -> nn.Module:
+    model = timm.create_model(name, drop_path_rate=rate, **options).train()
+    for block in model.blocks if is_even else ():
         block.drop_path1, block.drop_path2 = timm.layers.DropPath(rate), timm.layers.DropPath(rate)
     return model
+
+
+def stock_model(title: str) -> nn.Module:
+    return timm_model(*MODELS[title], "every block" in title)
+
+
+def pass_trials(model: nn.Module, images: Tensor) -> None:
+    """The next trial then comes after the steps that are measured. A few images are enough for each branch to skip."""
+    with torch.no_grad():
+        for _ in range(STEPS_WITH_TRIALS + 1):
+            model(images[:FEW])
 
 
 def seconds_of_step(model: nn.Module, images: Tensor) -> float:
@@ -85,8 +95,7 @@ def rows() -> Iterator[Row]:
         assert not report.not_skipped, report
         steps = {who: partial(seconds_of_step, each, images) for who, each in (("stock", stock), (SKIPPING, skipping))}
         yield row("first skipping step", title, mean_of_turns(steps, 1))
-        for _ in range(STEPS_WITH_TRIALS):  # The next trial then comes after the steps that are measured.
-            seconds_of_step(skipping, images[:3])
+        pass_trials(skipping, images)
         yield row("skipping step", title, *(mean_of_turns(steps, STEPS) for _ in range(RUNS)))
         means = map(statistics.mean, zip(*(counts(skipping, images) for _ in range(COUNTED_STEPS)), strict=True))
         for table, unit, whole, part in zip(

@@ -13,8 +13,11 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
+import branching
 import maskless.torch as ours
 from maskless import Key
+from maskless.torch._subsets import Subset
+from skipped_models import pair
 from support import DEVICE, assert_close, assert_equal, assert_independent, normal, tensor
 
 pytestmark = [pytest.mark.kernels, pytest.mark.skipif(not DEVICE.startswith("cuda"), reason="needs a GPU")]
@@ -271,3 +274,53 @@ def test_capturing_inside_keyed_is_refused(ids):
 def test_a_small_call_with_no_key_stays_torchs(size, drawn_by):
     model, x = patched(nn.Sequential(nn.Dropout(0.3))), torch.ones(size, device=DEVICE)
     assert [site.drawn_by for site in ours.audit(model, lambda: model(x)).sites] == [drawn_by]
+
+
+def compiled_skipping(cls=branching.AfterAShortcut, **options):
+    """Returns a block that does not skip, a copy that does, that copy compiled, and its report."""
+    torch.compiler.reset()
+    plain, skipping, report = pair(lambda: type(cls.__name__, (cls,), {})().to(DEVICE))
+    return plain, skipping, torch.compile(skipping, fullgraph=True, **options), report
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_branch_is_skipped_with_few_sizes_and_no_wait(backend, monkeypatch):
+    plain, skipping, run, report = compiled_skipping(branching.Block, backend=backend)
+    x, sizes, chosen_by = (
+        torch.randn(32, 4, branching.WIDTH).double().to(DEVICE).requires_grad_(),
+        set(),
+        Subset.chosen_by,
+    )
+    monkeypatch.setattr(Subset, "chosen_by", lambda *args: sizes.add(len((found := chosen_by(*args)).rows)) or found)
+
+    def step(model, call, key):
+        with ours.keyed(model, key, range(32)):
+            out = call(x, x)
+        return out, torch.autograd.grad(out.sin().sum(), x)[0]
+
+    for key in range(9):  # The last of these has a trial.
+        assert distance(step(skipping, run, key)[1], step(plain, plain, key)[1]) < 1e-9
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(skipping, run, 9)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert report.skipped
+    assert sizes < set(range(4, 32, 4))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_captured_branch_runs_whole_with_a_fresh_mask_in_each_replay(is_compiled):
+    _, skipping, run, report = compiled_skipping(backend="aot_eager")
+    x = torch.randn(64, 4, branching.WIDTH).double().to(DEVICE)
+    with pytest.warns(ours.MasklessWarning, match="CUDA graph"):
+        replay = captured(lambda: [(run if is_compiled else skipping)(x, x).detach()])
+    assert "CUDA graph" in report.not_skipped["path"]
+    assert not (replay()[0] == x).equal(replay()[0] == x)
+
+
+def test_a_back_end_that_captures_gets_whole_branches():
+    *_, run, report = compiled_skipping(mode="reduce-overhead")
+    with pytest.warns(ours.MasklessWarning, match="CUDA graph"):
+        run(*[torch.randn(64, 4, branching.WIDTH).double().to(DEVICE)] * 2)
+    assert "CUDA graph" in report.not_skipped["path"]

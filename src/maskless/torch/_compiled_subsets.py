@@ -105,7 +105,7 @@ def _kept_rows(
 
 
 def _empty_kept_rows(factors: Tensor, stamp: Tensor, device: torch.device, *rest: object) -> tuple[Tensor, ...]:
-    count, batch = unknown_length(LEAST_RUN), factors.shape[0]
+    count = unknown_length(LEAST_RUN, batch := factors.shape[0])
     indices = stamp.new_empty(count), stamp.new_empty(count, device=device), stamp.new_empty(batch, device=device)
     return *indices, factors.new_empty(factors.shape, device=device)
 

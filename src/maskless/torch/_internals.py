@@ -422,11 +422,11 @@ def is_changed_in_trace(objects: Iterable[object]) -> bool:
     )
 
 
-def unknown_length(least: int) -> int:
+def unknown_length(least: int, most: Any) -> int:
     """Acts as `new_dynamic_size` does in a fake kernel, but needs no option of the compiler's."""
     from torch._library.fake_impl import allocate_size
 
-    return allocate_size(torch.library.get_ctx()._shape_env, least)
+    return allocate_size(torch.library.get_ctx()._shape_env, least, most if type(most) is int else None)
 
 
 def conditions_on(length: Any) -> list[object]:

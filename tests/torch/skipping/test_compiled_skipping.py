@@ -398,3 +398,25 @@ def test_libraries(name):
 
     assert share_of_work(plain, skipping, run(compiled(skipping)), range(2), run(plain)) < 0.95
     assert len(report.skipped) == count - name.startswith("torchvision")
+
+
+def wide_stack():
+    """DDP cuts a graph after each megabyte of parameters, which here is inside a branch."""
+    model = Stack(count=2)
+    for block in model.blocks:
+        block.first, block.second = nn.Linear(WIDTH, 25_000), nn.Linear(25_000, WIDTH)
+        del block.norm
+    return model
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.heavy)])
+def test_ddp(backend):
+    plain, skipping, _ = pair(wide_stack)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        backend = CompileCounterWithBackend(backend)
+        run = compiled(nn.parallel.DistributedDataParallel(skipping, bucket_cap_mb=1), backend, fullgraph=False)
+        assert share_of_work(plain, skipping, run) < 0.9
+    finally:
+        torch.distributed.destroy_process_group()
+    assert backend.frame_count > 2

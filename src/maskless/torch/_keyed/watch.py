@@ -18,6 +18,7 @@ from maskless.torch._internals import (
     has_dropout_argument,
     is_inductors_mask_kernel,
     is_inductors_seed,
+    is_plain_fake,
     words_between,
 )
 from maskless.torch._keyed import passes
@@ -139,6 +140,8 @@ class _KeyedWatcher(Watcher):
         return out
 
     def _judge(self, call: Call, drawn: Drawn, out: object) -> None:
+        if isinstance(out, Tensor) and is_plain_fake(out):  # A compiler is tracing, and nothing has been drawn.
+            return
         module = self._running_module()
         if is_inductors_seed(call.name, call.arguments) or (module is None and _is_in_compiled_code()):
             self._judge_compiled(module)

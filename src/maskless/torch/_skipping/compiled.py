@@ -19,7 +19,7 @@ from maskless.torch._internals import (
     peeking,
     with_side_effects,
 )
-from maskless.torch._probe.rows import Cut, cut_down
+from maskless.torch._probe.rows import Cut, cut_down, guessed_cuts
 from maskless.torch._probe.trees import leaves_of, tensors_of, with_leaves
 from maskless.torch._runtime.keys import in_backward
 from maskless.torch._skipping import history, trial
@@ -27,6 +27,7 @@ from maskless.torch._skipping.trial import BranchCall, Ruling
 from maskless.torch._subsets import NOT_PLAIN, TOO_SMALL, is_too_small, unit_factors
 
 _OWNER = object()  # This takes the module's place in a closure, so that a graph keeps no module alive.
+_FEW = 5
 _SET_IN_GRAPH = "compiled code sets an attribute or a global before it, which no trial would see"
 _CHANGED = "it is no longer as it was compiled"
 
@@ -104,6 +105,15 @@ def _rate(site: str, owner: nn.Module, *parts: Any) -> float:
     return history.history_of(owner, site).rate_of(_call_of(owner, *parts))
 
 
+def _ruling_on_few(call: BranchCall) -> Ruling | None:
+    """A part of the batch will do, unless there is doubt about which inputs hold it."""
+    cut, *others = guessed_cuts(call.inputs, call.batch)
+    if others or call.batch <= _FEW:
+        return trial.ruling_on(call, None)
+    inputs = cut_down(call.inputs, cut, _FEW, lambda x, _: x[:_FEW])
+    return trial.ruling_on(call._replace(inputs=inputs, first=call.first[:_FEW]), cut)
+
+
 def _form(site: str, owner: nn.Module, *parts: Any) -> tuple[str, int, torch.dtype, Cut, int]:
     """Returns the fields of the ruling that the graph is to follow, and the index of its judge."""
     call = _call_of(owner, *parts[:-1], with_leaves(parts[-1], _made_up))
@@ -111,7 +121,7 @@ def _form(site: str, owner: nn.Module, *parts: Any) -> tuple[str, int, torch.dty
         return *Ruling(_SET_IN_GRAPH), -1
     known, key = history.history_of(owner, site).traced, history.situation_of(call)
     if key not in known and not history.has_global_hooks():
-        known[key] = trial.ruling_on(call, None) or history.NOT_NOW
+        known[key] = _ruling_on_few(call) or history.NOT_NOW
     ruling = known.get(key, history.NOT_NOW)
     if ruling.refusal in trial.SHOWING_NOTHING:  # Real inputs, or the weights of a later step, may show more.
         ruling = ruling._replace(refusal="")
