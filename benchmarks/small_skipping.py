@@ -11,7 +11,7 @@ from measuring import Row, row
 from skipping import RUNS, SKIPPING, STEPS_WITH_TRIALS, mean_of_turns, seconds_of_step, timm_model
 
 STEPS = 6
-# Each has timm's name for a ViT, a count of images, their size, the rate in every block, and whether blocks are compiled.
+# Each has a ViT's name, a count of images, their size, the rate in every block, and whether blocks are compiled.
 CASES = [
     ("vit_small_patch16_224", 1, 64, 0.4, False),
     ("vit_small_patch16_224", 2, 64, 0.4, False),

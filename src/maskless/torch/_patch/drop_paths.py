@@ -8,10 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from maskless.torch._functional import dropout
-from maskless.torch._internals import peeking
+from maskless.torch._internals import is_exporting, peeking
+from maskless.torch._runtime import ambient, devices
 from maskless.torch._sites.drop_paths import drop_path_form
 from maskless.torch._sites.trials import Subject, Values, attributes_read_by, plain_values, values_in
 from maskless.torch._stand_ins import drops, has_own_functions
+
+
+def _is_left_to_original(x: object) -> bool:
+    """Ours adds a tenth to a small ViT's step: a compiler cannot fuse it, and eagerly it runs more Python."""
+    if torch.compiler.is_dynamo_compiling():
+        is_small = isinstance(x, Tensor) and x.numel() < devices.LEAST_IN_A_COMPILED_PATH and not is_exporting()
+    else:
+        is_small = ambient.running.now.is_in_small_branch
+    return is_small and ambient.running.now.rate is None and not ambient.chooser.is_keying()
 
 
 def _attempt_for(subject: Subject) -> Callable[[object, Iterable[tuple[str | int, object]]], Tensor | None]:
@@ -42,9 +52,12 @@ def function_stand_in(function: FunctionType) -> Callable[..., object]:
 
     @functools.wraps(function)
     def stand_in(*args: object, **kwargs: object) -> object:
+        x = args[0] if args else kwargs.get(first)
+        if _is_left_to_original(x):
+            return function(*args, **kwargs)
         others: list[tuple[str | int, object]] = [*enumerate(args[1:])]
         others += [(name, value) for name, value in kwargs.items() if name != first]
-        out = attempt(args[0] if args else kwargs.get(first), others)
+        out = attempt(x, others)
         return function(*args, **kwargs) if out is None else out
 
     return stand_in
@@ -57,6 +70,8 @@ def forward_stand_in(subject: Subject, otherwise: Callable[..., object]) -> Call
     def stand_in(self: nn.Module, *args: object, **kwargs: object) -> object:
         inputs = (*args, *kwargs.values())
         may_drop = len(inputs) == 1 and (self.training or "training" not in names)
+        if may_drop and _is_left_to_original(inputs[0]):
+            return subject.function(self, *args, **kwargs)
         out = attempt(inputs[0], values_in(self, names)) if may_drop else None
         return otherwise(self, *args, **kwargs) if out is None else out
 

@@ -53,6 +53,7 @@ class _Surroundings:
         self.rows: KeptRows | None = None
         self.traced_rows: tuple[Tensor, int] | None = None  # Compiled code has its rows in a tensor, beside the batch.
         self.rate: float | None = None  # `monte_carlo` gives the running module's draws this rate.
+        self.is_in_small_branch = False  # The running drop path is that of a branch that is too small to skip.
         self.is_trial = False  # This thread only tries a branch out, so it neither keys nor skips.
 
 

@@ -17,6 +17,7 @@ FLOAT_DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
 LEAST_FUSED = 1 << 12
 # Below this many, a GPU has finished before the host can launch anything else, and a mask takes at most 1 MiB.
 LEAST_ON_A_GPU = 1 << 20
+LEAST_IN_A_COMPILED_PATH = 1 << 20  # Below this many, compiled code runs a model's own drop path.
 
 
 @runs_while_tracing

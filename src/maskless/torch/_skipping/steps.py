@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from maskless.torch._fusion.parts import as_in_first_run
-from maskless.torch._internals import is_replica
+from maskless.torch._internals import is_real, is_replica
 from maskless.torch._probe.rows import cut_down
 from maskless.torch._probe.trees import tensors_of
 from maskless.torch._runtime import ambient
@@ -25,13 +25,15 @@ from maskless.torch._subsets import (
     unit_factors,
 )
 
+_TOO_SMALL = Ruling(TOO_SMALL)
+
 
 def _ruling(call: BranchCall, site: str) -> Ruling:
     known, first = history.history_of(call.owner, site), call.first
     choice = known.choices.setdefault(history.kind_of_inputs(call), history.Choice())
     if not in_backward():
         is_idle = is_too_small(first.numel(), call.batch, known.rate_of(call), first.device)
-        choice.ruling = Ruling(TOO_SMALL) if is_idle else known.ruling_on(call)
+        choice.ruling = _TOO_SMALL if is_idle else known.ruling_on(call)
     return as_in_first_run(choice, choice.ruling)
 
 
@@ -51,13 +53,17 @@ def branch(
     if ambient.running.now.is_trial or is_replica(owner):
         return drop(compute(*inputs))
     first = trial.first_with_axes(inputs)
-    if first is None or (obstacle := obstacle_to_subsets(tensors_of(inputs))):
-        ruling = Ruling(NOT_PLAIN if first is None else obstacle)
-    elif is_too_small(first.numel(), len(first), 1.0, first.device):
-        ruling = Ruling(TOO_SMALL)
+    if first is None or not is_real((first,)):
+        ruling = Ruling(NOT_PLAIN)
+    elif is_too_small(first.numel(), first.shape[0], 1.0, first.device):
+        ruling = _TOO_SMALL
+    elif obstacle := obstacle_to_subsets(tensors_of(inputs)):
+        ruling = Ruling(obstacle)
     else:
         ruling = _ruling(BranchCall(owner, gate, drop, compute, inputs, first, trial.autocasts_on(first.device)), site)
     history.note(owner, site, ruling.refusal)
+    if ruling.refusal == TOO_SMALL:
+        return ambient.run_with("is_in_small_branch", True, drop, compute(*inputs))
     if first is None or ruling.refusal:
         return drop(compute(*inputs))
 

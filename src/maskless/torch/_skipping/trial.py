@@ -69,10 +69,11 @@ class BranchCall(NamedTuple):
         return [each for each in nn.ModuleList(self.modules()).parameters() if each.requires_grad]
 
 
-def first_with_axes(inputs: object) -> Tensor | None:
-    for each in tensors_of(inputs):
-        if each.dim():
-            return each
+def first_with_axes(inputs: Sequence[object]) -> Tensor | None:
+    for part in inputs:
+        for each in [part] if isinstance(part, Tensor) else tensors_of(part):
+            if each.dim():
+                return each
     return None
 
 
