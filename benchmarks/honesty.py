@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from tqdm import tqdm
 import maskless.torch as ml
 from architectures import BATCH, Architecture, architectures, by_sample
 from architectures import run as run_on
+from maskless.torch import _subsets
 
 Run = Callable[[nn.Module], Tensor]
 RIGHT, SPOKE_UP, SILENT, FALSE_ALARM = "right", "spoke up", "silently wrong", "false alarm"
@@ -95,7 +97,7 @@ def outcomes(architecture: Architecture) -> dict[str, tuple[str, str]]:
         for skip in (False, True, True, True):
             report = ml.patch(model.train(), skip=skip)
             torch.manual_seed(0)
-            with ml.keyed(model, 1, range(BATCH), folded=True):
+            with mock.patch.object(_subsets, "LEAST_SPARED", 0), ml.keyed(model, 1, range(BATCH)):
                 results.append(run(model))
         return all(is_close(results[0], found) for found in results) and (None if report.not_skipped else True)
 

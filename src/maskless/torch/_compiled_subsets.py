@@ -4,6 +4,7 @@ That graph also serves a call that must run whole: its rows are then all of the 
 """
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ from maskless.torch._subsets import CAPTURED, NOT_BY_ROW, NOT_PLAIN, Subset
 
 LEAST_RUN = 2  # A compiler treats a length of 1 apart, as it may be broadcast.
 NESTED = "it is compiled, and lies inside a branch that is skipped"
-_MOST_REMEMBERED = 1 << 16
+_MOST_REMEMBERED = 1 << 14
 
 
 class Verdict(NamedTuple):
@@ -44,8 +45,8 @@ class Verdict(NamedTuple):
 # A judge gets the call's tensors and integers, and why it must run whole, or "". A graph holds its judge's index.
 Judge = Callable[[list[Tensor], list[int], str], Verdict]
 _JUDGES: list[Judge] = []
-# A checkpoint's second run must follow its first. This has the calls that ran whole, with any factors on a GPU.
-_RAN_WHOLE: dict[object, Tensor | None] = {}
+# A checkpoint's second run must follow its first. This tells whether each call skipped, with any factors from a GPU.
+_FIRST_RUNS = OrderedDict[object, tuple[bool, Tensor | None]]()
 
 
 def enlisted(judge: Judge) -> int:
@@ -87,16 +88,16 @@ def _kept_rows(
     is_captured, batch = device.type == "cuda" and is_capturing(), len(factors)
     verdict = _JUDGES[judge](tensors, numbers, CAPTURED if is_captured else "")
     call = verdict.place, int(stamp)
-    if not in_backward():
-        _RAN_WHOLE.pop(call, None)
-        if not verdict.may_skip:
-            _RAN_WHOLE[call] = _captured_factors(verdict, factors, device) if is_captured else None
-        if len(_RAN_WHOLE) > _MOST_REMEMBERED:
-            del _RAN_WHOLE[next(iter(_RAN_WHOLE))]
-    if (captured := _RAN_WHOLE.get(call)) is not None:
+    if not (in_backward() and call in _FIRST_RUNS):
+        _FIRST_RUNS[call] = verdict.may_skip, _captured_factors(verdict, factors, device) if is_captured else None
+        _FIRST_RUNS.move_to_end(call)
+        if len(_FIRST_RUNS) > _MOST_REMEMBERED:
+            _FIRST_RUNS.popitem(last=False)
+    skips, captured = _FIRST_RUNS[call]
+    if captured is not None:
         on_host, rows, places = (torch.arange(batch, device=each) for each in ("cpu", device, device))
         return on_host, rows, places, captured.reshape(factors.shape).clone()
-    chosen = np.arange(batch) if call in _RAN_WHOLE else Subset.chosen_by(factors, device, LEAST_RUN).rows
+    chosen = Subset.chosen_by(factors, device, LEAST_RUN).rows if skips else np.arange(batch)
     inverse = np.full(batch, -1)
     inverse[chosen] = np.arange(len(chosen))
     on_host = torch.tensor(chosen, device="cpu")

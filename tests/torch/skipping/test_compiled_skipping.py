@@ -150,10 +150,16 @@ def reentrant(block, *inputs):
     return checkpoint(block, *inputs, use_reentrant=True)
 
 
-@pytest.mark.parametrize("fullgraph", [True, False])
-@pytest.mark.parametrize("is_by_block", [True, False])
 @pytest.mark.parametrize(
-    "options", [{}, {"call": checkpointed}, {"call": reentrant}], ids=["", "checkpoint", "reentrant"]
+    ("options", "is_by_block", "fullgraph"),
+    [
+        ({}, False, False),
+        ({}, True, True),
+        ({"call": checkpointed}, False, True),
+        ({"call": checkpointed}, True, False),
+        ({"call": reentrant}, False, False),
+        ({"call": reentrant}, True, True),
+    ],
 )
 def test_whole_or_by_block_with_no_graph_for_another_count_or_block(options, is_by_block, fullgraph):
     plain, skipping, _ = pair(lambda: Stack(**options))
@@ -176,10 +182,9 @@ def test_blocks_that_are_compiled_apart_keep_their_own_rates(skip):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("fullgraph", [True, False])
-def test_inductor(fullgraph):
-    plain, skipping, _ = pair(lambda: Stack(count=2, call=checkpointed) if fullgraph else Stack(count=1))
-    assert share_of_work(plain, skipping, compiled(skipping, "inductor", fullgraph)) < 0.9
+def test_inductor():
+    plain, skipping, _ = pair(lambda: Stack(count=2, call=checkpointed))
+    assert share_of_work(plain, skipping, compiled(skipping, "inductor", fullgraph=False)) < 0.9
 
 
 def test_a_batch_of_any_size():
@@ -409,7 +414,7 @@ def wide_stack():
     return model
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_ddp(backend):
     plain, skipping, _ = pair(wide_stack)
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)

@@ -278,6 +278,23 @@ def test_a_recorded_program_does_not_freeze_a_subset(record):
     assert not (program(x, x) == x).equal(program(x, x) == x)
 
 
+def test_the_report_follows_the_latest_step():
+    _, model, report = pair(Block)
+    x = torch.randn(8, 4, WIDTH).double()
+    replica = model._replicate_for_data_parallel()
+    others = {
+        "too little": lambda: model(x[:1], x[:1]),
+        "transformed": lambda: torch.func.vjp(model, x, x),
+        "DataParallel": lambda: replica(x, x),
+    }
+    for reason, run in others.items():
+        run()
+        assert reason in report.not_skipped["path"]
+        assert not report.skipped
+        model(x, x)
+        assert (list(report.skipped), report.not_skipped) == (["path"], {})
+
+
 def test_copies_and_pickles_go_on_skipping_and_unpatch_ends_it():
     plain, skipping, report = pair(branching.Fused)
     share = share_of_work(plain, skipping)
@@ -286,6 +303,7 @@ def test_copies_and_pickles_go_on_skipping_and_unpatch_ends_it():
     assert pickle.loads(pickle.dumps(report)) == report
     ours.unpatch(skipping)
     assert type(skipping) is branching.Fused
+    assert vars(skipping).keys() == vars(branching.Fused()).keys()
 
 
 def test_a_report_that_was_pickled_without_the_new_fields():

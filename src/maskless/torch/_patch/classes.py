@@ -139,12 +139,7 @@ def set_patch(module: nn.Module, variant: Variant | None) -> None:
     cls = own_class(module) if variant is None else _patched_class(own_class(module), variant)
     if cls is not _beneath_wrappers(type(module)):
         module.__class__ = _with_base(type(module), cls)
-    patch = vars(cls).get(PATCH_ATTRIBUTE)
-    if (
-        patch
-        and patch.variant.gates is not None
-        and (sites := [b.site for each in patch.methods for b in each.branches])
-    ):
-        histories_of(module, sites)  # Layers share a compiled graph only if all have theirs before the first is traced.
-    else:
+    if variant is None or variant.gates is None:
         vars(module).pop(HISTORIES_ATTRIBUTE, None)
+    elif sites := [branch.site for method in replaced_methods(own_class(module), variant) for branch in method.branches]:
+        histories_of(module, sites)  # Layers share a compiled graph only if all have theirs before the first is traced.

@@ -27,7 +27,7 @@ from maskless.torch._skipping.trial import BranchCall, Ruling
 from maskless.torch._subsets import NOT_PLAIN, TOO_SMALL, is_too_small, unit_factors
 
 _OWNER = object()  # This takes the module's place in a closure, so that a graph keeps no module alive.
-_FEW = 5
+_FEW = 5  # A trial compares a batch with its last four samples.
 _SET_IN_GRAPH = "compiled code sets an attribute or a global before it, which no trial would see"
 _CHANGED = "it is no longer as it was compiled"
 
@@ -80,11 +80,14 @@ class _TracedCall:
 
     def __call__(self, tensors: list[Tensor], numbers: list[int], refusal: str) -> Verdict:
         place = (number := int(tensors[0])), self._site
-        if (owner := history.BY_NUMBER[number].owner()) is None or in_backward():
+        histories = history.BY_NUMBER.get(number)
+        if histories is None or (owner := histories.owner()) is None:  # A backward pass may outlive its model.
             return Verdict(place, False, None)
-        call = self._call_for(owner, tensors[1:], numbers)
+        known, call = history.history_of(owner, self._site), self._call_for(owner, tensors[1:], numbers)
+        if in_backward():
+            return Verdict(place, not (refusal or known.refusal), call.drop)
         if not refusal:
-            ruling = history.history_of(owner, self._site).ruling_on(call)
+            ruling = known.ruling_on(call)
             refusal = ruling.refusal or ("" if ruling == self._ruling else _CHANGED)
         history.note(owner, self._site, refusal)
         return Verdict(place, not refusal, call.drop)

@@ -131,3 +131,10 @@ def note(owner: nn.Module, site: str, refusal: str) -> None:
     """Records how the branch runs now: whole for this reason, or with "" on the kept samples."""
     history_of(owner, site).refusal = refusal
     warn_of(type(owner), refusal)
+
+
+def note_replica(replica: nn.Module, site: str) -> None:
+    """A replica shares its original's attributes."""
+    shared = vars(replica).get(HISTORIES_ATTRIBUTE)
+    if isinstance(shared, Histories) and (original := shared.owner()) is not None:
+        history_of(original, site).refusal = "DataParallel runs copies of it"

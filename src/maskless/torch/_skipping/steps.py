@@ -50,7 +50,10 @@ def branch(
         return drop(compute(*inputs))
     if is_dynamo_compiling():
         return compiled.branch(owner, site, gate, drop, compute, inputs)
-    if ambient.running.now.is_trial or is_replica(owner):
+    if ambient.running.now.is_trial:
+        return drop(compute(*inputs))
+    if is_replica(owner):
+        history.note_replica(owner, site)
         return drop(compute(*inputs))
     first = trial.first_with_axes(inputs)
     if first is None or not is_real((first,)):
