@@ -204,21 +204,43 @@ def test_the_summaries():
             function(given, **options)
 
 
-@pytest.mark.parametrize(
+EACH_SUMMARY = pytest.mark.parametrize(
     "summary", [ours.predictive_mean, ours.predictive_spread, ours.predictive_entropy, ours.mutual_information]
 )
+
+
+@EACH_SUMMARY
+@pytest.mark.parametrize("shape", [(5, 4), (5, 4, 1), (5, 4, 3, 6, 7)])
+def test_a_binary_value_is_summed_up_as_two_classes(summary, shape):
+    z = torch.randn(shape) * 3
+    expected = summary(torch.stack([torch.zeros_like(z), z], -1), logits=True, axis=-1)
+    expected = expected[..., 1] if expected.dim() == z.dim() else expected
+    for found in (summary(z, logits=True, binary=True), summary(z.sigmoid(), binary=True)):
+        torch.testing.assert_close(found, expected)
+    with pytest.raises(ValueError, match=r"axis must be left out.*got -1"):
+        summary(z, logits=True, binary=True, axis=-1)
+    with pytest.raises(TypeError, match="binary must be True or False, got 1"):
+        summary(z, binary=1)
+
+
+def test_a_binary_entropy_takes_only_probabilities():
+    with pytest.raises(ValueError, match="pass logits=True"):
+        ours.predictive_entropy(torch.tensor([[0.5, 1.5]]), binary=True)
+
+
+@EACH_SUMMARY
 def test_a_summary_never_guesses_its_axis(summary):
     images, z = torch.randn(5, 4, 3, 6, 7), torch.randn(5, 4)
     for given, axis, advice in (
         *((images, axis, "pass axis=2") for axis in (None, 0, 1, -4)),
-        (z, None, r"torch.stack\(\[torch.zeros_like\(z\), z\], -1\)"),
+        (z, None, "binary=True"),
         (z, 1, r"outputs\[:, None\]"),
     ):
         with pytest.raises(ValueError, match=advice):
             summary(given, logits=True, axis=axis)
     found, last = summary(images, logits=True, axis=2), summary(images.movedim(2, -1), logits=True, axis=-1)
     assert_same(found, last.movedim(-1, 1) if last.dim() == 4 else last)
-    assert len(summary(torch.stack([torch.zeros_like(z), z], -1), logits=True)) == 4
+    assert len(summary(z, logits=True, binary=True)) == 4
     assert len(summary(z[:, None], logits=True)) == 1
     with pytest.raises(TypeError, match=r"a torch tensor, got ndarray\. Use torch\.as_tensor"):
         summary(z.numpy())

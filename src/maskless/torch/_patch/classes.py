@@ -141,5 +141,7 @@ def set_patch(module: nn.Module, variant: Variant | None) -> None:
         module.__class__ = _with_base(type(module), cls)
     if variant is None or variant.gates is None:
         vars(module).pop(HISTORIES_ATTRIBUTE, None)
-    elif sites := [branch.site for method in replaced_methods(own_class(module), variant) for branch in method.branches]:
+    elif sites := [
+        branch.site for method in replaced_methods(own_class(module), variant) for branch in method.branches
+    ]:
         histories_of(module, sites)  # Layers share a compiled graph only if all have theirs before the first is traced.

@@ -7,15 +7,17 @@ from maskless._core.mask import check_int
 from maskless.torch._runtime.operation import working_dtype
 
 _SUM_TOLERANCE = 0.02  # Probabilities in bfloat16 sum to within 0.4% of 1.
-_FOR_ONE_LOGIT = "For a single logit z of each sample, pass torch.stack([torch.zeros_like(z), z], -1)"
+_FOR_ONE_LOGIT = "If each value is a probability or a logit of its own, pass binary=True"
 _FOR_CHANNELS = "If the classes follow the batch in the model's output, pass axis=2. If they are last, pass axis=-1"
 _ARGUMENTS = """
 
     Args:
         outputs: The draws, as (draws, batch, ...).
-        logits: Whether they are logits, of which a softmax is taken first.
+        logits: Whether they are logits, of which a softmax is taken first, or with `binary` a sigmoid.
         axis: The axis of `outputs` that holds the classes, counted with the draws' axis. By default it is the last,
             except for images and volumes, which need it given.
+        binary: Each value is a probability, or a logit, of its own, as with one output or with several labels. The
+            result then has an entry for each.
     """
 
 
@@ -32,7 +34,7 @@ def _class_axis(shape: tuple[int, ...], axis: int | None) -> int:
     if place < 2:
         raise ValueError(f"axis must be neither the draws' nor the batch's in {shape}, got {axis}. {_FOR_CHANNELS}")
     if shape[place] < 2:
-        raise ValueError(f"axis must have two or more classes in {shape}, got {place}. Squeeze it. {_FOR_ONE_LOGIT}")
+        raise ValueError(f"axis must have two or more classes in {shape}, got {place}. {_FOR_ONE_LOGIT}")
     return place
 
 
@@ -48,18 +50,30 @@ def _values(outputs: Tensor, least_draws: int = 1) -> Tensor:
     return outputs.to(working_dtype(outputs.dtype))
 
 
-def _softened(values: Tensor, logits: bool, axis: int | None) -> Tensor:
-    if not isinstance(logits, bool):
-        raise TypeError(f"logits must be True or False, got {logits!r}")
-    return values.softmax(_class_axis(tuple(values.shape), axis)) if logits else values
+def _softened(values: Tensor, logits: bool, axis: int | None, binary: bool) -> Tensor:
+    for name, flag in (("logits", logits), ("binary", binary)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
+    if binary and axis is not None:
+        raise ValueError(f"axis must be left out with binary=True, since no axis holds classes, got {axis}")
+    if not logits:
+        return values
+    return values.sigmoid() if binary else values.softmax(_class_axis(tuple(values.shape), axis))
 
 
-def _probabilities(values: Tensor, logits: bool, axis: int | None) -> Tensor:
-    """Returns them with the classes last."""
-    values = _softened(values, logits, axis).movedim(place := _class_axis(tuple(values.shape), axis), -1)
+def _probabilities(outputs: Tensor, logits: bool, axis: int | None, binary: bool) -> Tensor:
+    """Returns them with the classes last. A binary value gets two."""
+    values = _softened(outputs, logits, axis, binary)
+    if binary:
+        if ((values < 0) | (values > 1)).any():
+            raise ValueError("outputs must be probabilities from 0 to 1. For logits, pass logits=True")
+        # Near 1, a sigmoid has too few digits for what remains.
+        return torch.stack([(-outputs).sigmoid() if logits else 1 - values, values], -1)
+    values = values.movedim(place := _class_axis(tuple(values.shape), axis), -1)
     if not logits and ((values < 0).any() or ((values.sum(-1) - 1).abs() > _SUM_TOLERANCE).any()):
         raise ValueError(
-            f"outputs must be probabilities that sum to 1 along axis {place}. For logits, pass logits=True"
+            f"outputs must be probabilities that sum to 1 along axis {place}. For logits, pass logits=True. "
+            f"{_FOR_ONE_LOGIT}"
         )
     return values
 
@@ -68,24 +82,30 @@ def _entropy(probabilities: Tensor) -> Tensor:
     return torch.special.entr(probabilities).sum(-1)
 
 
-def predictive_mean(outputs: Tensor, *, logits: bool = False, axis: int | None = None) -> Tensor:
+def predictive_mean(outputs: Tensor, *, logits: bool = False, axis: int | None = None, binary: bool = False) -> Tensor:
     """Return the mean of the draws, which is the prediction."""
-    return _softened(_values(outputs), logits, axis).mean(0)
+    return _softened(_values(outputs), logits, axis, binary).mean(0)
 
 
-def predictive_spread(outputs: Tensor, *, logits: bool = False, axis: int | None = None) -> Tensor:
+def predictive_spread(
+    outputs: Tensor, *, logits: bool = False, axis: int | None = None, binary: bool = False
+) -> Tensor:
     """Return the standard deviation of the draws, with Bessel's correction."""
-    return _softened(_values(outputs, least_draws=2), logits, axis).std(0)
+    return _softened(_values(outputs, least_draws=2), logits, axis, binary).std(0)
 
 
-def predictive_entropy(outputs: Tensor, *, logits: bool = False, axis: int | None = None) -> Tensor:
+def predictive_entropy(
+    outputs: Tensor, *, logits: bool = False, axis: int | None = None, binary: bool = False
+) -> Tensor:
     """Return the entropy of the mean probabilities, in nats: all of the model's uncertainty."""
-    return _entropy(_probabilities(_values(outputs), logits, axis).mean(0))
+    return _entropy(_probabilities(_values(outputs), logits, axis, binary).mean(0))
 
 
-def mutual_information(outputs: Tensor, *, logits: bool = False, axis: int | None = None) -> Tensor:
+def mutual_information(
+    outputs: Tensor, *, logits: bool = False, axis: int | None = None, binary: bool = False
+) -> Tensor:
     """Return the predictive entropy less the draws' mean entropy (BALD): the part on which the draws disagree."""
-    values = _probabilities(_values(outputs, least_draws=2), logits, axis)
+    values = _probabilities(_values(outputs, least_draws=2), logits, axis, binary)
     return (_entropy(values.mean(0)) - _entropy(values).mean(0)).clamp(min=0)
 
 
