@@ -9,7 +9,7 @@ from torch import Tensor
 
 from maskless._core.mask import check_p
 from maskless._front.docstrings import explained
-from maskless.torch._compiled_subsets import LEAST_RUN, TracedSubset, Verdict, enlisted, obstacle_to_tracing
+from maskless.torch._compiled_subsets import LEAST_RUN, Permit, TracedSubset, enlisted, obstacle_to_tracing
 from maskless.torch._family import drop_path
 from maskless.torch._internals import attempted, is_exporting, is_real, peeking, runs_while_tracing, version_of
 from maskless.torch._runtime import ambient
@@ -39,15 +39,16 @@ def _check_length(name: str, value: object, length: int) -> None:
         raise ValueError(f"{name} must have {length} samples along axis 0, got shape {tuple(value.shape)}")
 
 
-def _versions(inputs: Sequence[Tensor | None]) -> tuple[int | None, ...]:
-    return tuple(version_of(each) for each in inputs if each is not None)
+def _edits_of(inputs: Sequence[Tensor | None]) -> int:
+    """Returns a count that grows whenever one of these is changed in place."""
+    return sum(version_of(each) or 0 for each in inputs if each is not None)
 
 
 def _call(branch: Callable[..., Tensor], inputs: Sequence[Tensor | None], residual: Tensor) -> Tensor:
     """An edit of a subset would not reach the batch. It is always refused, so that no lucky mask hides it."""
     watched = inputs if is_real(inputs) else []
-    versions, y = _versions(watched), branch(*inputs)
-    if _versions(watched) != versions:
+    edits, y = _edits_of(watched), branch(*inputs)
+    if _edits_of(watched) != edits:
         raise ValueError(f"branch must not change its arguments in place, got {type(branch).__name__} that does")
     _check_length("the result of branch", y, inputs[0].shape[0])  # type: ignore[union-attr]
     check_tensor("the result of branch", y)
@@ -81,10 +82,10 @@ def _skipped(branch: Callable[..., Tensor], inputs: Any, residual: Tensor, p: fl
 def _judge_for(fresh: tuple[float, bool] | None) -> int:
     drop = fresh and functools.partial(drop_path, drop_prob=fresh[0], training=True, scale_by_keep=fresh[1])
 
-    def judge(tensors: list[Tensor], numbers: list[int], refusal: str) -> Verdict:
+    def judge(tensors: list[Tensor], numbers: list[int], refusal: str) -> Permit:
         if refusal:
             _warn(refusal)
-        return Verdict(None, not refusal, drop)
+        return Permit(None, not refusal, drop)
 
     return enlisted(judge)
 
@@ -103,9 +104,9 @@ def _traced(
     factors = drop(unit_factors(x.shape[0], residual.dim(), working_dtype(residual.dtype)))
     subset = TracedSubset(factors, x.device, peeking(_judge_for, fresh), [], [])
     taken = [each if each is None else subset.of(each) for each in inputs]
-    versions = peeking(_versions, taken)
+    edits = peeking(_edits_of, taken)
     y = subset.run(_call, branch, taken, residual)
-    if peeking(_versions, taken) != versions:
+    if peeking(_edits_of, taken) != edits:
         raise ValueError("it changes its arguments in place")
     return residual + subset.dropped(y)
 

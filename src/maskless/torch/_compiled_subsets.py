@@ -34,7 +34,7 @@ NESTED = "it is compiled, and lies inside a branch that is skipped"
 _MOST_REMEMBERED = 1 << 14
 
 
-class Verdict(NamedTuple):
+class Permit(NamedTuple):
     """Says how one call of a compiled branch is to run."""
 
     place: object  # This tells the branch from others.
@@ -43,7 +43,7 @@ class Verdict(NamedTuple):
 
 
 # A judge gets the call's tensors and integers, and why it must run whole, or "". A graph holds its judge's index.
-Judge = Callable[[list[Tensor], list[int], str], Verdict]
+Judge = Callable[[list[Tensor], list[int], str], Permit]
 _JUDGES: list[Judge] = []
 # A checkpoint's second run must follow its first. This tells whether each call skipped, with any factors from a GPU.
 _FIRST_RUNS = OrderedDict[object, tuple[bool, Tensor | None]]()
@@ -74,10 +74,10 @@ def _call_stamp(factors: Tensor) -> Tensor:
     return torch.tensor(number, device="cpu")
 
 
-def _captured_factors(verdict: Verdict, factors: Tensor, device: torch.device) -> Tensor:
+def _captured_factors(permit: Permit, factors: Tensor, device: torch.device) -> Tensor:
     """A replay would repeat a mask that the host has drawn, and could copy nothing from the host."""
-    if verdict.drop is not None:
-        return verdict.drop(torch.ones_like(factors, device=device))
+    if permit.drop is not None:
+        return permit.drop(torch.ones_like(factors, device=device))
     return torch.stack([factors.new_full((), each, device=device) for each in factors.flatten().tolist()])
 
 
@@ -86,10 +86,10 @@ def _kept_rows(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the rows on the host and on the device, and there each sample's place among them or -1, and factor."""
     is_captured, batch = device.type == "cuda" and is_capturing(), len(factors)
-    verdict = _JUDGES[judge](tensors, numbers, CAPTURED if is_captured else "")
-    call = verdict.place, int(stamp)
+    permit = _JUDGES[judge](tensors, numbers, CAPTURED if is_captured else "")
+    call = permit.place, int(stamp)
     if not (in_backward() and call in _FIRST_RUNS):
-        _FIRST_RUNS[call] = verdict.may_skip, _captured_factors(verdict, factors, device) if is_captured else None
+        _FIRST_RUNS[call] = permit.may_skip, _captured_factors(permit, factors, device) if is_captured else None
         _FIRST_RUNS.move_to_end(call)
         if len(_FIRST_RUNS) > _MOST_REMEMBERED:
             _FIRST_RUNS.popitem(last=False)

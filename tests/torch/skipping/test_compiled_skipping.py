@@ -205,9 +205,9 @@ def test_all_kept_and_all_dropped(rate):
 
 
 def test_a_dropped_sample_that_only_fills_up_may_be_nan():
-    _, model, _ = pair(Block)
+    _, model, _ = pair(branching.ByOurModule)
     x, run = torch.randn(8, 4, WIDTH).double(), compiled(model)
-    model.path.rate = 1.0
+    model.path = ours.DropPath(1.0)
     for _ in range(3):  # No trial comes next.
         run(x, x)
     x[:2, 0] = torch.nan

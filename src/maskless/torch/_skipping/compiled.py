@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from maskless.torch._code.source import enclosing
-from maskless.torch._compiled_subsets import LEAST_RUN, TracedSubset, Verdict, enlisted, obstacle_to_tracing
+from maskless.torch._compiled_subsets import LEAST_RUN, Permit, TracedSubset, enlisted, obstacle_to_tracing
 from maskless.torch._internals import (
     attempted,
     example_length,
@@ -78,19 +78,19 @@ class _TracedCall:
         gate, inputs = with_leaves(self._parts, filled)
         return _call_of(owner, gate, drop, compute, inputs)._replace(autocasts=self._autocasts)
 
-    def __call__(self, tensors: list[Tensor], numbers: list[int], refusal: str) -> Verdict:
+    def __call__(self, tensors: list[Tensor], numbers: list[int], refusal: str) -> Permit:
         place = (number := int(tensors[0])), self._site
         histories = history.BY_NUMBER.get(number)
         if histories is None or (owner := histories.owner()) is None:  # A backward pass may outlive its model.
-            return Verdict(place, False, None)
+            return Permit(place, False, None)
         known, call = history.history_of(owner, self._site), self._call_for(owner, tensors[1:], numbers)
         if in_backward():
-            return Verdict(place, not (refusal or known.refusal), call.drop)
+            return Permit(place, not (refusal or known.refusal), call.drop)
         if not refusal:
             ruling = known.ruling_on(call)
             refusal = ruling.refusal or ("" if ruling == self._ruling else _CHANGED)
         history.note(owner, self._site, refusal)
-        return Verdict(place, not refusal, call.drop)
+        return Permit(place, not refusal, call.drop)
 
 
 def _made_up(leaf: object) -> object:
