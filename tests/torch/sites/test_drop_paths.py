@@ -79,7 +79,8 @@ def seeded(function, *arguments):
 
 
 @pytest.mark.parametrize("make", [Thins, Survives, HoldsBothRates, CallsAFunction, dinov2, vision(monai)])
-def test_it_is_taken_over(make):
+def test_it_is_taken_over(make, monkeypatch):
+    monkeypatch.setattr("maskless.torch._runtime.devices.LEAST_IN_A_COMPILED_PATH", 0)
     torch.compiler.reset()
     module, state = make(), torch.get_rng_state()
     report = ours.patch(module)
