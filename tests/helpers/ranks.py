@@ -1,6 +1,7 @@
 """The checks that each rank of test_distributed.py runs."""
 
 import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -179,6 +180,7 @@ def check_masks_by_sample(mesh):
                 assert_close(model(distribute_tensor(x, mesh, [Shard(axis)])).full_tensor(), expected)
 
 
+@mock.patch("maskless.torch._subsets.LEAST_SPARED", 0)
 def check_skipped_branches(mesh):
     """On one rank every sample is dropped, and on the other few are. Neither may wait for the other."""
 
