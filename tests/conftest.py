@@ -55,6 +55,7 @@ def _fusing_small_tensors(request, monkeypatch):
     if request.path.parent.name in ("fusion", "keyed", "patch", "stored"):
         monkeypatch.setattr("maskless.torch._runtime.devices.LEAST_FUSED", 0)
         monkeypatch.setattr("maskless.torch._runtime.devices.LEAST_ON_A_GPU", 0)
+        monkeypatch.setattr("maskless.torch._runtime.devices.LEAST_IN_A_COMPILED_PATH", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -51,7 +51,7 @@ LIBRARIES = {
     "timm vit": (lambda: timm_model("vit_tiny_patch16_224", **VIT, proj_drop_rate=0.1, attn_drop_rate=0.1), 4),
     "timm eva": (lambda: timm_model("eva02_tiny_patch14_224", **VIT), 4),
     "timm swin": (lambda: timm_model("swin_tiny_patch4_window7_224", img_size=32, depths=[3], num_heads=[3]), 4),
-    "timm convnext": (lambda: timm_model("convnext_atto", depths=[1, 1, 1, 1]), 3),
+    "timm convnext": (lambda: timm_model("convnext_atto", depths=[1, 1, 1, 1], conv_mlp=False), 3),
     "torchvision convnext": (lambda: torchvisions("convnext"), 3),
     "torchvision swin": (lambda: torchvisions("swin"), 2),
 }
