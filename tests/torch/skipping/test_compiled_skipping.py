@@ -20,7 +20,7 @@ import branching
 import maskless.torch as ours
 from branching import WIDTH, Block
 from maskless.torch._skipping import trial
-from skipped_models import EACH_LIBRARY, IDS, LIBRARIES, pair
+from skipped_models import IDS, LIBRARIES, pair
 from support import assert_close, assert_equal, leaves
 
 
@@ -392,7 +392,9 @@ def test_drop_branch_runs_whole_what_a_subset_would_change_or_torch_cannot_compi
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("name", EACH_LIBRARY)
+@pytest.mark.parametrize(
+    "name", ["dinov2", *(pytest.param(name, marks=pytest.mark.vision) for name in ("timm swin", "timm convnext"))]
+)
 def test_libraries(name):
     make, count = LIBRARIES[name]
     plain, skipping, report = pair(make)
@@ -402,7 +404,7 @@ def test_libraries(name):
         return lambda *_: out if isinstance(out := model(images), torch.Tensor) else out[0]
 
     assert share_of_work(plain, skipping, run(compiled(skipping)), range(2), run(plain)) < 0.95
-    assert len(report.skipped) == count - name.startswith("torchvision")
+    assert len(report.skipped) == count
 
 
 def wide_stack():
