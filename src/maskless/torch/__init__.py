@@ -23,6 +23,7 @@ from maskless.torch._patch.model import patch, unpatch
 from maskless.torch._patch.report import PatchReport
 from maskless.torch._sampling.block import monte_carlo
 from maskless.torch._sampling.outputs import sample_outputs
+from maskless.torch._sampling.pool import sample_batches
 from maskless.torch._sampling.summaries import (
     mutual_information,
     predictive_entropy,
@@ -75,6 +76,7 @@ __all__ = [
     "predictive_entropy",
     "predictive_mean",
     "predictive_spread",
+    "sample_batches",
     "sample_outputs",
     "scaled_dot_product_attention",
     "softmax_dropout",

@@ -13,7 +13,7 @@ import maskless.torch as ours
 from drawing import DRAWS, IDS, Body, X, assert_same, calls_of, key_of, loop, sample
 from families import PADDING, TOKENS
 from maskless import Key
-from maskless.torch._sampling import outputs
+from maskless.torch._sampling import request
 from support import STORED
 
 
@@ -178,7 +178,7 @@ def test_errors_leave_the_model_as_it_was(options, error, text):
 def test_the_progress_bar(capsys, monkeypatch):
     model = Body()
     sample(model, X)
-    monkeypatch.setattr(outputs, "_SECONDS_BEFORE_A_BAR", 0)
+    monkeypatch.setattr(request, "_SECONDS_BEFORE_A_BAR", 0)
     sample(model, X, progress=False)
     assert capsys.readouterr().err == ""
     sample(model, X)

@@ -13,6 +13,7 @@ from maskless.torch._probe.trees import copied
 
 class Prefix:
     def __init__(self, model: nn.Module, droppers: set[int]) -> None:
+        self.droppers = set(droppers)
         written = (module for module in model.modules() if not isinstance(module, jit.ScriptModule))
         self._modules = [module for module in written if droppers.isdisjoint(map(id, module.modules()))]
         self._results: list[object] = []

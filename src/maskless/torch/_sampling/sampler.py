@@ -1,12 +1,13 @@
-"""Runs the draws of `sample_outputs`.
+"""Runs the draws of one batch.
 
 The plain way is a loop of keyed passes, each of which finds the model and its arguments as they were at first. There
-are two shortcuts. Draws run side by side under `vmap`, with only the seed mapped, so whatever depends on no mask is
-computed once for the group. And what comes before the first dropout is kept for later groups. In each call, a shortcut
-is taken only after it has reproduced the first draw.
+are three shortcuts. Draws run side by side under `vmap`, with only the seed mapped, so whatever depends on no mask is
+computed once for the group. What comes before the first dropout is kept for later groups. And rows of like length run
+together, without their padding. In each call, a shortcut is taken only after it has reproduced the first draw.
 """
 
 import contextlib
+import enum
 import functools
 import gc
 import hashlib
@@ -28,19 +29,23 @@ from maskless.torch._keyed.sites import MisfitError
 from maskless.torch._probe import generators
 from maskless.torch._probe.findings import findings_about
 from maskless.torch._probe.restoring import Snapshot, run_apart
-from maskless.torch._probe.rows import rows_of
+from maskless.torch._probe.rows import rows_of, selected
 from maskless.torch._probe.situation import state_of, summary_of
-from maskless.torch._probe.trees import Inputs, copied, is_close, leaves_of, rounds_coarsely, tensors_of
+from maskless.torch._probe.trees import Inputs, copied, is_close, leaves_of, rounds_coarsely, tensors_of, with_leaves
 from maskless.torch._probe.watching import has_memory
 from maskless.torch._sampling.footprint import Footprint
+from maskless.torch._sampling.lengths import Part, joined, parts_of
 from maskless.torch._sampling.prefix import Prefix
+from maskless.torch._sampling.selecting import Picked
 
 # The draws of one group may hold this many bytes. On a CPU, larger groups are no faster. The GPU's is a guess.
 CPU_BOUND, GPU_BOUND = 64 << 20, 1 << 30
 _TOLERANCE = 1e-4
 # Under these shares of the difference between two draws, one is rounding: in float32, and in any shorter format.
 _ROUNDING_BESIDE_A_MASK, _COARSE_ROUNDING_BESIDE_A_MASK = 1e-3, 0.2
-_LEAST_SHARE_OF_A_PREFIX = 0.2  # Keeping less of a pass than this would gain too little to pay for its check.
+_LEAST_SHARE_TO_SPARE = 0.2  # Sparing less of a pass than this would gain too little to pay for its check.
+# A pass over one more part costs about 10 ms of Python. In MiniLM, tensors of this many bytes take 40 ms to compute.
+LEAST_SAVED_BY_A_PART = 32 << 20
 
 
 def seed_of_draw(seed: int, draw: int) -> int:
@@ -51,9 +56,31 @@ def _kinds_of(draws: Log) -> set[object]:
     return {(draw, len(dropped.shape)) for draw, dropped in draws.items()}
 
 
+def _are_close(expected: Picked, found: Picked) -> bool:
+    return all(is_close(*pair, _TOLERANCE) for pair in zip(tensors_of(expected), tensors_of(found), strict=True))
+
+
+def _axes_ending_in(whole: Tensor, own: Tensor, other: Tensor, *, is_coarse: bool) -> set[int]:
+    """Returns the axes of a batch's output that end in a sample's own output. `other` is that sample's next draw."""
+    share = _COARSE_ROUNDING_BESIDE_A_MASK if is_coarse or rounds_coarsely([own]) else _ROUNDING_BESIDE_A_MASK
+    rounding = share * float((own.float() - other.float()).nan_to_num(0, 0, 0).norm())
+    return {
+        axis for axis in range(min(2, whole.dim())) if is_close(whole.narrow(axis, -1, 1), own, _TOLERANCE, rounding)
+    }
+
+
+class Ids(enum.Enum):
+    """Says what the caller is promised."""
+
+    OPTIONAL = enum.auto()  # Masks that cannot follow the ids may go by place.
+    GIVEN = enum.auto()  # The masks follow the ids.
+    PROVED = enum.auto()  # They do, and a sample has been seen to get the same draws alone.
+
+
 class _Way(NamedTuple):
     group: int = 1
     prefix: Prefix | None = None
+    parts: Sequence[Part] = ()
 
 
 @dataclass
@@ -63,21 +90,24 @@ class Sampler:
     model: nn.Module
     inputs: Inputs
     snapshot: Snapshot
-    pick: Callable[[object], Tensor]
+    pick: Callable[[object], Picked]
     key: tuple[int, int] | None  # If this is None, the masks are not keyed.
     batch: Batch | None  # If this is None, they go by place and not by id.
     axes: Sequence[int]  # The batch may lie along these axes of the inputs.
-    needs_ids: bool  # The caller has given ids, so the masks must follow them.
+    ids: Ids
+    is_real: np.ndarray | None  # This marks the tokens that are not padding.
+    droppers: set[int]  # These modules dropped when a prefix last passed its check. A pool's batches share the set.
     found: Probed = NOT_PROBED
     block: KeyedBlock | None = None  # This is the latest.
+    prefix: Prefix | None = None  # The first draw has computed this.
 
-    def _call(self, seed: Tensor | None = None) -> Tensor:
+    def _call(self, seed: Tensor | None = None) -> Picked:
         if self.block:
             self.block.mapped_seed = seed
         args, kwargs = copied(self.inputs)
         return self.pick(self.model(*args, **kwargs))
 
-    def _run(self, draws: Sequence[int], prefix: Prefix | None = None, footprint: Footprint | None = None) -> Tensor:
+    def _run(self, draws: Sequence[int], prefix: Prefix | None = None, footprint: Footprint | None = None) -> Picked:
         seeds = [seed_of_draw(self.key[0], draw) for draw in draws] if self.key else []
         with contextlib.ExitStack() as stack:
             stack.callback(self.snapshot.put_back)
@@ -90,55 +120,70 @@ class Sampler:
             if len(draws) == 1:
                 with footprint or contextlib.nullcontext():
                     out = self._call()
-                return out.clone()[None]  # The model may have returned one of its buffers.
+                return with_leaves(
+                    out, lambda part: part.clone()[None]
+                )  # The model may have returned one of its buffers.
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")  # Torch then loops, as we would.
                 return torch.vmap(self._call)(torch.tensor(list(map(signed, seeds)), device="cpu"))
 
-    def _axes_as_alone(self, batch: Batch, found: Probed) -> list[int] | None:
-        """Returns the output's axes along which the last sample gets what it gets alone. None means that this fails."""
-        last = np.array([batch.extent.rows - 1])
+    def _on_rows(self, rows: np.ndarray, tokens: int = 0) -> "Sampler":
+        width = self.is_real.shape[1] if tokens and self.is_real is not None else -1
+        inputs = rows_of(self.inputs, self.found.cut, rows, np.arange(tokens), width)
+        return replace(self, inputs=inputs, batch=self.batch and self.batch.subset(rows))
+
+    def _run_by(self, way: _Way, draws: Sequence[int]) -> Picked:
+        if way.parts:
+            return joined(way.parts, [self._on_rows(*part)._run(draws) for part in way.parts])
+        return self._run(draws, way.prefix)
+
+    def _axes_as_alone(self, batch: Batch, found: Probed) -> set[int] | None:
+        """Returns the outputs' axes along which the last sample gets what it gets alone. None means that this fails."""
+        last, is_coarse = np.array([batch.extent.rows - 1]), any(x.itemsize < 4 for x in self.model.parameters())
         with contextlib.suppress(Exception):
-            whole = replace(self, found=found)._run([0])[0]
-            alone = replace(self, found=found, inputs=rows_of(self.inputs, found.cut, last), batch=batch.subset(last))
-            own, other = (alone._run([draw])[0] for draw in (0, 1))
-            is_coarse = any(x.itemsize < 4 for x in self.model.parameters()) or rounds_coarsely([own])
-            share = _COARSE_ROUNDING_BESIDE_A_MASK if is_coarse else _ROUNDING_BESIDE_A_MASK
-            rounding = share * float((own.float() - other.float()).nan_to_num(0, 0, 0).norm())
-            parts = {axis: whole.narrow(axis, -1, 1) for axis in range(min(2, whole.dim()))}
-            return [axis for axis, part in parts.items() if is_close(part, own, _TOLERANCE, rounding)]
+            whole = replace(self, found=found)
+            runs = map(tensors_of, (whole._run([0]), whole._on_rows(last)._run([0]), whole._on_rows(last)._run([1])))
+            parts = zip(*runs, strict=True)
+            return set.intersection(
+                *(_axes_ending_in(*(each[0] for each in part), is_coarse=is_coarse) for part in parts)
+            )
         return None
 
     def _probe(self, batch: Batch) -> Probed:
         """Shapes show neither which axis of a square input is the batch, nor whether it is outermost in a fold."""
         guesses = [probed(self.model, self.model, self.inputs, *batch.extent[:2], axis) for axis in self.axes]
-        is_folded = any(member.may_fold for member in guesses[0].members.values())
-        if not self.needs_ids or batch.extent.rows == 1 or not (is_folded or len(guesses) > 1):
+        needs_proof = self.ids is Ids.PROVED or any(member.may_fold for member in guesses[0].members.values())
+        if self.ids is Ids.OPTIONAL or batch.extent.rows == 1 or not (needs_proof or len(guesses) > 1):
             return guesses[0]
         verdicts = []
         for guess in guesses:
             verdicts.append(axes := run_apart(functools.partial(self._axes_as_alone, batch, guess), self.model))
-            if axes == [1]:
+            if axes == {1}:
                 raise MisfitError("the output must have the batch first, got it second. Move it with select")
             if axes:
                 return guess
-        if is_folded and verdicts[0] is not None:
+        if needs_proof and verdicts[0] is not None:
             raise MisfitError(
-                "a sample gets other draws alone: the model mixes samples, or folds them inside another axis"
+                "a sample gets other draws alone: the model mixes samples, draws noise, "
+                "or has the batch inside another axis"
             )
         return guesses[0]
 
-    def _watched_draw(self) -> tuple[Tensor, Footprint]:
+    def _watched_draw(self) -> tuple[Picked, Footprint]:
         footprint = Footprint(self.snapshot)
-        return self._run([0], footprint=footprint), footprint
+        self.prefix = Prefix(self.model, self.droppers) if self.droppers else None
+        first = self._run([0], self.prefix, footprint)
+        if self.block is None or not self.droppers.issuperset(self.block.counts):  # The prefix may hold a mask.
+            self.prefix = None
+        return first, footprint
 
-    def _first_draw(self) -> tuple[Tensor, Footprint]:
+    def _first_draw(self) -> tuple[Picked, Footprint]:
         """An earlier call's findings are used if the model and the inputs are of the same kind, and it draws alike."""
         if self.batch is None:
             return self._watched_draw()
         rows, tokens, _ = self.batch.extent
         flags = [buffer.item() for buffer in self.model.buffers() if has_memory(buffer) and buffer.numel() == 1]
-        given = *[summary_of(leaf, rows) for leaf in leaves_of(self.inputs)], tokens > 0, self.needs_ids, *self.axes
+        given = *[summary_of(leaf, rows) for leaf in leaves_of(self.inputs)], tokens > 0, self.ids, *self.axes
         known, situation = (
             findings_about(self.model),
             (given, rows > 1, state_of(list(self.model.modules()), -1), *flags),
@@ -155,7 +200,20 @@ class Sampler:
         known[situation] = self.found if found.draws else None
         return self._watched_draw()
 
-    def _shortcuts(self, footprint: Footprint, count: int) -> list[_Way]:
+    def _parts(self, first: Picked, work: int) -> list[Part]:
+        """Returns the batch's parts by length, if they spare enough work and the shortest one gets its own outputs."""
+        if self.is_real is None or self.batch is None or self.batch.runs is not None or not self.found.cut:
+            return []
+        parts = parts_of(self.is_real)
+        saved = work * (1 - sum(part.size for part in parts) / self.is_real.size)
+        if saved < max(_LEAST_SHARE_TO_SPARE * work, LEAST_SAVED_BY_A_PART * len(parts)):
+            return []
+        with contextlib.suppress(Exception):  # An output for each token fails here, as does a model that reads padding.
+            expected = with_leaves(first, lambda whole: selected(whole, 1, parts[-1].rows))
+            return parts if _are_close(expected, self._on_rows(*parts[-1])._run([0])) else []
+        return []
+
+    def _shortcuts(self, first: Picked, footprint: Footprint, count: int) -> list[_Way]:
         """Returns those that are worth trying, from the best."""
         if self.block is None or self.block.has_compiled_sites or not footprint.peak or count < 3:
             return []
@@ -164,37 +222,42 @@ class Sampler:
                 gc.collect(generation)
         if footprint.alive:  # A hook keeps something of each draw, which would be of no use to it outside `vmap`.
             return []
-        bound = CPU_BOUND if all(x.is_cpu for x in tensors_of(self.inputs)) else GPU_BOUND
-        group = max(1, min(count, bound // footprint.peak))
+        is_on_cpu = all(x.is_cpu for x in tensors_of(self.inputs))
+        fitting = (CPU_BOUND if is_on_cpu else GPU_BOUND) / footprint.peak
+        group = max(1, min(count, int(fitting)))
         ways = [_Way(group)] if group > 1 else []
-        if footprint.made_before_dropout < _LEAST_SHARE_OF_A_PREFIX * footprint.made:
-            return ways
-        prefix = Prefix(self.model, set(self.block.counts))
-        if group == count:
-            return [*ways, _Way(1, prefix)]
-        return [_Way(size, prefix) for size in sorted({group, 1}, reverse=True)] + ways
+        if footprint.made_before_dropout >= _LEAST_SHARE_TO_SPARE * footprint.made:
+            prefix = self.prefix or Prefix(self.model, set(self.block.counts))
+            return [_Way(size, prefix) for size in sorted({group, 1}, reverse=True)] + ways
+        if is_on_cpu and self.is_real is not None and (parts := self._parts(first, footprint.made * count)):
+            group = max(1, min(count, int(fitting * self.is_real.size / max(part.size for part in parts))))
+            return [_Way(size, parts=parts) for size in sorted({group, 1}, reverse=True)] + ways
+        return ways
 
-    def _checked(self, way: _Way, first: Tensor, count: int) -> Tensor | None:
-        """Returns the draws after the first that were made to check the shortcut, or None if it does not work.
+    def _checked(self, way: _Way, first: Picked, count: int) -> list[Picked] | None:
+        """Returns the groups of later draws that were made to check the shortcut, or None if it does not work.
 
         The first draw is made again last, so it comes after others in its group, or gets a prefix that others computed.
         """
         others = range(1, min(count, way.group * (2 if way.prefix else 1)))
         groups = [others[: way.group], [*others[way.group :], 0]] if way.prefix else [[*others, 0]]
         with contextlib.suppress(Exception):  # A fault of the model's own shows again in the plain loop.
-            found = torch.cat([self._run(draws, way.prefix) for draws in groups])
-            return found[:-1] if is_close(first, found[-1:], _TOLERANCE) else None
+            *found, last = [self._run_by(way, draws) for draws in groups]
+            if _are_close(first, with_leaves(last, lambda part: part[-1:])):
+                return [*found, with_leaves(last, lambda part: part[:-1])]
         return None
 
-    def groups(self, count: int) -> Iterator[Tensor]:
+    def groups(self, count: int) -> Iterator[Picked]:
         states, way, done = generators.states(), _Way(), 1
         first, footprint = self._first_draw()
         has_noise = self.snapshot.has_drawn() or generators.states() != states
         yield first
-        for shortcut in [] if has_noise else self._shortcuts(footprint, count):
+        for shortcut in [] if has_noise else self._shortcuts(first, footprint, count):
             if (found := self._checked(shortcut, first, count)) is not None:
-                way, done = shortcut, 1 + len(found)
-                yield found
+                way, done = shortcut, 1 + sum(len(tensors_of(group)[0]) for group in found)
+                if way.prefix:
+                    self.droppers.update(way.prefix.droppers)
+                yield from found
                 break
         for start in range(done, count, way.group):
-            yield self._run(range(start, min(start + way.group, count)), way.prefix)
+            yield self._run_by(way, range(start, min(start + way.group, count)))
