@@ -3,8 +3,11 @@
 import re
 
 import pytest
+import torch
+import transformers
+from torch.utils.data import DataLoader
 
-from families import bert, gradients, who_draws
+from families import PADDING, TOKENS, bert, gradients, who_draws
 from support import ROOT
 
 PAGES = sorted((ROOT / "docs").glob("*.md"))
@@ -23,8 +26,19 @@ def test_the_readmes_first_snippet():
 
 
 def test_the_readmes_second_snippet():
+    model, scores = transformers.BertForSequenceClassification(bert(initializer_range=0.5).config), []
+    texts = [{"input_ids": row, "attention_mask": mask, "label": 0} for row, mask in zip(TOKENS, PADDING, strict=True)]
+    for size in (1, 3):
+        exec(snippets_of(ROOT / "README.md")[1], scope := {"model": model, "loader": DataLoader(texts, size)})
+        scores.append(scope["doubt"])
+    assert scores[0].shape == (len(texts),)
+    assert scores[0].min() > 0
+    torch.testing.assert_close(*scores)
+
+
+def test_the_readmes_third_snippet():
     scope = {}
-    exec(snippets_of(ROOT / "README.md")[1], scope)
+    exec(snippets_of(ROOT / "README.md")[2], scope)
     assert (scope["y"] != 0).eq(scope["mask"] & (scope["x"] != 0)).all()
 
 

@@ -272,3 +272,10 @@ def test_compiled_and_mapped_routes_draw_in_the_same_order():
     draws = ours.sample_outputs(model, x, draws=20, rng=1)
     assert len(calls) < 20
     assert_close(draws[:2], ours.sample_outputs(model, x, draws=2, rng=1))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_module_with_a_batch_norm_in_training_runs_whole(is_compiled):
+    branch, x = nn.Sequential(nn.BatchNorm1d(2)), torch.randn(8, 2, 8000)
+    call = torch.compile(ours.drop_branch, backend="eager", fullgraph=True) if is_compiled else ours.drop_branch
+    assert_close(call(branch, x, p=0.5, rng=1), written_out(branch, x, p=0.5, rng=1))

@@ -144,7 +144,7 @@ def test_checkpoints(reentrant):
     assert_close(gradients(model), expected)
 
 
-def test_a_change_before_the_recomputation_is_as_documented():
+def test_a_change_before_the_recomputation_does_not_reach_a_patched_model():
     def output_and_gradient(function, reentrant):
         x = torch.ones(1000, requires_grad=True)
         ours.install()
@@ -157,7 +157,6 @@ def test_a_change_before_the_recomputation_is_as_documented():
     ours.patch(patched)
     for reentrant in (True, False):
         assert_close(*output_and_gradient(patched, reentrant))
-        assert not torch.allclose(*output_and_gradient(nn.Dropout(0.3), reentrant))
 
 
 @pytest.mark.parametrize("change", [ours.install, ours.uninstall])
@@ -166,3 +165,20 @@ def test_no_change_during_backward(change):
     x.register_hook(lambda gradient: change())
     with pytest.raises(RuntimeError, match="during backward"):
         x.sum().backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("change", [ours.install, ours.uninstall])
+def test_a_checkpoint_refuses_a_change_between_its_two_runs(change, reentrant):
+    def dropped():
+        x = torch.ones(5000, requires_grad=True)
+        return x, checkpoint(lambda x: torch.dropout(x, 0.5, True).square(), x, use_reentrant=reentrant)
+
+    (ours.install if change is ours.uninstall else ours.uninstall)()
+    _, y = dropped()
+    change()
+    with pytest.raises(RuntimeError, match="Call install before the forward pass and uninstall after backward"):
+        y.sum().backward()
+    x, y = dropped()
+    y.sum().backward()
+    assert torch.equal(x.grad, 2 * y)

@@ -35,7 +35,7 @@ def test_no_other_module_names_torchs_internals():
                 names = [f"torch.{node.attr}" if is_tensors else ast.unparse(node)]
             parts = [name.split(".") for name in names]
             found += [path.name for each in parts if each[0] in ("torch", "F", "nn") and any(map(private, each))]
-    assert set(found) == {"_internals.py"}
+    assert set(found) == {"_internals.py", "_tracing.py"}
 
 
 def test_each_class_name_means_one_thing():

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from maskless._core.mask import check_p
 from maskless._front.docstrings import explained
 from maskless.torch._compiled_subsets import LEAST_RUN, Permit, TracedSubset, enlisted, obstacle_to_tracing
 from maskless.torch._family import drop_path
-from maskless.torch._internals import attempted, is_exporting, is_real, peeking, runs_while_tracing, version_of
+from maskless.torch._internals import BatchNorm, is_exporting, is_real, runs_while_tracing, version_of
 from maskless.torch._runtime import ambient
 from maskless.torch._runtime.checks import check_axes, check_tensor
 from maskless.torch._runtime.draws import checked_draw
@@ -27,6 +27,7 @@ from maskless.torch._subsets import (
     obstacle_to_subsets,
     unit_factors,
 )
+from maskless.torch._tracing import attempted, peeking
 from maskless.torch._warnings import warn_once
 
 _Drop = Callable[[Tensor], Tensor]
@@ -68,6 +69,11 @@ def _warn(refusal: str) -> None:
 def _is_too_small(x: Tensor, residual: Tensor, p: float, least_run: int = 1) -> bool:
     elements = max(x.numel(), residual.numel())
     return is_too_small(elements, x.shape[0], ambient.site_rate(p, True), x.device, least_run)
+
+
+def _has_batch_norm(branch: object) -> bool:
+    modules = branch.modules() if isinstance(branch, nn.Module) else ()
+    return any(isinstance(each, BatchNorm) and each.training for each in modules)
 
 
 def _skipped(branch: Callable[..., Tensor], inputs: Any, residual: Tensor, p: float, drop: _Drop) -> Tensor | str:
@@ -113,8 +119,8 @@ def _traced(
 
 @explained(
     branch=(
-        "A function or module that is called with `x` and `batched`. It must treat each sample by itself, as a batch "
-        "norm in training does not, and must be given every tensor that has a batch axis as an argument."
+        "A function or module that is called with `x` and `batched`. It must treat each sample by itself, and must "
+        "be given every tensor that has a batch axis as an argument. A module with a batch norm in training runs whole."
     ),
     x="The branch's input, with the samples along axis 0.",
     batched="Further arguments for the branch. Each is a tensor with the same samples along axis 0, or None.",
@@ -162,7 +168,7 @@ def drop_branch(
 
     choosing = [each for each in (rng, samples) if isinstance(each, Tensor)]
     tensors = [each for each in (*inputs, residual, *choosing) if each is not None]
-    if drops and all(each.is_cpu for each in choosing):
+    if drops and all(each.is_cpu for each in choosing) and not _has_batch_norm(branch):
         if not torch.compiler.is_dynamo_compiling():
             out = obstacle_to_subsets(tensors) or _skipped(branch, inputs, residual, p, drop)
         elif is_exporting():

@@ -13,21 +13,20 @@ import torch
 from torch import Tensor
 
 from maskless.torch import _convolution
-from maskless.torch._internals import (
-    compiles_for_cuda_graphs,
-    conditions_on,
-    in_forward_mode,
-    is_plain_fake,
-    is_transforming,
-    peeking,
-    redirect_calls_on,
-    unknown_length,
-)
+from maskless.torch._internals import in_forward_mode, is_transforming
 from maskless.torch._runtime import ambient
 from maskless.torch._runtime.keys import draw_key, in_backward, is_capturing
 from maskless.torch._runtime.operation import working_dtype
 from maskless.torch._runtime.schemas import LIBRARY
 from maskless.torch._subsets import CAPTURED, NOT_BY_ROW, NOT_PLAIN, Subset
+from maskless.torch._tracing import (
+    compiles_for_cuda_graphs,
+    conditions_on,
+    is_plain_fake,
+    peeking,
+    redirect_calls_on,
+    unknown_length,
+)
 
 LEAST_RUN = 2  # A compiler treats a length of 1 apart, as it may be broadcast.
 NESTED = "it is compiled, and lies inside a branch that is skipped"

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 from maskless._core.warning import MasklessWarning
-from maskless.torch._internals import check_installable, forget_kernel_choices, is_real
+from maskless.torch._internals import (
+    before_recomputation,
+    check_installable,
+    forget_kernel_choices,
+    is_real,
+    recomputes_without,
+)
 from maskless.torch._runtime.keys import in_backward
 from maskless.torch._stand_ins import OPERATORS, SDPA, native
 
@@ -20,6 +26,10 @@ _NAMES = (SDPA, *(name + suffix for name in OPERATORS for suffix in ("", "_")))
 _NOT_REACHED = (
     "maskless.torch.install() leaves dropout in compiled or transformed code, and on tensor subclasses, to torch. "
     "A checkpoint that runs such code eagerly in only one of its two runs gets wrong gradients: use patch(model)"
+)
+_OTHER_MASKS = (
+    "a checkpoint would recompute with other masks, since install() reached only one of its two runs. Call install "
+    "before the forward pass and uninstall after backward, and use patch(model) for compiled code"
 )
 _lock = threading.Lock()
 _libraries: list[torch.library.Library] = []  # Torch undoes a library's registrations when it is collected.
@@ -32,12 +42,25 @@ def _drops(name: str, args: Sequence[Any]) -> bool:
     return p > 0 and training
 
 
+def _check_still_installed() -> None:
+    if not is_installed():
+        raise RuntimeError(_OTHER_MASKS)
+
+
+def _guard_checkpoints() -> None:
+    if recomputes_without(_check_still_installed):
+        raise RuntimeError(_OTHER_MASKS)
+    before_recomputation(_check_still_installed)
+
+
 def _register(library: torch.library.Library, name: str, key: str) -> None:
     previous = torch.library.get_kernel(f"aten::{name}", key)
 
     def kernel(keys: torch.DispatchKeySet, *args: object, **kwargs: object) -> Tensor:
         own = functools.partial(previous.call_boxed, keys)
         if is_real([each for each in args if isinstance(each, Tensor)]):
+            if _drops(name, args):
+                _guard_checkpoints()
             return native(own, name)(*args, **kwargs)
         # A compiled graph is cached under a key that says nothing of `install`, so it must not depend on it.
         if _drops(name, args):
@@ -59,7 +82,7 @@ def _check_not_in_backward(name: str) -> None:
 def install() -> None:
     """Send every eager call of torch's dropout and CPU attention dropout, on any thread, to our kernels.
 
-    Do not call it between a checkpointed forward pass and its backward pass. See docs/patch.md.
+    See docs/patch.md.
     """
     _check_not_in_backward("install")
     check_installable()

@@ -131,24 +131,35 @@ def test_folded_models(make):
     assert check_keyed(model, kwargs=inputs, folded=True)
 
 
-def test_beams():
-    model = patched(families.gpt2().eval())
-    options = {
-        "num_beams": 3,
-        "max_new_tokens": 3,
-        "pad_token_id": 0,
-        "return_dict_in_generate": True,
-        "output_scores": True,
-    }
+def generated(model, prompts, ids, beams, key=1, has_positions=False, **options):
+    """Gives the logits of each step for the last prompt."""
+    side = "right" if model.config.is_encoder_decoder else "left"
+    tokens = nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_side=side)
+    positions = tokens.sign().cumsum(1) - 1 if has_positions else None
+    options |= {"num_beams": beams, "min_new_tokens": 3, "max_new_tokens": 3, "pad_token_id": 0}
+    options |= {"decoder_start_token_id": 0, "return_dict_in_generate": True, "output_logits": True}
+    with ours.monte_carlo(model), keyed(model, key, ids, positions=positions, folded=True):
+        return torch.stack(model.generate(tokens, attention_mask=tokens.sign(), **options).logits)[:, -beams:]
 
-    def scores(rows, key=1):
-        with ours.monte_carlo(model), keyed(model, key, IDS[rows], folded=True):
-            return model.generate(
-                TOKENS[rows], attention_mask=torch.ones_like(TOKENS[rows]), **options
-            ).sequences_scores
 
-    assert_close(scores(slice(2, 3)), scores(slice(4))[2:3])
-    assert not scores(slice(4), 2).allclose(scores(slice(4)))
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize(("make", "length"), [(families.gpt2, 12), (families.t5, 5)])
+def test_generation(make, length, beams):
+    model, prompts = make(), [TOKENS[0], TOKENS[1, :length]]
+    together = generated(model, prompts, IDS[:2], beams)
+    assert_close(together, generated(model, prompts[1:], IDS[1:2], beams))
+    assert not together.allclose(generated(model, prompts, IDS[:2], beams, key=2))
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+@pytest.mark.parametrize("make", [families.gpt2, eager_gpt2])
+def test_generation_outgrows_the_positions_of_padded_prompts(make, use_cache):
+    model, prompts = make(), [TOKENS[0], TOKENS[1, :5]]
+    with pytest.raises(ValueError, match="prompts of one length without padding, or leave out positions"):
+        generated(model, prompts, IDS[:2], 1, has_positions=True, use_cache=use_cache)
+    assert generated(model, prompts, IDS[:2], 1, use_cache=use_cache).isfinite().all()
+    unpadded = partial(generated, model, list(TOKENS[:2]), IDS[:2], 1, use_cache=use_cache)
+    assert_close(unpadded(has_positions=True), unpadded())
 
 
 class LikeConformer(nn.Module):

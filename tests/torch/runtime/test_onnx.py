@@ -21,7 +21,7 @@ def exported(model, *inputs):
 
 
 def in_the_runtime(proto):
-    return onnxruntime.InferenceSession(proto.SerializeToString(), disabled_optimizers=["EliminateDropout"])
+    return onnxruntime.InferenceSession(proto.SerializeToString())
 
 
 def draws(session, count, **inputs):

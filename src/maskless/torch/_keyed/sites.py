@@ -15,6 +15,7 @@ from maskless._core.mask import EVERYWHERE, Draw, Where, signed
 from maskless._front.samples import key_table
 from maskless.torch._internals import is_vmapping, runs_while_tracing
 from maskless.torch._keyed import passes, recall
+from maskless.torch._keyed.batches import Batch
 from maskless.torch._keyed.passes import PASSES
 from maskless.torch._keyed.placing import (
     NO_SAMPLES,
@@ -40,6 +41,10 @@ _OCCURRENCES = itertools.count()
 _CAPTURED = (
     "a CUDA graph must not be captured inside keyed, since each replay would repeat this block's masks. Capture it "
     "outside the block, or give each call its key and its samples as tensors on the GPU"
+)
+_GROWN = (
+    "it has a token more than there are positions, as in generate. Generate from prompts of one length without "
+    "padding, or leave out positions, and the masks then depend on the padding"
 )
 
 
@@ -117,6 +122,12 @@ def _misfit(site: Site, reason: ValueError) -> MisfitError:
     return error
 
 
+def _has_grown(dropped: Dropped, token_axis: int | None, batch: Batch) -> bool:
+    """Tells whether the site has one token more than before, as in generation. Padding would then move its masks."""
+    length = () if token_axis is None else tuple(dropped.shape[token_axis : token_axis + 1])
+    return length == (batch.extent.tokens + 1,) and bool(batch.by_token()[1].any())
+
+
 def _key_of(site: Site, block: KeyedBlock | None, dropped: Dropped, seat: Seat) -> tuple[int, int] | KeyedIds:
     assert site.key is not None
     if block and block.log is not None:
@@ -125,7 +136,9 @@ def _key_of(site: Site, block: KeyedBlock | None, dropped: Dropped, seat: Seat) 
         return site.key
     if block and site.batch.extent.tokens:
         if has_tokens(placing):
-            block.has_met_tokens = True
+            block.token_axes[site.module] = len(dropped.shape) - 1 if placing.shifts_last_axis else placing.token_axis
+        elif _has_grown(dropped, block.token_axes.get(site.module), site.batch):
+            raise _misfit(site, ValueError(_GROWN))
         elif len(dropped.shape) > 2 and not dropped.shared_axes:
             block.tokenless_shape = tuple(dropped.shape)
     make = functools.partial(table_of, dropped, placing, site.batch, site.key[0], site.member.is_by_view)
@@ -195,6 +208,10 @@ def _traced_key(
     return where_of(dropped, placing, where), key
 
 
+def _kept_rows(rows: Tensor | None = None, batch: int = 0) -> KeptRows | None:
+    return running.now.rows if rows is None else KeptRows(batch, np.array(rows.tolist()), {})
+
+
 def _site_key(mark: Tensor, device: torch.device, axis: int, traced: list[Any], *rest: Any) -> Tensor | None:
     module, placing, dropped = int(mark), Placing(*traced), Dropped(tuple(rest[0]), tuple(rest[1]), *rest[2:4])
     has_ids = placing.axis == NO_SAMPLES
@@ -204,7 +221,7 @@ def _site_key(mark: Tensor, device: torch.device, axis: int, traced: list[Any], 
 
     if device != CPU and is_capturing():
         raise RuntimeError(_CAPTURED)
-    rows = KeptRows(rest[6], np.array(rest[5].tolist()), {}) if rest[5:] else running.now.rows
+    rows = _kept_rows(*rest[5:])
     site = run_with("rows", rows, recall.next_site, Request(module, device, fits, axis, True))
     block = passes.block_of(module)
     passes.note_compiled_site(module)

@@ -18,7 +18,6 @@ from maskless.torch._internals import (
     has_dropout_argument,
     is_inductors_mask_kernel,
     is_inductors_seed,
-    is_plain_fake,
     words_between,
 )
 from maskless.torch._keyed import passes
@@ -30,6 +29,7 @@ from maskless.torch._probe.watching import FRESH_KEY, Call, Drawn, Marks, Watche
 from maskless.torch._runtime.keys import in_backward
 from maskless.torch._sites.masking import Random, follow_random
 from maskless.torch._sites.naming import Modules
+from maskless.torch._tracing import is_plain_fake
 from maskless.torch._warnings import label, warn_once
 
 _SITE_KEY = torch.ops.maskless.site_key.default

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from maskless.torch._functional import dropout
-from maskless.torch._internals import is_exporting, peeking
+from maskless.torch._internals import is_exporting
 from maskless.torch._runtime import ambient, devices
 from maskless.torch._sites.drop_paths import drop_path_form
 from maskless.torch._sites.trials import Subject, Values, attributes_read_by, plain_values, values_in
 from maskless.torch._stand_ins import drops, has_own_functions
+from maskless.torch._tracing import peeking
 
 
 def _is_left_to_original(x: object) -> bool:

@@ -27,11 +27,13 @@ def standard_forward(operation: Operation, draw: Draw, inputs: Tensors, rng: obj
         if draw.p == 1:  # ONNX allows only rates below 1.
             return torch.full_like(x, dropped)
         # `install` takes over `F.dropout`, and leaves this one alone.
+        # ONNX Runtime removes a `Dropout` node whose mask nothing reads, even one that is on.
         if draw.scale == scale_of(draw.p) and not (draw.where.shared_axes or shift or dropped):
-            return torch.native_dropout(x, draw.p, True)[0]
+            y, is_kept = torch.native_dropout(x, draw.p, True)
+            return torch.where(is_kept, y, 0.0)
         corner = x[tuple(slice(1 if axis in draw.where.shared_axes else None) for axis in range(x.dim()))]
         # The exporter would fold the dropout of a constant into one fixed mask, so these values depend on the data.
-        is_kept = torch.native_dropout(corner.isnan().float() + 1, draw.p, True)[0] != 0
+        is_kept = torch.native_dropout(corner.isnan().float(), draw.p, True)[1]
         return torch.where(is_kept, x * draw.scale + shift, dropped)
 
     return operation.composed(drop, draw, inputs)

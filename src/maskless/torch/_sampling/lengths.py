@@ -13,7 +13,7 @@ from maskless.torch._sampling.selecting import Picked
 _LEAST_SHARE_OF_THE_LONGEST = 0.8
 
 
-class Part(NamedTuple):
+class LikeRows(NamedTuple):
     rows: np.ndarray
     tokens: int
 
@@ -22,18 +22,18 @@ class Part(NamedTuple):
         return len(self.rows) * self.tokens
 
 
-def parts_of(is_real: np.ndarray) -> list[Part]:
+def parts_of(is_real: np.ndarray) -> list[LikeRows]:
     """`is_real` marks the tokens that are not padding. The part with the longest rows comes first."""
     lengths = is_real.shape[1] - is_real[:, ::-1].argmax(1)
     rows, parts = np.argsort(-lengths, kind="stable"), []
     while len(rows):
         is_like = lengths[rows] >= _LEAST_SHARE_OF_THE_LONGEST * lengths[rows[0]]
-        parts.append(Part(rows[is_like], int(lengths[rows[0]])))
+        parts.append(LikeRows(rows[is_like], int(lengths[rows[0]])))
         rows = rows[~is_like]
     return parts
 
 
-def joined(parts: Sequence[Part], groups: Sequence[Picked]) -> Picked:
+def joined(parts: Sequence[LikeRows], groups: Sequence[Picked]) -> Picked:
     """Puts each part's group of draws back into the batch's order."""
     places = np.argsort(np.concatenate([part.rows for part in parts]))
     pieces = zip(*map(tensors_of, groups), strict=True)

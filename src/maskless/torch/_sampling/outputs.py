@@ -11,7 +11,7 @@ from maskless.torch._keyed.batches import Batch, batch_of_rows
 from maskless.torch._keyed.features import Contents
 from maskless.torch._probe.trees import Inputs, checked_inputs, tensors_of
 from maskless.torch._runtime.keys import Rng, Samples
-from maskless.torch._sampling.request import Advice, Request, progress_bar
+from maskless.torch._sampling.request import Advice, SamplingRequest, progress_bar
 from maskless.torch._sampling.sampler import Ids
 from maskless.torch._sampling.selecting import Select
 
@@ -71,7 +71,7 @@ def sample_outputs(
         only: As in `monte_carlo`.
         progress: Show a bar once a run has taken two seconds.
     """
-    request, inputs = Request(model, draws, rng, select, rate, only, _ADVICE), checked_inputs(args, kwargs)
+    request, inputs = SamplingRequest(model, draws, rng, select, rate, only, _ADVICE), checked_inputs(args, kwargs)
     batch, axes = _batch_in(inputs, request.contents_of(inputs), samples)
     with progress_bar(progress, total=request.draws, unit="draw") as bar:
         return request.draws_of(inputs, batch, axes, Ids.OPTIONAL if samples is None else Ids.GIVEN, bar.update)

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from maskless.torch._probe.trees import Inputs, checked_inputs
 from maskless.torch._runtime.keys import Rng
-from maskless.torch._sampling.request import Advice, Request, progress_bar
+from maskless.torch._sampling.request import Advice, SamplingRequest, progress_bar
 from maskless.torch._sampling.sampler import Ids
 from maskless.torch._sampling.selecting import Picked, Select
 
@@ -42,7 +42,7 @@ def _given_call(inputs: Callable[[Any], Any], batch: object) -> Inputs:
 
 
 def _batches_with_draws(
-    request: Request, batches: Iterable[_Batch], inputs: Callable[[_Batch], Any] | None
+    request: SamplingRequest, batches: Iterable[_Batch], inputs: Callable[[_Batch], Any] | None
 ) -> Iterator[tuple[_Batch, Picked]]:
     ids, first_id = Ids.OPTIONAL if request.rng is None else Ids.PROVED, 0
     for batch in batches:
@@ -95,5 +95,5 @@ def sample_batches(
         )
     if not (inputs is None or callable(inputs)):
         raise TypeError(f"inputs must be a function, got {inputs!r}")
-    request = Request(model, draws, rng, select, rate, only, _ADVICE)
+    request = SamplingRequest(model, draws, rng, select, rate, only, _ADVICE)
     return _batches_with_draws(request, progress_bar(progress, iterable=batches, unit="batch"), inputs)

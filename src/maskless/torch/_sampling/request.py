@@ -46,7 +46,7 @@ def progress_bar(progress: object, **options: Any) -> Any:
 
 
 @dataclass
-class Request:
+class SamplingRequest:
     model: nn.Module
     draws: int
     rng: Rng

@@ -34,7 +34,7 @@ from maskless.torch._probe.situation import state_of, summary_of
 from maskless.torch._probe.trees import Inputs, copied, is_close, leaves_of, rounds_coarsely, tensors_of, with_leaves
 from maskless.torch._probe.watching import has_memory
 from maskless.torch._sampling.footprint import Footprint
-from maskless.torch._sampling.lengths import Part, joined, parts_of
+from maskless.torch._sampling.lengths import LikeRows, joined, parts_of
 from maskless.torch._sampling.prefix import Prefix
 from maskless.torch._sampling.selecting import Picked
 
@@ -80,7 +80,7 @@ class Ids(enum.Enum):
 class _Way(NamedTuple):
     group: int = 1
     prefix: Prefix | None = None
-    parts: Sequence[Part] = ()
+    parts: Sequence[LikeRows] = ()
 
 
 @dataclass
@@ -200,7 +200,7 @@ class Sampler:
         known[situation] = self.found if found.draws else None
         return self._watched_draw()
 
-    def _parts(self, first: Picked, work: int) -> list[Part]:
+    def _parts(self, first: Picked, work: int) -> list[LikeRows]:
         """Returns the batch's parts by length, if they spare enough work and the shortest one gets its own outputs."""
         if self.is_real is None or self.batch is None or self.batch.runs is not None or not self.found.cut:
             return []

@@ -11,20 +11,14 @@ from torch import Tensor, nn
 
 from maskless.torch._code.source import enclosing
 from maskless.torch._compiled_subsets import LEAST_RUN, Permit, TracedSubset, enlisted, obstacle_to_tracing
-from maskless.torch._internals import (
-    attempted,
-    example_length,
-    is_changed_in_trace,
-    is_exporting,
-    peeking,
-    with_side_effects,
-)
+from maskless.torch._internals import is_exporting, with_side_effects
 from maskless.torch._probe.rows import Cut, cut_down, guessed_cuts
 from maskless.torch._probe.trees import leaves_of, tensors_of, with_leaves
 from maskless.torch._runtime.keys import in_backward
 from maskless.torch._skipping import history, trial
 from maskless.torch._skipping.trial import BranchCall, Ruling
 from maskless.torch._subsets import NOT_PLAIN, TOO_SMALL, is_too_small, unit_factors
+from maskless.torch._tracing import attempted, example_length, is_changed_in_trace, peeking
 
 _OWNER = object()  # This takes the module's place in a closure, so that a graph keeps no module alive.
 _FEW = 5  # A trial compares a batch with its last four samples.
