@@ -167,12 +167,28 @@ def test_no_change_during_backward(change):
         x.sum().backward()
 
 
+def squared_dropout(x):
+    return torch.dropout(x, 0.5, True).square()
+
+
+def offloaded(x):
+    with torch.autograd.graph.save_on_cpu():
+        dropped = torch.dropout(x, 0.5, True)
+    return dropped.square()
+
+
+def nested(x):
+    return checkpoint(torch.square, checkpoint(torch.dropout, x, 0.5, True, use_reentrant=False), use_reentrant=True)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("function", [squared_dropout, offloaded, nested])
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("change", [ours.install, ours.uninstall])
-def test_a_checkpoint_refuses_a_change_between_its_two_runs(change, reentrant):
+def test_a_checkpoint_refuses_a_change_between_its_two_runs(change, reentrant, function):
     def dropped():
         x = torch.ones(5000, requires_grad=True)
-        return x, checkpoint(lambda x: torch.dropout(x, 0.5, True).square(), x, use_reentrant=reentrant)
+        return x, checkpoint(function, x, use_reentrant=reentrant)
 
     (ours.install if change is ours.uninstall else ours.uninstall)()
     _, y = dropped()

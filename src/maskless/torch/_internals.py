@@ -7,7 +7,7 @@ import operator
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -289,37 +289,44 @@ def may_be_checkpointed() -> bool:
     return pack_hook() is not None or not (_is_forward_mode_allowed() or torch.is_inference_mode_enabled())
 
 
-def _is_reentrant(node: object) -> bool:
-    """A reentrant checkpoint is a `Function`, whose context is its node."""
-    return hasattr(node, "run_function")
+def _checkpoints_on_the_stack() -> Iterator[tuple[Any, bool]]:
+    """Yields each one's record from the innermost, and whether it is recomputing. A reentrant one's is its node."""
+    for frame, _ in traceback.walk_stack(None):
+        name = frame.f_code.co_name
+        if name in ("forward", "backward") and hasattr(node := frame.f_locals.get("ctx"), "run_function"):
+            yield node, name == "backward"
+        elif frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+            if name == "unpack_hook":
+                yield frame.f_locals["frame"], True
+            elif steps := getattr(frame.f_locals.get("gen"), "gi_frame", None):
+                yield steps.f_locals["new_frame"], False
 
 
-def _checks_of(checkpoint: object) -> list[Callable[[], None]]:
-    return vars(checkpoint).setdefault("maskless_checks", [])
+def _add_check(record: Any, check: Callable[[], None]) -> None:
+    if check in (checks := vars(record).setdefault("maskless_checks", [])):
+        return
+    checks.append(check)
+    if recompute := getattr(record, "recompute_fn", None):
+        record.recompute_fn = lambda *args, **kwargs: (check(), recompute(*args, **kwargs))[1]  # type: ignore[func-returns-value]
+    else:
+        record.register_prehook(lambda gradients: check())
 
 
 def before_recomputation(check: Callable[[], None]) -> None:
     """Has the checkpoints around the running code, if there are any, call `check` before they recompute it."""
     if not may_be_checkpointed():
         return
-    record: Any = (hook := pack_hook()) and checkpoint_of(hook)[0]
-    if record and check not in _checks_of(record):
-        _checks_of(record).append(check)
-        recompute = record.recompute_fn
-        record.recompute_fn = lambda *args, **kwargs: (check(), recompute(*args, **kwargs))[1]  # type: ignore[func-returns-value]
-    for frame, _ in traceback.walk_stack(None):
-        node: Any = frame.f_locals.get("ctx") if frame.f_code.co_name == "forward" else None
-        if _is_reentrant(node) and check not in _checks_of(node):
-            _checks_of(node).append(check)
-            node.register_prehook(lambda gradients: check())
+    hook = pack_hook()  # FSDP2's checkpoints start in a module's hook, and so are not on the stack.
+    for record, is_recomputing in (*([checkpoint_of(hook)] if hook else []), *_checkpoints_on_the_stack()):
+        if record is not None and not is_recomputing:
+            _add_check(record, check)
 
 
 def recomputes_without(check: Callable[[], None]) -> bool:
     """Tells whether a checkpoint is recomputing, whose first run did not ask for this check."""
-    record, is_recomputing = checkpoint_of(hook) if (hook := pack_hook()) else (None, False)
-    if not is_recomputing:
-        record = node if _is_reentrant(node := _current_node()) else None
-    return record is not None and check not in _checks_of(record)
+    running = _checkpoints_on_the_stack() if _current_node() else ()
+    record = next((record for record, is_recomputing in running if is_recomputing), None)
+    return record is not None and check not in getattr(record, "maskless_checks", ())
 
 
 def is_saved_by_its_producer(tensor: Tensor) -> bool:

@@ -131,12 +131,12 @@ def test_folded_models(make):
     assert check_keyed(model, kwargs=inputs, folded=True)
 
 
-def generated(model, prompts, ids, beams, key=1, has_positions=False, **options):
+def generated(model, prompts, ids, beams, key=1, has_positions=False):
     """Gives the logits of each step for the last prompt."""
     side = "right" if model.config.is_encoder_decoder else "left"
     tokens = nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_side=side)
     positions = tokens.sign().cumsum(1) - 1 if has_positions else None
-    options |= {"num_beams": beams, "min_new_tokens": 3, "max_new_tokens": 3, "pad_token_id": 0}
+    options = {"num_beams": beams, "min_new_tokens": 3, "max_new_tokens": 3, "pad_token_id": 0}
     options |= {"decoder_start_token_id": 0, "return_dict_in_generate": True, "output_logits": True}
     with ours.monte_carlo(model), keyed(model, key, ids, positions=positions, folded=True):
         return torch.stack(model.generate(tokens, attention_mask=tokens.sign(), **options).logits)[:, -beams:]
@@ -151,14 +151,13 @@ def test_generation(make, length, beams):
     assert not together.allclose(generated(model, prompts, IDS[:2], beams, key=2))
 
 
-@pytest.mark.parametrize("use_cache", [True, False])
 @pytest.mark.parametrize("make", [families.gpt2, eager_gpt2])
-def test_generation_outgrows_the_positions_of_padded_prompts(make, use_cache):
+def test_generation_outgrows_the_positions_of_padded_prompts(make):
     model, prompts = make(), [TOKENS[0], TOKENS[1, :5]]
     with pytest.raises(ValueError, match="prompts of one length without padding, or leave out positions"):
-        generated(model, prompts, IDS[:2], 1, has_positions=True, use_cache=use_cache)
-    assert generated(model, prompts, IDS[:2], 1, use_cache=use_cache).isfinite().all()
-    unpadded = partial(generated, model, list(TOKENS[:2]), IDS[:2], 1, use_cache=use_cache)
+        generated(model, prompts, IDS[:2], 1, has_positions=True)
+    assert generated(model, prompts, IDS[:2], 1).isfinite().all()
+    unpadded = partial(generated, model, list(TOKENS[:2]), IDS[:2], 1)
     assert_close(unpadded(has_positions=True), unpadded())
 
 

@@ -146,9 +146,36 @@ def test_a_module_that_drops_only_in_a_later_batch_is_not_kept_as_a_prefix():
     assert_same(found[:, 4:], sample(model, POOL[:4] + 10, samples=range(4, 8)))
 
 
+class EditsAViewForSomeInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.flat, self.drop = nn.Linear(8, 8), nn.Flatten(), nn.Dropout()
+
+    def forward(self, x):
+        flat = self.flat(h := self.body(x))
+        if x.min() > 5:
+            h.clamp_(-0.01, 0.01)
+        return self.drop(flat)
+
+
+def test_a_kept_prefix_is_checked_against_a_plain_draw():
+    model = EditsAViewForSomeInputs()
+    assert pooled(model, [POOL[:4], POOL[:4] + 10])[:, 4:].abs().max() < 0.021
+
+
+def test_an_output_that_is_squeezed():
+    model = Body()
+    assert_same(pooled(model, POOL.split(4), select=lambda out: out[:, :1].squeeze()), whole(model, POOL)[..., 0])
+
+
 class Mixes(nn.Dropout):
     def forward(self, x):
         return super().forward(x - x.mean(0))
+
+
+class ScalesByTheLargest(nn.Dropout):
+    def forward(self, x):
+        return super().forward(x / x.abs().max())
 
 
 class TakesAnObject(nn.Dropout):
@@ -170,10 +197,11 @@ class MasksByHand(nn.Module):
     [
         (Mixes, POOL, ValueError, "other draws alone.* Leave out rng"),
         (lambda: nn.TransformerEncoderLayer(8, 2, 16), POOL.expand(3, 11, 8).cumsum(0), ValueError, "Leave out rng"),
+        (ScalesByTheLargest, POOL.abs().cumsum(0), ValueError, "other draws alone"),
         (TakesAnObject, SimpleNamespace(x=POOL), ValueError, "samples of a SimpleNamespace. Leave out rng"),
         (MasksByHand, POOL, RuntimeError, "Without rng, sample_batches"),
     ],
-    ids=["mixes", "batch second", "object", "own mask"],
+    ids=["mixes", "batch second", "scales", "object", "own mask"],
 )
 def test_draws_that_would_depend_on_the_batches_need_the_key_left_out(make, batch, error, text):
     model = make()
@@ -205,6 +233,7 @@ def test_several_tensors(pack, bound, monkeypatch):
         ({"batches": TensorDataset(POOL)}, TypeError, "got a TensorDataset"),
         ({"batches": {"x": POOL}}, TypeError, "got a dict"),
         ({"batches": [["a text", "another"]]}, TypeError, r"start with the model's input, got \['a text'\]"),
+        ({"batches": [{"input_ids": [[1, 2]]}]}, TypeError, "only lists in .* return_tensors"),
         ({"batches": [POOL[:0]]}, ValueError, "one or more samples"),
         ({"inputs": "x"}, TypeError, "inputs must be a function, got 'x'"),
         ({"inputs": lambda x: (x, x)}, TypeError, r"inputs must return \(args, kwargs\)"),

@@ -140,7 +140,8 @@ def test_select():
     expected = sample(model, TOKENS)
     for select in ("logits", 0, lambda out: out.logits):
         assert_same(sample(model, TOKENS, select=select), expected)
-    with pytest.raises(ValueError, match="with last_hidden_state, hidden_states, got None"):
+    assert_same(sample(model, TOKENS, select=("logits", 0)), (expected, expected))
+    with pytest.raises(ValueError, match="with last_hidden_state, hidden_states, got select=None"):
         sample(model.bert, TOKENS, {"output_hidden_states": True})
 
 
@@ -242,5 +243,5 @@ def test_a_summary_never_guesses_its_axis(summary):
     assert_same(found, last.movedim(-1, 1) if last.dim() == 4 else last)
     assert len(summary(z, logits=True, binary=True)) == 4
     assert len(summary(z[:, None], logits=True)) == 1
-    with pytest.raises(TypeError, match=r"a torch tensor, got ndarray\. Use torch\.as_tensor"):
+    with pytest.raises(TypeError, match=r"a torch tensor, got ndarray\. .* torch\.as_tensor"):
         summary(z.numpy())

@@ -156,7 +156,7 @@ def test_a_librarys_model_before_the_chosen_dropout_runs_once_beside_the_plain_d
     for _ in range(2):
         Counting.calls = 0
         assert_same(sample(model, TOKENS, only=["head"]), expected)
-    assert Counting.calls == 2 + (1 + DRAWS)  # The head also runs in the check.
+    assert Counting.calls == 2 + (2 + DRAWS)  # The head also runs in a group that fails, and in the check.
 
 
 class Graph(Body):
@@ -185,7 +185,7 @@ def test_a_group_stays_within_the_bound(monkeypatch):
         calls.clear()
         sample(model, X, draws=40)
         counts.append(len(calls))
-    assert counts == [1 + 40, 1 + 4, 1 + 2]
+    assert counts == [1 + 40, 1 + 4, 1 + 1]
     monkeypatch.setattr(sampler, "CPU_BOUND", 100_000)
     calls.clear()
     sample(model, X.repeat(10, 1), samples=range(40), draws=40)
@@ -270,14 +270,27 @@ class Pools(nn.Module):
         (lambda h, mask: (h * mask).sum(1), True),
         (lambda h, mask: (h * mask).sum(1) * (2 if h[0, 0, 0] > -9 else 1), True),
         (lambda h, mask: h.sum(1), False),
+        (lambda h, mask: F.pad(h.sum(1), (0, 1), value=-1e9), False),
+        (lambda h, mask: h.sum(1).add(torch.arange(8) * 9).argmax(1), False),
         (lambda h, mask: h * mask, False),
         (lambda h, mask: (h * mask).sum(1).cumsum(0), False),
         (lambda h, mask: (h * mask).sum(1) + (h * (1 - mask))[:, 6:].sum(1) * mask[:, 6:].any(1), False),
     ],
-    ids=["masked", "not under vmap", "reads padding", "by token", "mixes", "reads the padding of longer rows"],
+    ids=[
+        "masked",
+        "not under vmap",
+        "reads padding",
+        "beside a constant",
+        "argmax",
+        "by token",
+        "mixes",
+        "reads the padding of longer rows",
+    ],
 )
-def test_rows_run_without_their_padding_only_if_that_changes_nothing(pool, is_split, monkeypatch):
+@pytest.mark.parametrize("is_one_by_one", [False, True])
+def test_rows_run_without_their_padding_only_if_that_changes_nothing(pool, is_split, is_one_by_one, monkeypatch):
     monkeypatch.setattr(sampler, "LEAST_SAVED_BY_A_PART", 0)
+    monkeypatch.setattr(sampler, "CPU_BOUND", 1 if is_one_by_one else sampler.CPU_BOUND)
     model, widths = Pools(pool), []
     batch = {"input_ids": TOKENS, "attention_mask": (torch.arange(12) < torch.tensor([[2], [12], [7], [2]])).long()}
     expected = loop(model, lambda: model(**batch))

@@ -128,7 +128,7 @@ def keyed(
     batch = checked_batch(samples, positions)
     with open_block(model, checked_key(rng), batch, folded=folded, batch_axis=batch_axis, unbatched=unbatched) as block:
         yield
-    if batch and batch.extent.tokens and block.tokenless_shape and not block.token_axes:
+    if batch and batch.extent.tokens and block.tokenless_shape and not block.with_tokens:
         raise ValueError(
             f"positions must have a column for each token of what the model drops, such as {block.tokenless_shape}, "
             f"got shape {batch.extent[:2]}"

@@ -122,10 +122,9 @@ def _misfit(site: Site, reason: ValueError) -> MisfitError:
     return error
 
 
-def _has_grown(dropped: Dropped, token_axis: int | None, batch: Batch) -> bool:
-    """Tells whether the site has one token more than before, as in generation. Padding would then move its masks."""
-    length = () if token_axis is None else tuple(dropped.shape[token_axis : token_axis + 1])
-    return length == (batch.extent.tokens + 1,) and bool(batch.by_token()[1].any())
+def _is_generating(dropped: Dropped, batch: Batch) -> bool:
+    """Tells whether one new query attends to padded tokens and to itself. The padding would move its mask."""
+    return tuple(dropped.shape[2:]) == (1, batch.extent.tokens + 1) and bool(batch.by_token()[1].any())
 
 
 def _key_of(site: Site, block: KeyedBlock | None, dropped: Dropped, seat: Seat) -> tuple[int, int] | KeyedIds:
@@ -136,8 +135,8 @@ def _key_of(site: Site, block: KeyedBlock | None, dropped: Dropped, seat: Seat) 
         return site.key
     if block and site.batch.extent.tokens:
         if has_tokens(placing):
-            block.token_axes[site.module] = len(dropped.shape) - 1 if placing.shifts_last_axis else placing.token_axis
-        elif _has_grown(dropped, block.token_axes.get(site.module), site.batch):
+            block.with_tokens.add(site.module)
+        elif site.module in block.with_tokens and _is_generating(dropped, site.batch):
             raise _misfit(site, ValueError(_GROWN))
         elif len(dropped.shape) > 2 and not dropped.shared_axes:
             block.tokenless_shape = tuple(dropped.shape)

@@ -64,7 +64,7 @@ def checked_inputs(args: Any, kwargs: object) -> Inputs:
     """Checks the `args` and `kwargs` of a public function. One tensor or batch object stands for a tuple of it."""
     is_several = isinstance(args, tuple | list) and not isinstance(args, PackedSequence)
     if isinstance(args, Mapping | int | float | str):
-        raise TypeError(f"args must be a batch or a tuple of arguments, got {type(args).__name__}. Names go in kwargs")
+        raise TypeError(f"args must be a tensor or a tuple, got {type(args).__name__}. Give a mapping as kwargs")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a mapping of the model's arguments, got {type(kwargs).__name__}")
     inputs = tuple(args) if is_several else (args,), dict(kwargs or {})

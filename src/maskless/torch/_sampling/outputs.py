@@ -65,8 +65,8 @@ def sample_outputs(
         draws: How many draws to make.
         rng: An int, a `Key`, a key tensor or a generator. By default the key follows `torch.manual_seed`.
         samples: One integer id in [0, 2**63) for each sample. By default they count from 0.
-        select: A name, an index or a function that picks from the output. By default that is its `logits`, or its
-            only tensor. If it picks a tuple or dict of tensors, the result is such a tuple or dict.
+        select: A name, an index, a tuple of those, or a function that picks from the output. By default that is its
+            `logits`, or its only tensor. If it picks a tuple or dict of tensors, the result is such a tuple or dict.
         rate: As in `monte_carlo`.
         only: As in `monte_carlo`.
         progress: Show a bar once a run has taken two seconds.

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from maskless.torch._probe.trees import Inputs, checked_inputs
+from maskless.torch._probe.trees import Inputs, checked_inputs, tensors_of
 from maskless.torch._runtime.keys import Rng
 from maskless.torch._sampling.request import Advice, SamplingRequest, progress_bar
 from maskless.torch._sampling.sampler import Ids
@@ -23,6 +23,8 @@ _ADVICE = Advice(
 
 def _usual_call(model: nn.Module, batch: Any) -> Inputs:
     if isinstance(batch, Mapping):
+        if all(isinstance(each, list) for each in batch.values()) and not tensors_of(batch):
+            raise TypeError(f'a batch must hold tensors, got only lists in {list(batch)}. Use return_tensors="pt"')
         # Without its labels, BART would silently give its decoder the encoder's tokens.
         is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
         needed = ["labels"] if is_encoder_decoder and "decoder_input_ids" not in batch else []
@@ -95,5 +97,5 @@ def sample_batches(
         )
     if not (inputs is None or callable(inputs)):
         raise TypeError(f"inputs must be a function, got {inputs!r}")
-    request = SamplingRequest(model, draws, rng, select, rate, only, _ADVICE)
+    request = SamplingRequest(model, draws, rng, select, rate, only, _ADVICE, droppers=set())
     return _batches_with_draws(request, progress_bar(progress, iterable=batches, unit="batch"), inputs)

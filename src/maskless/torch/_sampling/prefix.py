@@ -28,8 +28,9 @@ class Prefix:
                 return own(*args, **kwargs)
             if (place := next(places)) == len(self._results):
                 is_computing = True
-                self._results.append(copied(own(*args, **kwargs)))
+                self._results.append(copied(result := own(*args, **kwargs)))
                 is_computing = False
+                return result  # The first draw must not differ from a plain one, even in what it shares.
             return copied(self._results[place])  # The model may edit it in place.
 
         for module in self._modules:

@@ -54,13 +54,13 @@ class SamplingRequest:
     rate: float | None
     only: Sequence[str]
     advice: Advice
+    droppers: set[int] | None = None  # See `Sampler`.
 
     def __post_init__(self) -> None:
         check_model(self.model)
         self.draws = check_int("draws", self.draws, 1, 2**32)
-        if not (self.select is None or callable(self.select) or type(self.select) in (str, int)):
-            raise TypeError(f"select must be a name, an index or a function, got {self.select!r}")
-        self._droppers = set[int]()
+        if not (self.select is None or callable(self.select) or type(self.select) in (str, int, tuple)):
+            raise TypeError(f"select must be a name, an index, a tuple of those or a function, got {self.select!r}")
         on_cpu = torch.empty(0, device="cpu")
         self.key = draw_key(None, on_cpu, plain=True) if self.rng is None else checked_key(self.rng)
 
@@ -82,7 +82,7 @@ class SamplingRequest:
             snapshot = Snapshot(self.model.modules(), objects + named_by(self.model.modules(), GENERATORS))
             changes.append(snapshot.put_back)
             picker = functools.partial(pick, select=self.select)
-            sampler = Sampler(self.model, inputs, snapshot, picker, self.key, batch, axes, ids, is_real, self._droppers)
+            sampler = Sampler(self.model, inputs, snapshot, picker, self.key, batch, axes, ids, is_real, self.droppers)
             while True:  # Each error that the caller's arguments allow for takes away its own cause.
                 try:
                     return collected(sampler.groups(self.draws), self.draws, rows, advance)

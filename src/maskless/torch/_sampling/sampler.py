@@ -60,13 +60,23 @@ def _are_close(expected: Picked, found: Picked) -> bool:
     return all(is_close(*pair, _TOLERANCE) for pair in zip(tensors_of(expected), tensors_of(found), strict=True))
 
 
-def _axes_ending_in(whole: Tensor, own: Tensor, other: Tensor, *, is_coarse: bool) -> set[int]:
-    """Returns the axes of a batch's output that end in a sample's own output. `other` is that sample's next draw."""
+def _rounding(own: Tensor, other: Tensor, is_coarse: bool) -> float:
+    """Returns the norm up to which a difference from a draw is rounding. `other` is the next draw."""
     share = _COARSE_ROUNDING_BESIDE_A_MASK if is_coarse or rounds_coarsely([own]) else _ROUNDING_BESIDE_A_MASK
-    rounding = share * float((own.float() - other.float()).nan_to_num(0, 0, 0).norm())
-    return {
-        axis for axis in range(min(2, whole.dim())) if is_close(whole.narrow(axis, -1, 1), own, _TOLERANCE, rounding)
-    }
+    return share * float((own.float() - other.float()).nan_to_num(0, 0, 0).norm())
+
+
+def _axes_holding(row: int, is_coarse: bool, whole: Tensor, own: Tensor, other: Tensor) -> set[int]:
+    """Returns the axes of a batch's output that have a sample's own output at this row. A model may squeeze that."""
+    parts = {axis: whole.narrow(axis, row, 1).squeeze() for axis in range(min(2, whole.dim()))}
+    rounding = _rounding(own, other, is_coarse)
+    return {axis for axis, part in parts.items() if is_close(part, own.squeeze(), _TOLERANCE, rounding)}
+
+
+def _shows_no_change(is_coarse: bool, first: Tensor, again: Tensor, other: Tensor) -> bool:
+    """Large constants would hide a change from a share of the norm, and an `argmax` can agree by chance."""
+    rounding = _rounding(first, other, is_coarse)
+    return first.is_floating_point() and rounding > 0 and float((first - again).nan_to_num(0, 0, 0).norm()) <= rounding
 
 
 class Ids(enum.Enum):
@@ -96,7 +106,7 @@ class Sampler:
     axes: Sequence[int]  # The batch may lie along these axes of the inputs.
     ids: Ids
     is_real: np.ndarray | None  # This marks the tokens that are not padding.
-    droppers: set[int]  # These modules dropped when a prefix last passed its check. A pool's batches share the set.
+    droppers: set[int] | None  # A pool's batches share this: the modules that dropped when a prefix passed its check.
     found: Probed = NOT_PROBED
     block: KeyedBlock | None = None  # This is the latest.
     prefix: Prefix | None = None  # The first draw has computed this.
@@ -137,16 +147,19 @@ class Sampler:
             return joined(way.parts, [self._on_rows(*part)._run(draws) for part in way.parts])
         return self._run(draws, way.prefix)
 
+    def _is_coarse(self) -> bool:
+        return any(x.itemsize < 4 for x in self.model.parameters())
+
     def _axes_as_alone(self, batch: Batch, found: Probed) -> set[int] | None:
-        """Returns the outputs' axes along which the last sample gets what it gets alone. None means that this fails."""
-        last, is_coarse = np.array([batch.extent.rows - 1]), any(x.itemsize < 4 for x in self.model.parameters())
+        """Returns the outputs' axes along which a sample gets what it gets alone. None means that this fails."""
+        sampler, axes = replace(self, found=found), {0, 1}
         with contextlib.suppress(Exception):
-            whole = replace(self, found=found)
-            runs = map(tensors_of, (whole._run([0]), whole._on_rows(last)._run([0]), whole._on_rows(last)._run([1])))
-            parts = zip(*runs, strict=True)
-            return set.intersection(
-                *(_axes_ending_in(*(each[0] for each in part), is_coarse=is_coarse) for part in parts)
-            )
+            whole = tensors_of(sampler._run([0]))
+            for row in (-1, 0) if self.ids is Ids.PROVED else (-1,):
+                alone = sampler._on_rows(np.array([row % batch.extent.rows]))
+                for parts in zip(whole, tensors_of(alone._run([0])), tensors_of(alone._run([1])), strict=True):
+                    axes &= _axes_holding(row, self._is_coarse(), *(part[0] for part in parts))
+            return axes
         return None
 
     def _probe(self, batch: Batch) -> Probed:
@@ -173,7 +186,7 @@ class Sampler:
         footprint = Footprint(self.snapshot)
         self.prefix = Prefix(self.model, self.droppers) if self.droppers else None
         first = self._run([0], self.prefix, footprint)
-        if self.block is None or not self.droppers.issuperset(self.block.counts):  # The prefix may hold a mask.
+        if self.prefix and not (self.block and self.prefix.droppers.issuperset(self.block.counts)):  # It holds a mask.
             self.prefix = None
         return first, footprint
 
@@ -228,6 +241,8 @@ class Sampler:
         ways = [_Way(group)] if group > 1 else []
         if footprint.made_before_dropout >= _LEAST_SHARE_TO_SPARE * footprint.made:
             prefix = self.prefix or Prefix(self.model, set(self.block.counts))
+            if group == count and self.droppers is None:  # Neither a later group nor a later batch would gain.
+                return [*ways, _Way(1, prefix)]
             return [_Way(size, prefix) for size in sorted({group, 1}, reverse=True)] + ways
         if is_on_cpu and self.is_real is not None and (parts := self._parts(first, footprint.made * count)):
             group = max(1, min(count, int(fitting * self.is_real.size / max(part.size for part in parts))))
@@ -239,12 +254,17 @@ class Sampler:
 
         The first draw is made again last, so it comes after others in its group, or gets a prefix that others computed.
         """
-        others = range(1, min(count, way.group * (2 if way.prefix else 1)))
-        groups = [others[: way.group], [*others[way.group :], 0]] if way.prefix else [[*others, 0]]
+        has_two = way.prefix or way.group == 1
+        others = range(1, min(count, way.group * (2 if has_two else 1)))
+        groups = [others[: way.group], [*others[way.group :], 0]] if has_two else [[*others, 0]]
         with contextlib.suppress(Exception):  # A fault of the model's own shows again in the plain loop.
             *found, last = [self._run_by(way, draws) for draws in groups]
-            if _are_close(first, with_leaves(last, lambda part: part[-1:])):
-                return [*found, with_leaves(last, lambda part: part[:-1])]
+            again = with_leaves(last, lambda part: part[-1:])
+            found.append(with_leaves(last, lambda part: part[:-1]))
+            runs = zip(*map(tensors_of, (first, again, found[0])), strict=True)
+            is_unchanged = (_shows_no_change(self._is_coarse(), *(part[0] for part in parts)) for parts in runs)
+            if _are_close(first, again) and (not way.parts or all(is_unchanged)):
+                return found
         return None
 
     def groups(self, count: int) -> Iterator[Picked]:
@@ -255,7 +275,7 @@ class Sampler:
         for shortcut in [] if has_noise else self._shortcuts(first, footprint, count):
             if (found := self._checked(shortcut, first, count)) is not None:
                 way, done = shortcut, 1 + sum(len(tensors_of(group)[0]) for group in found)
-                if way.prefix:
+                if way.prefix and self.droppers is not None:
                     self.droppers.update(way.prefix.droppers)
                 yield from found
                 break

@@ -8,13 +8,15 @@ from torch import Tensor
 from maskless.torch._keyed.sites import MisfitError
 from maskless.torch._probe.trees import leaves_of, tensors_of, with_leaves
 
-Select = Callable[[Any], Any] | str | int | None
+Select = Callable[[Any], Any] | str | int | tuple[str | int, ...] | None
 Picked = Any  # This is a tensor, or tuples, lists and dicts of tensors.
 
 
 def _selected(output: Any, select: Select) -> object:
     if callable(select):
         return select(output)
+    if isinstance(select, tuple):
+        return tuple(_selected(output, each) for each in select)
     if select is None:
         logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
         tensors = list(tensors_of(output if logits is None else logits))
@@ -29,8 +31,8 @@ def _selected(output: Any, select: Select) -> object:
             pass
     parts = f" with {', '.join(map(str, output))}" if isinstance(output, Mapping) else ""
     raise ValueError(
-        f"select must pick a tensor from the model's {type(output).__name__}{parts}, got {select!r}. "
-        "A function may also pick a tuple or dict of tensors"
+        f"select must pick from the model's {type(output).__name__}{parts}, got select={select!r}. "
+        "Give a name, a tuple of names, or a function"
     )
 
 

@@ -20,6 +20,8 @@ _ARGUMENTS = """
             result then has an entry for each.
     """
 
+_FOR_OTHER_TYPES = "Sum up several outputs one at a time, and give an array to torch.as_tensor"
+
 
 def _class_axis(shape: tuple[int, ...], axis: int | None) -> int:
     """The first two axes hold the draws and the batch."""
@@ -41,7 +43,7 @@ def _class_axis(shape: tuple[int, ...], axis: int | None) -> int:
 def _values(outputs: Tensor, least_draws: int = 1) -> Tensor:
     """Checks the draws, and gives them in 32 bits or more."""
     if not isinstance(outputs, Tensor):
-        raise TypeError(f"outputs must be a torch tensor, got {type(outputs).__name__}. Use torch.as_tensor")
+        raise TypeError(f"outputs must be a torch tensor, got {type(outputs).__name__}. {_FOR_OTHER_TYPES}")
     if outputs.is_complex():
         raise TypeError(f"outputs must be real, got {outputs.dtype}")
     if not outputs.dim() or len(outputs) < least_draws:
