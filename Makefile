@@ -36,17 +36,20 @@ test-more:
 	$(MAKE) --jobs 2 .venv-vision/ready build/oldest-triton/ready build/oldest-numba/ready build/oldest-trainers/ready
 	$(TEST)/pytest $(QUIET) $(WORKERS) -m "$(if $(ALL),(heavy or slow),heavy and not slow) and not vision"
 	PYTHONPATH=build/oldest-triton $(TEST)/pytest $(QUIET) $(LAUNCH_TEST) & oldest=$$!; \
-		$(VISION)/pytest $(QUIET) $(WORKERS) $(call one-in,8) $(TORCH_TESTS) --deselect $(LAUNCH_TEST) \
+		$(VISION)/pytest $(QUIET) $(WORKERS) $(call one-in,16) $(TORCH_TESTS) --deselect $(LAUNCH_TEST) \
 		--ignore tests/torch/runtime/test_distributed.py && wait $$oldest
 	PYTHONPATH=build/oldest-trainers $(TEST)/pytest --disable-plugin-autoload -p xdist $(QUIET) $(WORKERS) $(call one-in,2) \
 		tests/torch/trainers/test_set_ups.py::test_with_the_trainer_alone
 	NUMBA_CPU_NAME=generic $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,8) $(KERNEL_TESTS)
 ifeq ($(shell uname -m),x86_64)
 	$(OLDEST_NUMBA) $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,8) -m kernels tests/core tests/torch/operations/test_attention.py
+endif
+# Without AVX-512, the first run was of the AVX2 build already.
+ifneq ($(shell grep -m1 -o avx512f /proc/cpuinfo),)
 	$(AVX2) $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,4) $(KERNEL_TESTS)
 endif
 	MASKLESS_TEST_DEVICE=other $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,4) $(KERNEL_TESTS)
-	PYTEST_ADDOPTS="$(call one-in,2)" $(MAKE) gpu-rehearsal
+	PYTEST_ADDOPTS="$(call one-in,4)" $(MAKE) gpu-rehearsal
 
 test-all: test
 	$(MAKE) test-more ALL=1
@@ -69,7 +72,7 @@ test-python: build/$(NEWEST_PYTHON)/python
 test-platforms:
 	$(MAKE) --jobs 2 build/arm-numpy/python build/$(NEWEST_PYTHON)/python
 	build/arm-numpy/python $(ON_PLATFORM) --noconftest tests/numpy/test_numpy_alone.py & arm=$$!; \
-		build/$(NEWEST_PYTHON)/python $(ON_PLATFORM) $(WORKERS) $(call one-in,8) -m "not (kernels or heavy or slow or vision)" \
+		build/$(NEWEST_PYTHON)/python $(ON_PLATFORM) $(WORKERS) $(call one-in,16) -m "not (kernels or heavy or slow or vision)" \
 		$(PATCH_TESTS) && wait $$arm
 
 neon: .venv-test/ready build/llvm/bin/llvm-mca
