@@ -9,13 +9,13 @@ from torch import nn
 from torch._inductor.utils import fresh_cache
 
 import maskless.torch as ml
-from measuring import Row, row
+from measuring import RUNS, Row, row
 from skipping import (
     BATCH,
     MODELS,
-    RUNS,
     SIZE,
     SKIPPING,
+    STEPS,
     mean_of_turns,
     pass_trials,
     seconds_of_step,
@@ -23,7 +23,6 @@ from skipping import (
     timm_model,
 )
 
-STEPS = 2
 UNTUNED = {"PoolFormerV2-S12, rising to 0.5": "poolformerv2_s12"}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import torch
 
 OURS = "maskless"
 P = 0.1
-RUNS = 5
+RUNS = 3
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 Row = dict[str, Any]
@@ -74,6 +75,11 @@ def in_new_process(code: str, **environment: str) -> Any:
     """What the code prints, as JSON."""
     command = [sys.executable, "-c", code]
     return json.loads(subprocess.check_output(command, cwd=Path(__file__).parent, env=os.environ | environment))
+
+
+def peak_bytes() -> int:
+    """Of this process. `getrusage` would count the peak of the one that started it."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 def leaves(dtype: torch.dtype, *shapes: Any, device: str = "cpu") -> list[torch.Tensor]:

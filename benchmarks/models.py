@@ -93,7 +93,7 @@ def loss_for(name: str, model: nn.Module, tokens: int, precision: str) -> Callab
 
 def measure(name: str, models: dict[str, nn.Module], tokens: int, precision: str) -> Iterator[Row]:
     loss, case = loss_for(name, models[OURS], tokens, precision), f"{name}, {tokens} tokens, {precision}"
-    steps = {who: partial(step, loss, model) for who, model in models.items() if who != UNFUSED}
+    steps = {who: partial(step, loss, model) for who, model in models.items() if who != UNFUSED or tokens == 128}
     yield row("step time", case, *races(steps, 4, 3, slow="stock"))
     saved = {}
     for who, model in models.items():

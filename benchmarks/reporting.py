@@ -4,6 +4,7 @@ import json
 import platform
 import re
 import statistics
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -61,12 +62,18 @@ def table_of(rows: list[Row]) -> str:
     return tabulate([[row.get(name, "") for name in columns] for row in cells], columns, "github")
 
 
-def write_tables(root: Path, suite: str) -> list[Row]:
-    results = json.loads((root / "benchmarks" / "results" / f"{suite}.json").read_text())
-    write_section(root, f"{suite} machine", f"Measured on: {results['machine']}.")
-    for table in dict.fromkeys(row["table"] for row in results["rows"]):
-        write_section(root, table, table_of([row for row in results["rows"] if row["table"] == table]))
-    return results["rows"]
+def write_tables(root: Path, suites: Sequence[str]) -> list[Row]:
+    results = {suite: json.loads((root / "benchmarks" / "results" / f"{suite}.json").read_text()) for suite in suites}
+    machines = dict.fromkeys(each["machine"] for each in results.values())
+    lines = []
+    for hardware in machines:
+        own = [f"`{suite}`" for suite, each in results.items() if each["machine"] == hardware]
+        lines.append(f"Measured on: {hardware}" + (f": {', '.join(own)}." if len(machines) > 1 else "."))
+    write_section(root, "machine", "\n\n".join(lines))
+    rows = [row for each in results.values() for row in each["rows"]]
+    for table in dict.fromkeys(row["table"] for row in rows):
+        write_section(root, table, table_of([row for row in rows if row["table"] == table]))
+    return rows
 
 
 def store(root: Path, suite: str, hardware: str, rows: list[Row]) -> None:

@@ -21,11 +21,11 @@ SUITES = (
     "samples",
     "trainer",
     "models",
-    "fusion",
     "skipping",
     "small_skipping",
     "compiled_skipping",
     "uncertainty",
+    "pool",
 )
 COLOURS = {OURS: "#0072b2", "stock": "#d55e00"}
 # Torch reads these once, so each suite gets a new process. We ask for huge pages, so torch must have them too.
@@ -50,8 +50,7 @@ def plot_models(rows: list[Row]) -> Figure:
 
 
 def measure(suite: str) -> None:
-    rows = list(importlib.import_module(suite).rows())  # A suite may choose its own number of threads.
-    reporting.store(reporting.ROOT, suite, reporting.machine(), rows)
+    reporting.store(reporting.ROOT, suite, reporting.machine(), list(importlib.import_module(suite).rows()))
 
 
 def main() -> None:
@@ -67,7 +66,7 @@ def main() -> None:
         if suite in SUITES:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 pool.submit(measure, suite).result()
-    rows = [row for suite in SUITES for row in reporting.write_tables(reporting.ROOT, suite)]
+    rows = reporting.write_tables(reporting.ROOT, SUITES)
     plot_models(rows).savefig(reporting.ROOT / "docs" / "models.png", dpi=100)
 
 

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import maskless.torch as ml
-from measuring import Row, row, saved_bytes
+from measuring import RUNS, Row, row, saved_bytes
 
-BATCH, SIZE, RUNS, STEPS, COUNTED_STEPS = 32, 224, 3, 3, 8
+BATCH, SIZE, STEPS, COUNTED_STEPS = 32, 224, 2, 8
 LONG_RUN, STEPS_WITH_TRIALS, FEW = 200, 32, 9
 SKIPPING = "`skip=True`"
 MODELS = {
@@ -88,7 +88,7 @@ def long_run(images: Tensor) -> Row:
 def rows() -> Iterator[Row]:
     torch.manual_seed(0)
     images = torch.randn(BATCH, 3, SIZE, SIZE)
-    yield long_run(images)
+    yield long_run(images[: BATCH // 2])
     for title in MODELS:
         stock = stock_model(title)
         report = ml.patch(skipping := copy.deepcopy(stock), skip=True)

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 import maskless.torch as ml
-from measuring import Row, row
-from skipping import RUNS, SKIPPING, STEPS_WITH_TRIALS, mean_of_turns, seconds_of_step, timm_model
+from measuring import RUNS, Row, row
+from skipping import SKIPPING, STEPS_WITH_TRIALS, mean_of_turns, seconds_of_step, timm_model
 
 STEPS = 6
 # Each has a ViT's name, a count of images, their size, the rate in every block, and whether blocks are compiled.

@@ -1,10 +1,8 @@
 """Monte Carlo dropout: `sample_outputs`, the usual loop, and the wrappers of baal and torch-uncertainty."""
 
 import copy
-import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import timm
@@ -14,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 import maskless.torch as ml
-from measuring import OURS, Contenders, Row, in_new_process, race, races, row
+from measuring import OURS, Contenders, Row, in_new_process, peak_bytes, race, races, row
 
 
 class Picking(nn.Module):
@@ -88,10 +86,9 @@ def contenders(model: nn.Module, x: Tensor, draws: int, is_small: bool) -> Conte
     } | ({"stock, as one batch": lambda: stock(x.repeat(draws, 1))} if is_small else {})
 
 
-def peak_bytes(draws: int) -> int:
-    """`getrusage` would count the peak of the process that started this one."""
+def peak_of(draws: int) -> int:
     ml.sample_outputs(*minilm(), draws=draws, progress=False)
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    return peak_bytes()
 
 
 @torch.no_grad()
@@ -101,8 +98,8 @@ def rows() -> Iterator[Row]:
         for warm_up in contenders(model, x, 2, case.is_small).values():
             warm_up()
         racing = contenders(model, x, case.draws, case.is_small)
-        runs = races(racing) if case.is_small else [race(racing, 0, 1, is_warm=True) for _ in range(3)]
+        runs = races(racing) if case.is_small else [race(racing, 0, 1, is_warm=True)]
         yield row("draws", title, *runs)
-    code = "import uncertainty; print(uncertainty.peak_bytes({}))"
+    code = "import uncertainty; print(uncertainty.peak_of({}))"
     peaks = {f"{draws} draws": in_new_process(code.format(draws)) for draws in (3, 30)}
     yield row("draws memory", "MiniLM, 8 x 512 tokens", peaks, unit="B")
