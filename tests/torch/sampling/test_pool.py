@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import gc
 import itertools
 import weakref
 from types import SimpleNamespace
@@ -110,7 +111,15 @@ def test_weights_that_change_between_batches_are_used(monkeypatch):
         nn.init.normal_(model.body.weight)
 
 
-def test_nothing_is_kept_of_earlier_batches():
+@pytest.fixture
+def without_the_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_nothing_is_kept_of_earlier_batches(without_the_collector):
+    pooled(Body(), [POOL])  # The imports of a process's first call may leave its frames in a cycle.
     fresh = (POOL.clone() for _ in range(5))
     kept = [weakref.ref(each) for pair in batches_of(Body(), fresh) for each in pair]
     assert len(kept) == 10

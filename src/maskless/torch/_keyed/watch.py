@@ -194,9 +194,13 @@ def _move_since(before: generators.States) -> int | None:
 @contextlib.contextmanager
 def _watched(model: nn.Module, modules: Modules, survey: Survey, block: KeyedBlock) -> Iterator[None]:
     before = block.states[CPU]
-    with _KeyedWatcher(modules, survey, block) as watcher:
-        yield
-    watcher.look_for_unseen_draws()
+    watcher = _KeyedWatcher(modules, survey, block)
+    try:
+        with watcher:
+            yield
+        watcher.look_for_unseen_draws()
+    finally:
+        watcher.outer_frames.clear()  # They include this one, so the callers' tensors would wait for the collector.
     for topic, message in watcher.doubts.items():
         warn_once(model, topic, message)
     if watcher.is_harmless and watcher.has_run and not survey.left:
