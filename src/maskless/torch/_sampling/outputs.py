@@ -72,6 +72,7 @@ def sample_outputs(
         progress: Show a bar once a run has taken two seconds.
     """
     request, inputs = SamplingRequest(model, draws, rng, select, rate, only, _ADVICE), checked_inputs(args, kwargs)
-    batch, axes = _batch_in(inputs, request.contents_of(inputs), samples)
+    contents, ids = request.contents_of(inputs), Ids.OPTIONAL if samples is None else Ids.GIVEN
+    batch, axes = _batch_in(inputs, contents, samples)
     with progress_bar(progress, total=request.draws, unit="draw") as bar:
-        return request.draws_of(inputs, batch, axes, Ids.OPTIONAL if samples is None else Ids.GIVEN, bar.update)
+        return request.draws_of(inputs, contents, batch, axes, ids, bar.update)

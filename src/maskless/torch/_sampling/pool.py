@@ -56,7 +56,7 @@ def _batches_with_draws(
             samples = contents.batch(np.arange(first_id, first_id := first_id + contents.count))
         elif ids is Ids.PROVED:
             raise ValueError(f"no tensor shows the samples of a {type(batch).__name__}. {_ADVICE.without_ids}")
-        yield batch, request.draws_of(call, samples, [0], ids)
+        yield batch, request.draws_of(call, contents, samples, [0], ids)
 
 
 def sample_batches(

@@ -69,11 +69,17 @@ class SamplingRequest:
         return contents_of(features_of_call(innermost, *inputs))
 
     def draws_of(
-        self, inputs: Inputs, batch: Batch | None, axes: Sequence[int], ids: Ids, advance: Callable[[int], object] = int
+        self,
+        inputs: Inputs,
+        contents: Contents | None,
+        batch: Batch | None,
+        axes: Sequence[int],
+        ids: Ids,
+        advance: Callable[[int], object] = int,
     ) -> Picked:
         """The batch may lie along any of these axes of the inputs. `advance` is told of each group's size."""
         rows = None if batch is None or ids is Ids.OPTIONAL else batch.extent.rows
-        is_real = getattr(self.contents_of(inputs), "is_real", None)
+        is_real = None if contents is None else contents.is_real
         with TURN, Changes() as changes, changes:
             passes.set_aside(changes)
             without_gradients(changes)

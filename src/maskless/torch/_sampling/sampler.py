@@ -130,9 +130,8 @@ class Sampler:
             if len(draws) == 1:
                 with footprint or contextlib.nullcontext():
                     out = self._call()
-                return with_leaves(
-                    out, lambda part: part.clone()[None]
-                )  # The model may have returned one of its buffers.
+                # The model may have returned one of its buffers.
+                return with_leaves(out, lambda part: part.clone()[None])
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")  # Torch then loops, as we would.
                 return torch.vmap(self._call)(torch.tensor(list(map(signed, seeds)), device="cpu"))
@@ -254,9 +253,9 @@ class Sampler:
 
         The first draw is made again last, so it comes after others in its group, or gets a prefix that others computed.
         """
-        has_two = way.prefix or way.group == 1
-        others = range(1, min(count, way.group * (2 if has_two else 1)))
-        groups = [others[: way.group], [*others[way.group :], 0]] if has_two else [[*others, 0]]
+        has_two_groups = way.prefix or way.group == 1
+        others = range(1, min(count, way.group * (2 if has_two_groups else 1)))
+        groups = [others[: way.group], [*others[way.group :], 0]] if has_two_groups else [[*others, 0]]
         with contextlib.suppress(Exception):  # A fault of the model's own shows again in the plain loop.
             *found, last = [self._run_by(way, draws) for draws in groups]
             again = with_leaves(last, lambda part: part[-1:])
