@@ -65,6 +65,8 @@ MODELS = {
 }
 CASES = [(128, "float32"), (512, "float32")]
 AUTOCAST_CASES = {"all-MiniLM-L6-v2": [(512, "bfloat16")], "distilgpt2 with LoRA": [(128, "bfloat16")]}
+# With AVX2 alone, torch's bfloat16 products are so slow that they hide dropout, and these two cases take 35 minutes.
+HAS_USABLE_BFLOAT16 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 UNFUSED = "`fuse=False`"
 
 
@@ -115,5 +117,6 @@ def variants(name: str) -> dict[str, nn.Module]:
 def rows() -> Iterator[Row]:
     for name in MODELS:
         models = variants(name)
-        for tokens, precision in CASES + AUTOCAST_CASES.get(name, []):
+        autocast_cases = AUTOCAST_CASES.get(name, []) if HAS_USABLE_BFLOAT16 else []
+        for tokens, precision in CASES + autocast_cases:
             yield from measure(name, models, tokens, precision)

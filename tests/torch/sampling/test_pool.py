@@ -79,6 +79,17 @@ def test_kinds_of_batch():
     assert not list(batches_of(model, []))
 
 
+def test_a_model_that_needs_more_of_the_batch_is_told_of_inputs():
+    class Scaled(Body):
+        def forward(self, x, scale):
+            return super().forward(x) * scale
+
+    model, batches = Scaled(), [(x, 2.0) for x in POOL.split(4)]
+    with pytest.raises(TypeError, match=r"(?s)scale.*give inputs="):
+        pooled(model, batches)
+    assert_same(pooled(model, batches, inputs=lambda batch: (batch, None)), whole(model, (POOL, 2.0)))
+
+
 def test_a_decoder_gets_its_tokens_from_the_labels():
     model, batch = families.bart(), {"input_ids": TOKENS, "labels": TOKENS[:, :5].contiguous()}
     assert pooled(model, [batch]).shape[:3] == (DRAWS, 4, 5)

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from torch import nn
 
 from maskless.torch._code.members import methods_of, names_in
-from maskless.torch._internals import children_of, has_own_hooks, is_compiled_module
+from maskless.torch._internals import BatchNorm, children_of, has_own_hooks, is_compiled_module
 from maskless.torch._modules import DropPath
 from maskless.torch._patch.classes import own_class, patch_of
 from maskless.torch._patch.methods import is_drop_path
 from maskless.torch._patch.report import REFRESH_ATTRIBUTE, PatchReport, runs_replacement
 from maskless.torch._sites.catalogue import DROP_PATH
-from maskless.torch._skipping.guard import BATCH_NORM, BATCH_NORMS, COMPILED, HOOKS
+from maskless.torch._skipping.guard import BATCH_NORM, COMPILED, HOOKS
 from maskless.torch._skipping.history import history_of
 from maskless.torch._skipping.regions import Branch
 
@@ -39,7 +39,7 @@ def _modules_in(owner: nn.Module, branch: Branch) -> list[nn.Module]:
 
 def _refusal(owner: nn.Module, branch: Branch) -> str:
     inside, weight = _modules_in(owner, branch), next(owner.parameters(), None)
-    if any(isinstance(each, BATCH_NORMS) and (each.training or not owner.training) for each in inside):
+    if any(isinstance(each, BatchNorm) and (each.training or not owner.training) for each in inside):
         return BATCH_NORM
     if any(map(is_compiled_module, inside)):
         return COMPILED
@@ -56,7 +56,7 @@ def _branches_of(owner: nn.Module) -> Iterator[tuple[str, str]]:
     for branch in branches:
         yield branch.gate, _refusal(owner, branch)
     gates = [*gates_of(owner), *([""] if any(DROP_PATH in each.kinds for each in methods) else [])]
-    is_mixing = any(isinstance(each, BATCH_NORMS) and each.training for each in owner.children())
+    is_mixing = any(isinstance(each, BatchNorm) and each.training for each in owner.children())
     yield from (
         (name, BATCH_NORM if is_mixing else _NOT_FOUND) for name in gates if all(each.gate != name for each in branches)
     )

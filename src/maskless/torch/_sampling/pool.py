@@ -19,6 +19,10 @@ _ADVICE = Advice(
     "Leave out rng to run such a model all the same, with draws that depend on the batches",
     "Without rng, sample_batches runs such a model with masks that are not keyed.",
 )
+_OTHER_CALLS = (
+    "sample_batches gives the model a mapping as keyword arguments, or else the batch or its first item. "
+    "If it needs another call, give inputs=, a function from a batch to (args, kwargs)"
+)
 
 
 def _usual_call(model: nn.Module, batch: Any) -> Inputs:
@@ -56,7 +60,13 @@ def _batches_with_draws(
             samples = contents.batch(np.arange(first_id, first_id := first_id + contents.count))
         elif ids is Ids.PROVED:
             raise ValueError(f"no tensor shows the samples of a {type(batch).__name__}. {_ADVICE.without_ids}")
-        yield batch, request.draws_of(call, contents, samples, [0], ids)
+        try:
+            draws = request.draws_of(call, contents, samples, [0], ids)
+        except TypeError as error:
+            if inputs is None:
+                error.add_note(_OTHER_CALLS)
+            raise
+        yield batch, draws
 
 
 def sample_batches(
@@ -73,8 +83,8 @@ def sample_batches(
 ) -> Iterator[tuple[_Batch, Any]]:
     """Yield each batch with the model's outputs for it, as (draws, batch, ...). See docs/uncertainty.md.
 
-    A sample's id is its place in the whole, so its draws do not depend on the batch size. Between batches, the model
-    is as you gave it.
+    A sample's id is its place in the whole, so with `rng` its draws do not depend on the batch size. Between batches,
+    the model is as you gave it.
 
     Args:
         model: Any model, in any mode.

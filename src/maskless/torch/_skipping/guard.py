@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from maskless.torch._internals import has_own_hooks, is_compiled_module
+from maskless.torch._internals import BatchNorm, has_own_hooks, is_compiled_module
 from maskless.torch._probe.trees import leaves_of, tensors_of
 from maskless.torch._probe.watching import FRESH_KEY, Call, Marks, TrialWatcher
 from maskless.torch._runtime.keys import in_backward
 
 # A value comes from the samples' floats, from comparing or ranking those, or from the samples' integers alone.
 Source = Literal["floats", "decisions", "integers"]
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 BATCH_NORM = "it has a batch norm, which mixes samples in training. A frozen one, in eval(), is fine"
 HOOKS = "a module in it has hooks, which expect the whole batch. Remove them to skip it"
 COMPILED = "a module in it is compiled by itself. Compile the module that holds the drop path in its place"
@@ -48,7 +47,7 @@ class Guard(TrialWatcher):
         if threading.get_ident() == self._thread:
             if has_own_hooks(module) or is_compiled_module(module):
                 raise Refusal(HOOKS if has_own_hooks(module) else COMPILED)
-            if isinstance(module, BATCH_NORMS) and module.training:
+            if isinstance(module, BatchNorm) and module.training:
                 raise Refusal(BATCH_NORM)
             if module is self._gate:  # The drop path draws before its branch here, so their keys would be swapped.
                 raise Refusal("it calls its own drop path")
