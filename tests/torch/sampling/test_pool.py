@@ -20,7 +20,7 @@ import maskless.torch as ours
 from drawing import DRAWS, Body, Counting, assert_same, calls_of, sample
 from families import TOKENS
 from maskless import Key
-from maskless.torch._sampling import request, sampler
+from maskless.torch._sampling import request, shortcuts
 
 POOL = torch.linspace(-2, 2, 88).view(11, 8).sin()
 TEXTS = [TOKENS[number % 4, :length] for number, length in enumerate([12, 3, 7, 2, 11, 4, 3])]
@@ -51,11 +51,11 @@ def test_the_draws_do_not_depend_on_where_the_pool_is_cut(cuts):
 
 
 @pytest.mark.parametrize("size", [3, 7])
-@pytest.mark.parametrize("least_saved", [0, sampler.LEAST_SAVED_BY_A_PART])
+@pytest.mark.parametrize("least_saved", [0, shortcuts.LEAST_SAVED_BY_A_PART])
 def test_padded_texts_get_the_draws_that_they_get_alone(size, least_saved, monkeypatch):
     model = transformers.BertForSequenceClassification(families.bert(initializer_range=0.3).config)
     alone = torch.cat([sample(model, text[None], samples=[place]) for place, text in enumerate(TEXTS)], 1)
-    monkeypatch.setattr(sampler, "LEAST_SAVED_BY_A_PART", least_saved)
+    monkeypatch.setattr(shortcuts, "LEAST_SAVED_BY_A_PART", least_saved)
     shapes = []
     model.register_forward_pre_hook(lambda _, args, kwargs: shapes.append(kwargs["input_ids"].shape), with_kwargs=True)
     assert_same(pooled(model, DataLoader(TEXTS, size, collate_fn=padded)), alone)
@@ -115,7 +115,7 @@ def test_the_model_is_the_users_own_between_batches_and_after_a_break():
 
 
 def test_weights_that_change_between_batches_are_used(monkeypatch):
-    monkeypatch.setattr(sampler, "CPU_BOUND", 0)
+    monkeypatch.setattr(shortcuts, "CPU_BOUND", 0)
     model = Body()
     for number, (x, draws) in enumerate(batches_of(model, [POOL[:4]] * 3)):
         assert_same(draws, sample(model, x, samples=range(4 * number, 4 * number + 4)))
@@ -233,10 +233,10 @@ def test_draws_that_would_depend_on_the_batches_need_the_key_left_out(make, batc
 Ends = collections.namedtuple("Ends", "start end")
 
 
-@pytest.mark.parametrize("bound", [0, sampler.CPU_BOUND])
+@pytest.mark.parametrize("bound", [0, shortcuts.CPU_BOUND])
 @pytest.mark.parametrize("pack", [lambda *parts: parts, Ends, lambda a, b: {"a": a, "more": [b]}])
 def test_several_tensors(pack, bound, monkeypatch):
-    monkeypatch.setattr(sampler, "CPU_BOUND", bound)
+    monkeypatch.setattr(shortcuts, "CPU_BOUND", bound)
     model = Body()
     draws = whole(model, POOL)
     expected, select = pack(draws[..., 0], draws > 0), lambda out: pack(out[:, 0], out > 0)

@@ -14,7 +14,7 @@ import families
 import maskless.torch as ours
 from drawing import DRAWS, Body, Counting, X, assert_same, calls_of, loop, sample
 from families import TOKENS
-from maskless.torch._sampling import sampler
+from maskless.torch._sampling import shortcuts
 from support import assert_equal
 
 
@@ -123,10 +123,10 @@ class Recurrent(Body):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
-@pytest.mark.parametrize("bound", [1, 5000, sampler.CPU_BOUND])
+@pytest.mark.parametrize("bound", [1, 5000, shortcuts.CPU_BOUND])
 @pytest.mark.parametrize("cls", [Body, *Body.__subclasses__()])
 def test_no_shortcut_changes_a_draw(cls, bound, mode, monkeypatch):
-    monkeypatch.setattr(sampler, "CPU_BOUND", bound)
+    monkeypatch.setattr(shortcuts, "CPU_BOUND", bound)
     model, x = cls(), X.clone()
     expected = loop(model, lambda: model(X.clone()), 40)
     for _ in range(2):
@@ -180,13 +180,13 @@ def test_a_group_stays_within_the_bound(monkeypatch):
     sample(model, X)
     calls, counts = calls_of(model), []
     for bound in (1, 10 * (4 * 64 + 4 * 8) * 4, 2**30):
-        monkeypatch.setattr(sampler, "CPU_BOUND", bound)
+        monkeypatch.setattr(shortcuts, "CPU_BOUND", bound)
         sample(model, X, draws=2)
         calls.clear()
         sample(model, X, draws=40)
         counts.append(len(calls))
     assert counts == [1 + 40, 1 + 4, 1 + 1]
-    monkeypatch.setattr(sampler, "CPU_BOUND", 100_000)
+    monkeypatch.setattr(shortcuts, "CPU_BOUND", 100_000)
     calls.clear()
     sample(model, X.repeat(10, 1), samples=range(40), draws=40)
     assert len(calls) == 1 + 5
@@ -229,10 +229,10 @@ NOISES = {
 }
 
 
-@pytest.mark.parametrize("bound", [1, sampler.CPU_BOUND])
+@pytest.mark.parametrize("bound", [1, shortcuts.CPU_BOUND])
 @pytest.mark.parametrize("noise", NOISES)
 def test_noise_before_the_first_dropout_that_is_turned_on_later(noise, bound, monkeypatch):
-    monkeypatch.setattr(sampler, "CPU_BOUND", bound)
+    monkeypatch.setattr(shortcuts, "CPU_BOUND", bound)
     model = nn.Sequential(NoisyBefore(NOISES[noise]()), nn.Dropout(1e-9))
     sample(model, X.double())
     model[0].scale = 1e-6 if "faint" in noise else 1
@@ -289,8 +289,8 @@ class Pools(nn.Module):
 )
 @pytest.mark.parametrize("is_one_by_one", [False, True])
 def test_rows_run_without_their_padding_only_if_that_changes_nothing(pool, is_split, is_one_by_one, monkeypatch):
-    monkeypatch.setattr(sampler, "LEAST_SAVED_BY_A_PART", 0)
-    monkeypatch.setattr(sampler, "CPU_BOUND", 1 if is_one_by_one else sampler.CPU_BOUND)
+    monkeypatch.setattr(shortcuts, "LEAST_SAVED_BY_A_PART", 0)
+    monkeypatch.setattr(shortcuts, "CPU_BOUND", 1 if is_one_by_one else shortcuts.CPU_BOUND)
     model, widths = Pools(pool), []
     batch = {"input_ids": TOKENS, "attention_mask": (torch.arange(12) < torch.tensor([[2], [12], [7], [2]])).long()}
     expected = loop(model, lambda: model(**batch))

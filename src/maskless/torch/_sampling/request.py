@@ -24,6 +24,7 @@ from maskless.torch._runtime.keys import Rng, draw_key
 from maskless.torch._sampling.block import TURN, turn_dropout_on
 from maskless.torch._sampling.sampler import Ids, Sampler
 from maskless.torch._sampling.selecting import Picked, Select, collected, pick
+from maskless.torch._sampling.shortcuts import groups_of_draws
 from maskless.torch._sites.leftovers import named_by
 from maskless.torch._sites.naming import named_modules
 
@@ -91,7 +92,7 @@ class SamplingRequest:
             sampler = Sampler(self.model, inputs, snapshot, picker, self.key, batch, axes, ids, is_real, self.droppers)
             while True:  # Each error that the caller's arguments allow for takes away its own cause.
                 try:
-                    return collected(sampler.groups(self.draws), self.draws, rows, advance)
+                    return collected(groups_of_draws(sampler, self.draws), self.draws, rows, advance)
                 except MisfitError as error:
                     if ids is not Ids.OPTIONAL or sampler.batch is None:
                         reason = str(error).removesuffix(OPTIONS_OF_KEYED)
