@@ -10,13 +10,8 @@ import torch
 from torch import Tensor
 
 from maskless._core.warning import MasklessWarning
-from maskless.torch._internals import (
-    before_recomputation,
-    check_installable,
-    forget_kernel_choices,
-    is_real,
-    recomputes_without,
-)
+from maskless.torch._checkpoints import before_recomputation, recomputes_without
+from maskless.torch._internals import check_installable, forget_kernel_choices, is_real
 from maskless.torch._runtime.keys import in_backward
 from maskless.torch._stand_ins import OPERATORS, SDPA, native
 

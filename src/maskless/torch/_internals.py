@@ -2,12 +2,10 @@
 
 import ctypes
 import functools
-import inspect
 import operator
 import pkgutil
 import sys
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -273,60 +271,9 @@ def pack_hook() -> Callable[..., object] | None:
     return (_saved_tensor_hooks(True) or (None,))[0]
 
 
-def checkpoint_of(hook: Callable[..., object]) -> tuple[object, bool]:
-    """Returns torch's record of the checkpoint that set this pack hook, or None, and whether it is recomputing."""
-    hook = inspect.unwrap(hook)
-    if getattr(hook, "__module__", None) != "torch.utils.checkpoint":
-        return None, False
-    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
-    if "target_frame_ref" in cells:
-        return cells["target_frame_ref"].cell_contents(), True
-    return cells["frame"].cell_contents if "frame" in cells else None, False
-
-
 def may_be_checkpointed() -> bool:
     """Tells whether code runs under a pack hook, or in a `Function`'s `forward`, as in a reentrant checkpoint."""
     return pack_hook() is not None or not (_is_forward_mode_allowed() or torch.is_inference_mode_enabled())
-
-
-def _checkpoints_on_the_stack() -> Iterator[tuple[Any, bool]]:
-    """Yields each one's record from the innermost, and whether it is recomputing. A reentrant one's is its node."""
-    for frame, _ in traceback.walk_stack(None):
-        name = frame.f_code.co_name
-        if name in ("forward", "backward") and hasattr(node := frame.f_locals.get("ctx"), "run_function"):
-            yield node, name == "backward"
-        elif frame.f_globals.get("__name__") == "torch.utils.checkpoint":
-            if name == "unpack_hook":
-                yield frame.f_locals["frame"], True
-            elif steps := getattr(frame.f_locals.get("gen"), "gi_frame", None):
-                yield steps.f_locals["new_frame"], False
-
-
-def _add_check(record: Any, check: Callable[[], None]) -> None:
-    if check in (checks := vars(record).setdefault("maskless_checks", [])):
-        return
-    checks.append(check)
-    if recompute := getattr(record, "recompute_fn", None):
-        record.recompute_fn = lambda *args, **kwargs: (check(), recompute(*args, **kwargs))[1]  # type: ignore[func-returns-value]
-    else:
-        record.register_prehook(lambda gradients: check())
-
-
-def before_recomputation(check: Callable[[], None]) -> None:
-    """Has the checkpoints around the running code, if there are any, call `check` before they recompute it."""
-    if not may_be_checkpointed():
-        return
-    hook = pack_hook()  # FSDP2's checkpoints start in a module's hook, and so are not on the stack.
-    for record, is_recomputing in (*([checkpoint_of(hook)] if hook else []), *_checkpoints_on_the_stack()):
-        if record is not None and not is_recomputing:
-            _add_check(record, check)
-
-
-def recomputes_without(check: Callable[[], None]) -> bool:
-    """Tells whether a checkpoint is recomputing, whose first run did not ask for this check."""
-    running = _checkpoints_on_the_stack() if _current_node() else ()
-    record = next((record for record, is_recomputing in running if is_recomputing), None)
-    return record is not None and check not in getattr(record, "maskless_checks", ())
 
 
 def is_saved_by_its_producer(tensor: Tensor) -> bool:

@@ -13,8 +13,9 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from maskless._core.mask import Activation
+from maskless.torch._checkpoints import checkpoint_of
 from maskless.torch._code.source import definition_of
-from maskless.torch._internals import checkpoint_of, has_hooks, pack_hook, runs_while_tracing
+from maskless.torch._internals import has_hooks, pack_hook, runs_while_tracing
 from maskless.torch._modules import Dropout
 from maskless.torch._runtime.keys import in_backward
 from maskless.torch._sites.catalogue import is_stock_forward, torch_name

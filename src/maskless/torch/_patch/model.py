@@ -1,11 +1,14 @@
 """Implements `patch` and `unpatch`."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
 from torch import jit, nn
 
+from maskless.torch._checkpoints import before_any_recomputation
 from maskless.torch._fusion.parts import parts_of
 from maskless.torch._patch import lora
 from maskless.torch._patch.classes import own_class, patch_of, set_patch
@@ -64,6 +67,22 @@ def _change_class(module: nn.Module, variant: Variant | None) -> None:
             vars(module)[name] = MethodType(function, module)
 
 
+def _refuse_recomputation() -> None:
+    raise RuntimeError(
+        "a checkpoint could recompute with other masks, since patch or unpatch was called between its two runs. Call "
+        "either before the forward pass, or after backward"
+    )
+
+
+@contextlib.contextmanager
+def _guarding_checkpoints(model: nn.Module) -> Iterator[None]:
+    """Nothing shows which modules a checkpoint will run, so a change to any of them stops all that are waiting."""
+    classes = [(module, type(module)) for module in model.modules()]
+    yield
+    if any(type(module) is not cls for module, cls in classes):
+        before_any_recomputation(_refuse_recomputation)
+
+
 def patch(model: nn.Module, *, fuse: bool = True, skip: bool = False) -> PatchReport:
     """Send the dropout of `model` to our kernels, in place, and report what was replaced. See docs/patch.md.
 
@@ -76,13 +95,14 @@ def patch(model: nn.Module, *, fuse: bool = True, skip: bool = False) -> PatchRe
             raise TypeError(f"{name} must be True or False, got {flag!r}")
     forget_if_code_changed(model.modules())
     roles = {id(module): role for layer in model.modules() for module, role in adapter_roles(layer)}
-    for module in model.modules():
-        cls = own_class(module)
-        role = own_role(module, cls) or roles.get(id(module), "")
-        adapters = [each for each, its_role in adapter_roles(module) if its_role == LORA_LINEAR]
-        is_fused = fuse and not role and not isinstance(module, jit.ScriptModule)
-        parts = parts_of(module, cls, adapters) if is_fused else None
-        patch_module(module, Variant(role, parts=parts, gates=gates_of(module) if skip else None))
+    with _guarding_checkpoints(model):
+        for module in model.modules():
+            cls = own_class(module)
+            role = own_role(module, cls) or roles.get(id(module), "")
+            adapters = [each for each, its_role in adapter_roles(module) if its_role == LORA_LINEAR]
+            is_fused = fuse and not role and not isinstance(module, jit.ScriptModule)
+            parts = parts_of(module, cls, adapters) if is_fused else None
+            patch_module(module, Variant(role, parts=parts, gates=gates_of(module) if skip else None))
     report = describe(model)
     if skip:
         add_branches(report, model)
@@ -92,8 +112,9 @@ def patch(model: nn.Module, *, fuse: bool = True, skip: bool = False) -> PatchRe
 def unpatch(model: nn.Module) -> None:
     """Undo `patch`."""
     check_model(model)
-    for module in model.modules():
-        patch_module(module, None)
+    with _guarding_checkpoints(model):
+        for module in model.modules():
+            patch_module(module, None)
 
 
 def overlay(changes: Changes, module: nn.Module, variant: Variant) -> None:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from maskless.torch._internals import before_recomputation, is_exporting, runs_while_tracing, with_side_effects
+from maskless.torch._checkpoints import before_recomputation
+from maskless.torch._internals import is_exporting, runs_while_tracing, with_side_effects
 from maskless.torch._keyed import recall
 from maskless.torch._probe import generators
 from maskless.torch._probe.restoring import Changes
