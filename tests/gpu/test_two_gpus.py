@@ -1,4 +1,4 @@
-"""`keyed` with two GPUs, each of which has a generator of its own and runs backward on a thread of its own."""
+"""`keyed` and skipping with two GPUs, each of which has its own generator and its own thread for backward."""
 
 import contextlib
 import threading
@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import maskless.torch as ours
-from maskless.torch._probe import generators
+from maskless.torch._runtime import devices
 from support import DEVICE, assert_close, assert_equal
 
 pytestmark = [
@@ -79,6 +79,44 @@ def test_two_checkpointed_towers(blocks, is_shared, reentrant):
     meet = partial(threading.Barrier(2).wait, 60)
     assert_close(gradients(partial(checkpoint, use_reentrant=reentrant), meet), gradients(lambda f, x: f(x), None))
     assert torch.initial_seed() == 0
+
+
+def skipping_towers(branch, reentrant):
+    """Returns the outputs and their gradients. Both recomputations restore the CPU's generator before either draws."""
+    barrier, is_recomputing = threading.Barrier(2), False
+
+    def tower(x):
+        if is_recomputing:
+            barrier.wait(60)
+        out = branch(x)
+        if not is_recomputing:
+            torch.rand(())  # Otherwise the two threads could get the right masks by luck.
+        return out
+
+    inputs = [torch.ones(32, 4, device=f"cuda:{each}", requires_grad=True) for each in range(2)]
+    outs = [checkpoint(tower, x, use_reentrant=reentrant) for x in inputs]
+    is_recomputing = True
+    torch.autograd.backward([out.sum() for out in outs])
+    return torch.cat([out.cpu() for out in outs]), torch.cat([x.grad.cpu() for x in inputs])
+
+
+def squared_branch(x, rng=None):
+    return ours.drop_branch(torch.square, x, p=0.5, rng=rng)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_two_checkpointed_towers_that_skip(reentrant):
+    outs, gradients = skipping_towers(squared_branch, reentrant)
+    assert set(outs.flatten().tolist()) == {1, 3}
+    assert_equal(gradients, 2 * outs - 1)
+
+
+def test_two_compiled_towers_that_skip_need_a_key():
+    compiled = torch.compile(squared_branch, backend="aot_eager", fullgraph=True)
+    with pytest.raises(RuntimeError, match="give drop_branch a key"):
+        skipping_towers(compiled, True)
+    outs, gradients = skipping_towers(partial(compiled, rng=1), True)
+    assert_equal(gradients, 2 * outs - 1)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -154,7 +192,7 @@ def test_a_gpu_that_comes_into_use_inside_a_block_is_refused_until_it_has_a_tens
         torch.autograd.backward([out.sum() for out in outs])
         return outs[1], inputs[1].grad
 
-    with mock.patch.object(generators, "has_context", used.__contains__):  # No test can take a context away.
+    with mock.patch.object(devices, "has_context", used.__contains__):  # No test can take a context away.
         with pytest.raises(RuntimeError, match="need cuda:1 in use already"):
             step()
         used.add(1)

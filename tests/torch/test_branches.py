@@ -1,5 +1,7 @@
 """`drop_branch`, against the expression that it stands for."""
 
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -274,8 +276,62 @@ def test_compiled_and_mapped_routes_draw_in_the_same_order():
     assert_close(draws[:2], ours.sample_outputs(model, x, draws=2, rng=1))
 
 
+class WithNorms(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mixing, self.frozen = nn.Sequential(nn.BatchNorm1d(2)), nn.BatchNorm1d(2).eval()
+
+    def helper(self, x):
+        return self.mixing(x)
+
+    def method(self, x):
+        return self.helper(x).sin()
+
+
+def inner_function(block):
+    def inner(x):
+        return block.mixing(x)
+
+    return lambda x: inner(x).sin()
+
+
+def in_a_list(block):
+    layers = [block.mixing]
+    return lambda x: layers[0](x)
+
+
+REACHING_A_NORM = {
+    "a module": lambda block: block.mixing,
+    "a module without statistics": lambda block: nn.BatchNorm1d(2, track_running_stats=False).eval(),
+    "a method": lambda block: block.method,
+    "a forward": lambda block: block.mixing.forward,
+    "a closure": lambda block: lambda x: block.method(x),
+    "a default": lambda block: lambda x, layer=block.mixing: layer(x),
+    "a partial call": lambda block: partial(WithNorms.method, block),
+    "a checkpoint": lambda block: partial(checkpoint, block.method, use_reentrant=False),
+    "an inner function": inner_function,
+    "a list": in_a_list,
+}
+
+
+@pytest.mark.filterwarnings("ignore:drop_branch runs its branch whole.*batch norm")
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_a_module_with_a_batch_norm_in_training_runs_whole(is_compiled):
-    branch, x = nn.Sequential(nn.BatchNorm1d(2)), torch.randn(8, 2, 8000)
+@pytest.mark.parametrize("way", REACHING_A_NORM)
+def test_a_branch_with_a_batch_norm_in_training_runs_whole(way, is_compiled):
+    torch.compiler.reset()
+    blocks, x = [WithNorms(), WithNorms()], torch.randn(8, 2, 5)
+    branch, twin = map(REACHING_A_NORM[way], blocks)
+    call = torch.compile(ours.drop_branch, backend="eager") if is_compiled else ours.drop_branch
+    assert_close(call(branch, x, p=0.5, rng=1), written_out(twin, x, p=0.5, rng=1))
+    assert_close(*(block.mixing[0].running_mean for block in blocks))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_frozen_batch_norm_beside_one_in_training_is_skipped(is_compiled):
+    block, x = WithNorms(), torch.randn(8, 2, 5)
     call = torch.compile(ours.drop_branch, backend="eager", fullgraph=True) if is_compiled else ours.drop_branch
-    assert_close(call(branch, x, p=0.5, rng=1), written_out(branch, x, p=0.5, rng=1))
+    for _ in range(2):  # The first profile would show the compiler's tensors too.
+        with torch.profiler.profile(record_shapes=True) as profile:
+            call(lambda x: block.frozen(x), x, p=0.5, rng=1)
+    sizes = {each.input_shapes[0][0] for each in profile.events() if each.name == "aten::batch_norm"}
+    assert sizes == {int(ours.keep_mask(8, 0.5, rng=1).sum())} != {8}

@@ -18,7 +18,6 @@ import families
 import maskless.torch as ours
 from families import patched
 from maskless.torch._keyed import sites
-from maskless.torch._probe import generators
 from maskless.torch._runtime import ambient, devices, keys
 from support import assert_close, assert_equal
 
@@ -166,6 +165,6 @@ def test_what_a_captured_graph_could_not_replay_is_refused(on_a_fake_gpu, monkey
 
 def test_only_the_gpus_in_use_are_read(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
-    monkeypatch.setattr(generators, "has_context", lambda index: index == 5)
+    monkeypatch.setattr(devices, "has_context", lambda index: index == 5)
     with mock.patch.multiple(torch.cuda, is_initialized=lambda: True, device_count=lambda: 8):
-        assert generators.accelerators() == [torch.device("cuda", 5)]
+        assert devices.accelerators() == [torch.device("cuda", 5)]

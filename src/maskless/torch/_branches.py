@@ -9,16 +9,18 @@ from torch import Tensor, nn
 
 from maskless._core.mask import check_p
 from maskless._front.docstrings import explained
+from maskless.torch._code.callees import modules_called_by
 from maskless.torch._compiled_subsets import LEAST_RUN, Permit, TracedSubset, enlisted, obstacle_to_tracing
 from maskless.torch._family import drop_path
-from maskless.torch._internals import BatchNorm, is_exporting, is_real, runs_while_tracing, version_of
+from maskless.torch._internals import is_exporting, is_real, runs_while_tracing, version_of
 from maskless.torch._runtime import ambient
 from maskless.torch._runtime.checks import check_axes, check_tensor
 from maskless.torch._runtime.draws import checked_draw
 from maskless.torch._runtime.keys import Rng, Samples
 from maskless.torch._runtime.operation import working_dtype
+from maskless.torch._skipping.guard import mixes_samples
+from maskless.torch._skipping.history import QUIET
 from maskless.torch._subsets import (
-    NOT_BY_ROW,
     NOT_PLAIN,
     TOO_SMALL,
     Computed,
@@ -62,7 +64,7 @@ def _call(branch: Callable[..., Tensor], inputs: Sequence[Tensor | None], residu
 
 @runs_while_tracing
 def _warn(refusal: str) -> None:
-    if refusal not in (NOT_BY_ROW, NOT_PLAIN, TOO_SMALL):
+    if refusal not in QUIET:
         warn_once(Subset, refusal.partition(":")[0], f"drop_branch runs its branch whole: {refusal}")
 
 
@@ -72,15 +74,17 @@ def _is_too_small(x: Tensor, residual: Tensor, p: float, least_run: int = 1) -> 
 
 
 def _has_batch_norm(branch: object) -> bool:
-    modules = branch.modules() if isinstance(branch, nn.Module) else ()
-    return any(isinstance(each, BatchNorm) and each.training for each in modules)
+    """Dynamo cannot read a function, but there the graph shows its batch norms."""
+    if isinstance(branch, nn.Module):
+        return any(mixes_samples(each) for each in branch.modules())
+    return not torch.compiler.is_dynamo_compiling() and any(map(mixes_samples, modules_called_by(branch)))
 
 
 def _skipped(branch: Callable[..., Tensor], inputs: Any, residual: Tensor, p: float, drop: _Drop) -> Tensor | str:
     """Returns the sum, or why the branch is to run whole."""
     if _is_too_small(x := inputs[0], residual, p):
         return TOO_SMALL
-    subset = Subset.chosen_by(drop(unit_factors(len(x), residual.dim(), torch.float64)), x.device)
+    subset = Subset.drawn_by(drop, x, residual.dim(), torch.float64)
     y = subset.run(_call, branch, [each if each is None else subset.of(each) for each in inputs], residual)
     return Computed(y, subset).plus(residual, is_first=False)
 
@@ -89,8 +93,7 @@ def _judge_for(fresh: tuple[float, bool] | None) -> int:
     drop = fresh and functools.partial(drop_path, drop_prob=fresh[0], training=True, scale_by_keep=fresh[1])
 
     def judge(tensors: list[Tensor], numbers: list[int], refusal: str) -> Permit:
-        if refusal:
-            _warn(refusal)
+        _warn(refusal)
         return Permit(None, not refusal, drop)
 
     return enlisted(judge)
@@ -120,7 +123,7 @@ def _traced(
 @explained(
     branch=(
         "A function or module that is called with `x` and `batched`. It must treat each sample by itself, and must "
-        "be given every tensor that has a batch axis as an argument. A module with a batch norm in training runs whole."
+        "be given every tensor that has a batch axis as an argument. One with a batch norm in training runs whole."
     ),
     x="The branch's input, with the samples along axis 0.",
     batched="Further arguments for the branch. Each is a tensor with the same samples along axis 0, or None.",

@@ -10,16 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from maskless.torch import _convolution
 from maskless.torch._internals import in_forward_mode, is_transforming
 from maskless.torch._runtime import ambient
+from maskless.torch._runtime.devices import has_several_gpus
 from maskless.torch._runtime.keys import draw_key, in_backward, is_capturing
 from maskless.torch._runtime.operation import working_dtype
 from maskless.torch._runtime.schemas import LIBRARY
 from maskless.torch._subsets import CAPTURED, NOT_BY_ROW, NOT_PLAIN, Subset
 from maskless.torch._tracing import (
+    calls_on,
     compiles_for_cuda_graphs,
     conditions_on,
     is_plain_fake,
@@ -30,6 +33,10 @@ from maskless.torch._tracing import (
 
 LEAST_RUN = 2  # A compiler treats a length of 1 apart, as it may be broadcast.
 NESTED = "it is compiled, and lies inside a branch that is skipped"
+_RACED = (
+    "a checkpoint recomputes a compiled branch with another mask, as happens when several GPUs recompute at the same "
+    "time. Run it eagerly, or use patch(model, skip=False), or give drop_branch a key"
+)
 _MOST_REMEMBERED = 1 << 14
 
 
@@ -86,8 +93,10 @@ def _kept_rows(
     """Returns the rows on the host and on the device, and there each sample's place among them or -1, and factor."""
     is_captured, batch = device.type == "cuda" and is_capturing(), len(factors)
     permit = _JUDGES[judge](tensors, numbers, CAPTURED if is_captured else "")
-    call = permit.place, int(stamp)
+    call = permit.place, device, int(stamp), hash(tuple(factors.flatten().tolist()))
     if not (in_backward() and call in _FIRST_RUNS):
+        if in_backward() and permit.drop is not None and has_several_gpus():
+            raise RuntimeError(_RACED)
         _FIRST_RUNS[call] = permit.may_skip, _captured_factors(permit, factors, device) if is_captured else None
         _FIRST_RUNS.move_to_end(call)
         if len(_FIRST_RUNS) > _MOST_REMEMBERED:
@@ -153,9 +162,16 @@ class _Spreading(torch.autograd.Function):
         return grad[ctx.saved_tensors[0]], None, None
 
 
+def _uses_the_batch(*args: object, training: object = False, **others: object) -> object:
+    """Takes the arguments of `F.batch_norm`."""
+    return args[5] if len(args) > 5 else training
+
+
 def _prepare_graph(count: int) -> None:
     if conditions := conditions_on(count):
         raise ValueError(f"it fixes the count of samples, with {conditions[0]}")
+    if any(call.target is F.batch_norm and _uses_the_batch(*call.args, **call.kwargs) for call in calls_on(count)):
+        raise ValueError("it has a batch norm, which mixes samples in training")
     redirect_calls_on(count, _convolution.stand_in_for)
 
 

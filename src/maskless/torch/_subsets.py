@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from maskless.torch._internals import in_forward_mode, is_real
+from maskless.torch._internals import in_forward_mode, is_real, may_be_checkpointed
 from maskless.torch._runtime import ambient
-from maskless.torch._runtime.keys import is_capturing
+from maskless.torch._runtime.devices import has_several_gpus
+from maskless.torch._runtime.keys import in_backward, is_capturing
 
 _Result = TypeVar("_Result")
 GPU_BATCH_SIZES = 8  # Each new batch size can cost a search by cuDNN, and blocks of a new size in the allocator.
@@ -68,6 +69,14 @@ class Subset:
         step = 1 if device.type == "cpu" else math.ceil(batch / GPU_BATCH_SIZES)
         size = math.ceil(max(kept, least) / step) * step
         return cls(batch, np.argsort(values == 0, kind="stable")[:size], kept, float(values.max()))
+
+    @classmethod
+    def drawn_by(cls, drop: Callable[[Tensor], Tensor], x: Tensor, rank: int, dtype: torch.dtype) -> "Subset":
+        """With several GPUs, only a GPU's own generator can repeat a checkpoint's mask, so the host waits for it."""
+        ones = unit_factors(len(x), rank, dtype)
+        if x.is_cuda and (may_be_checkpointed() or in_backward()) and has_several_gpus():
+            ones = ones.to(x.device)
+        return cls.chosen_by(drop(ones), x.device)
 
     def index(self, device: torch.device) -> Tensor:
         if device not in self._indices:

@@ -1,7 +1,7 @@
 """Holds the private names through which we read and steer Dynamo while it traces."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
@@ -126,19 +126,26 @@ def conditions_on(length: Any) -> list[object]:
     return [each.expr for each in checks] if symbols else [f"it is {length}"]
 
 
-def redirect_calls_on(length: Any, stand_in_for: Callable[[object], object]) -> None:
-    """Changes the functions of the graph that Dynamo is tracing, wherever a result's shape has this unknown length."""
+def _inner_graphs() -> list[torch.fx.GraphModule]:
+    return [each for each in _traced_graph().nn_modules.values() if isinstance(each, torch.fx.GraphModule)]
+
+
+def calls_on(length: Any) -> Iterator[torch.fx.Node]:
+    """Yields the calls in the graph that Dynamo is tracing whose result has this unknown length in its shape."""
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-    output = _traced_graph()
-    inner = [each for each in output.nn_modules.values() if isinstance(each, torch.fx.GraphModule)]
     symbols = free_unbacked_symbols(length)
-    for graph in (output.current_tracer.graph, *(each.graph for each in inner)):
+    for graph in (_traced_graph().current_tracer.graph, *(each.graph for each in _inner_graphs())):
         for node in graph.nodes:
             value = node.meta.get("example_value") if node.op == "call_function" else None
             if isinstance(value, Tensor) and free_unbacked_symbols(value) & symbols:
-                node.target = stand_in_for(node.target)
-    for each in inner:
+                yield node
+
+
+def redirect_calls_on(length: Any, stand_in_for: Callable[[Any], Any]) -> None:
+    for node in calls_on(length):
+        node.target = stand_in_for(node.target)
+    for each in _inner_graphs():
         each.recompile()
 
 

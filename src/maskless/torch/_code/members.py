@@ -46,15 +46,20 @@ def names_in(function: object) -> frozenset[str]:
 
 
 @remembered
-def reached_from_forward(cls: type) -> frozenset[str]:
-    """Returns the names that a call of the module may come to mention."""
+def names_reached(cls: type, first: frozenset[str]) -> frozenset[str]:
+    """Returns these names, and all that the class's methods and properties of those names may come to mention."""
     mentions = [(name, names_in(function)) for _, name, function in (*methods_of(cls), *properties_of(cls))]
     reached: set[str] = set()
-    more = {"forward", "__call__"}
+    more = set(first)
     while more:
         reached |= more
         more = {each for name, names in mentions if name in more for each in names} - reached
     return frozenset(reached)
+
+
+def reached_from_forward(cls: type) -> frozenset[str]:
+    """Returns the names that a call of the module may come to mention."""
+    return names_reached(cls, frozenset(["forward", "__call__"]))
 
 
 def properties_of(cls: type) -> Iterator[tuple[type, str, FunctionType]]:

@@ -23,6 +23,7 @@ from maskless.torch._internals import (
 from maskless.torch._keyed.records import KeyedBlock, Site
 from maskless.torch._probe import generators
 from maskless.torch._probe.restoring import Changes
+from maskless.torch._runtime.devices import has_several_gpus
 
 MOST_PASSES = 1024
 _DRAW_BITS = 24
@@ -144,7 +145,7 @@ def _new_pass() -> Iterator[Pass]:
         current.nodes = range(first_node, 2**63)
         # A block inside a checkpoint is opened again, and makes its keys anew.
         if not may_be_checkpointed():
-            current.has_stamps, current.gpus = len(generators.accelerators()) > 1, set()
+            current.has_stamps, current.gpus = has_several_gpus(), set()
     PASSES[current.number] = current
     _OPEN.append(current)
     try:

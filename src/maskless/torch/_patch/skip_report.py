@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from maskless.torch._code.members import methods_of, names_in
+from maskless.torch._code.callees import modules_named_in
 from maskless.torch._internals import BatchNorm, children_of, has_own_hooks, is_compiled_module
 from maskless.torch._modules import DropPath
 from maskless.torch._patch.classes import own_class, patch_of
 from maskless.torch._patch.methods import is_drop_path
 from maskless.torch._patch.report import REFRESH_ATTRIBUTE, PatchReport, runs_replacement
 from maskless.torch._sites.catalogue import DROP_PATH
-from maskless.torch._skipping.guard import BATCH_NORM, COMPILED, HOOKS
+from maskless.torch._skipping.guard import BATCH_NORM, COMPILED, HOOKS, mixes_samples
 from maskless.torch._skipping.history import history_of
 from maskless.torch._skipping.regions import Branch
 
@@ -29,16 +29,9 @@ def gates_of(module: nn.Module) -> tuple[str, ...]:
     return tuple(name for name, each in children if isinstance(each, DropPath) or is_drop_path(each, own_class(each)))
 
 
-def _modules_in(owner: nn.Module, branch: Branch) -> list[nn.Module]:
-    """Guesses from names which modules the branch calls."""
-    names, methods = {*branch.attributes, branch.gate}, list(methods_of(own_class(owner)))
-    while more := {each for _, name, function in methods if name in names for each in names_in(function)} - names:
-        names |= more
-    return [each for name, child in owner.named_children() if name in names for each in child.modules()]
-
-
 def _refusal(owner: nn.Module, branch: Branch) -> str:
-    inside, weight = _modules_in(owner, branch), next(owner.parameters(), None)
+    inside = modules_named_in(owner, frozenset([*branch.attributes, branch.gate]))
+    weight = next(owner.parameters(), None)
     if any(isinstance(each, BatchNorm) and (each.training or not owner.training) for each in inside):
         return BATCH_NORM
     if any(map(is_compiled_module, inside)):
@@ -56,7 +49,7 @@ def _branches_of(owner: nn.Module) -> Iterator[tuple[str, str]]:
     for branch in branches:
         yield branch.gate, _refusal(owner, branch)
     gates = [*gates_of(owner), *([""] if any(DROP_PATH in each.kinds for each in methods) else [])]
-    is_mixing = any(isinstance(each, BatchNorm) and each.training for each in owner.children())
+    is_mixing = any(map(mixes_samples, owner.children()))
     yield from (
         (name, BATCH_NORM if is_mixing else _NOT_FOUND) for name in gates if all(each.gate != name for each in branches)
     )

@@ -8,21 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from maskless.torch._internals import cpu_generator_state, has_context, without_dispatch_modes
+from maskless.torch._internals import cpu_generator_state, without_dispatch_modes
+from maskless.torch._runtime.devices import accelerators
 from maskless.torch._runtime.keys import is_capturing
 
 States = dict[torch.device, bytes]
 CPU = torch.device("cpu")
-
-
-def accelerators() -> list[torch.device]:
-    """Returns the devices that this process has used. Under DDP that is one, however many it can see."""
-    kind = torch.accelerator.current_accelerator()
-    if kind is None or not hasattr(module := torch.get_device_module(kind), "get_rng_state"):
-        return []
-    is_in_use = getattr(module, "is_initialized", module.is_available)()
-    indices = range(module.device_count() if is_in_use else 0)
-    return [torch.device(kind.type, index) for index in indices if kind.type != "cuda" or has_context(index)]
 
 
 def state_of(device: torch.device) -> bytes:

@@ -9,7 +9,7 @@ from torch import Tensor
 from maskless._core.layout import FLOATS
 from maskless._core.warning import MasklessWarning
 from maskless._gpu import health
-from maskless.torch._internals import runs_while_tracing
+from maskless.torch._internals import has_context, runs_while_tracing
 from maskless.torch._runtime import ambient
 
 FLOAT_DTYPES = frozenset(getattr(torch, name) for name in FLOATS)
@@ -18,6 +18,21 @@ LEAST_FUSED = 1 << 12
 # Below this many, a GPU has finished before the host can launch anything else, and a mask takes at most 1 MiB.
 LEAST_ON_A_GPU = 1 << 20
 LEAST_IN_A_COMPILED_PATH = 1 << 20  # Below this many, compiled code runs a model's own drop path.
+
+
+def accelerators() -> list[torch.device]:
+    """Returns the devices that this process has used. Under DDP that is one, however many it can see."""
+    kind = torch.accelerator.current_accelerator()
+    if kind is None or not hasattr(module := torch.get_device_module(kind), "get_rng_state"):
+        return []
+    is_in_use = getattr(module, "is_initialized", module.is_available)()
+    indices = range(module.device_count() if is_in_use else 0)
+    return [torch.device(kind.type, index) for index in indices if kind.type != "cuda" or has_context(index)]
+
+
+def has_several_gpus() -> bool:
+    """Each then recomputes its checkpoints on a thread of its own, and all of those restore the CPU's generator."""
+    return len(accelerators()) > 1
 
 
 @runs_while_tracing

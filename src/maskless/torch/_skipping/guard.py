@@ -26,6 +26,11 @@ _KEEPING_PLACES = ("_to_copy", "copy_", "clone", "_unsafe_view", "masked_fill", 
 _ALONG_AXES = ("sum", "mean", "cumsum", "max", "min", "amax", "amin", "any", "all", "sort", "topk", "bincount")
 
 
+def mixes_samples(module: nn.Module) -> bool:
+    """A batch norm without running statistics uses those of the batch in evaluation too."""
+    return isinstance(module, BatchNorm) and (module.training or module.running_mean is None)
+
+
 class Refusal(BaseException):
     """Says why a branch must run whole. It is no `Exception`, so that the branch's own handlers let it pass."""
 
@@ -47,7 +52,7 @@ class Guard(TrialWatcher):
         if threading.get_ident() == self._thread:
             if has_own_hooks(module) or is_compiled_module(module):
                 raise Refusal(HOOKS if has_own_hooks(module) else COMPILED)
-            if isinstance(module, BatchNorm) and module.training:
+            if mixes_samples(module):
                 raise Refusal(BATCH_NORM)
             if module is self._gate:  # The drop path draws before its branch here, so their keys would be swapped.
                 raise Refusal("it calls its own drop path")

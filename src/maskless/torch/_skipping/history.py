@@ -24,7 +24,7 @@ _MOST_RULINGS = 64  # A branch gets this many in all, since each trial costs abo
 _MOST_ATTEMPTS = 4  # A refusal that may pass stands after this many trials.
 NOT_NOW = Ruling("no trial could vouch for its latest step")
 # The report tells of these. They are no surprise, and there is nothing to mend.
-_QUIET = ("", BATCH_NORM, NOT_BY_ROW, NOT_NOW.refusal, NOT_PLAIN, TOO_SMALL)
+QUIET = ("", BATCH_NORM, NOT_BY_ROW, NOT_NOW.refusal, NOT_PLAIN, TOO_SMALL)
 _NUMBERS = itertools.count()
 
 
@@ -123,7 +123,7 @@ def situation_of(call: BranchCall) -> object:
 
 
 def warn_of(cls: type, refusal: str) -> None:
-    if refusal not in _QUIET:
+    if refusal not in QUIET:
         warn_once(cls, refusal.partition(":")[0], f"a branch in {cls.__name__} is not skipped: {refusal}")
 
 

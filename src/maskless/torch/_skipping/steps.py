@@ -22,7 +22,6 @@ from maskless.torch._subsets import (
     Subset,
     is_too_small,
     obstacle_to_subsets,
-    unit_factors,
 )
 
 _TOO_SMALL = Ruling(TOO_SMALL)
@@ -70,7 +69,7 @@ def branch(
     if first is None or ruling.refusal:
         return drop(compute(*inputs))
 
-    subset = Subset.chosen_by(drop(unit_factors(len(first), ruling.rank, ruling.dtype)), first.device)
+    subset = Subset.drawn_by(drop, first, ruling.rank, ruling.dtype)
     y = subset.run(compute, *cut_down(inputs, ruling.cut, len(subset.rows), lambda x, _: subset.of(x)))
     if not isinstance(y, Tensor) or y.shape[:1] != subset.rows.shape:
         raise RuntimeError(
