@@ -131,34 +131,68 @@ def test_folded_models(make):
     assert check_keyed(model, kwargs=inputs, folded=True)
 
 
-def generated(model, prompts, ids, beams, key=1, has_positions=False):
+def generated(model, prompts, ids, beams, key=1, **options):
     """Gives the logits of each step for the last prompt."""
     side = "right" if model.config.is_encoder_decoder else "left"
     tokens = nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_side=side)
-    positions = tokens.sign().cumsum(1) - 1 if has_positions else None
-    options = {"num_beams": beams, "min_new_tokens": 3, "max_new_tokens": 3, "pad_token_id": 0}
+    options |= {"num_beams": beams, "min_new_tokens": 4, "max_new_tokens": 4, "pad_token_id": 0}
     options |= {"decoder_start_token_id": 0, "return_dict_in_generate": True, "output_logits": True}
-    with ours.monte_carlo(model), keyed(model, key, ids, positions=positions, folded=True):
+    with ours.monte_carlo(model), keyed(model, key, ids, positions=tokens.sign().cumsum(1) - 1, folded=True):
         return torch.stack(model.generate(tokens, attention_mask=tokens.sign(), **options).logits)[:, -beams:]
 
 
+def assert_generates_as_alone(model, lengths, beams, **options):
+    prompts = [torch.randint(1, 50, (length,)) for length in lengths]
+    together = generated(model, prompts, IDS[:2], beams, **options)
+    assert_close(together, generated(model, prompts[1:], IDS[1:2], beams, **options))
+    assert not together.allclose(generated(model, prompts, IDS[:2], beams, key=2, **options))
+
+
+def mistral():
+    settings = families.llama().config.to_dict() | {"sliding_window": 8}
+    return transformers.MistralForCausalLM(transformers.MistralConfig(**settings))
+
+
+def without_attention_dropout(make):
+    model = make()
+    for module in model.modules():
+        if hasattr(module, "attn_dropout"):
+            module.attn_dropout.p = 0
+        elif type(module).__name__ == "OPTAttention":
+            module.dropout = 0
+    return model
+
+
 @pytest.mark.parametrize("beams", [1, 3])
-@pytest.mark.parametrize(("make", "length"), [(families.gpt2, 12), (families.t5, 5)])
-def test_generation(make, length, beams):
-    model, prompts = make(), [TOKENS[0], TOKENS[1, :length]]
-    together = generated(model, prompts, IDS[:2], beams)
-    assert_close(together, generated(model, prompts[1:], IDS[1:2], beams))
-    assert not together.allclose(generated(model, prompts, IDS[:2], beams, key=2))
+@pytest.mark.parametrize(
+    ("make", "lengths"),
+    [
+        (families.gpt2, (12, 12)),
+        (families.t5, (12, 5)),
+        (partial(without_attention_dropout, families.gpt2), (12, 5)),
+    ],
+)
+def test_generation(make, lengths, beams):
+    assert_generates_as_alone(make(), lengths, beams)
 
 
-@pytest.mark.parametrize("make", [families.gpt2, eager_gpt2])
-def test_generation_outgrows_the_positions_of_padded_prompts(make):
-    model, prompts = make(), [TOKENS[0], TOKENS[1, :5]]
-    with pytest.raises(ValueError, match="prompts of one length without padding, or leave out positions"):
-        generated(model, prompts, IDS[:2], 1, has_positions=True)
-    assert generated(model, prompts, IDS[:2], 1).isfinite().all()
-    unpadded = partial(generated, model, list(TOKENS[:2]), IDS[:2], 1)
-    assert_close(unpadded(has_positions=True), unpadded())
+@pytest.mark.parametrize(
+    ("make", "length", "beams", "options"),
+    [
+        (families.gpt2, 12, 1, {}),
+        (eager_gpt2, 12, 3, {}),
+        (families.gpt2, 12, 1, {"cache_implementation": "static"}),
+        (families.llama, 12, 1, {}),
+        (mistral, 12, 1, {}),
+        (partial(without_attention_dropout, families.gpt2), 12, 1, {"use_cache": False}),
+        (partial(without_attention_dropout, families.gpt2), 16, 1, {}),  # This is the model's width.
+        (partial(without_attention_dropout, families.opt), 12, 3, {}),
+    ],
+)
+def test_generation_that_would_depend_on_the_padding_raises(make, length, beams, options):
+    with pytest.raises(ValueError, match="Generate from prompts of one length without padding"):
+        assert_generates_as_alone(make(), (length, 5), beams, **options)
+    assert_generates_as_alone(make(), (length, length), beams, **options)
 
 
 class LikeConformer(nn.Module):

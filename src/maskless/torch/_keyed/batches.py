@@ -45,6 +45,10 @@ class Batch:
         columns = (self.runs.lengths.cumsum() - 1) % self.extent.tokens
         return int((self.runs.shifts + columns).max(initial=0))
 
+    @functools.cached_property
+    def is_padded_on_the_left(self) -> bool:
+        return self.shifts is not None and not self.extent.is_packed and bool((self.shifts < 0).any())
+
     def by_token(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns each token's id and shift."""
         assert self.runs is not None

@@ -70,6 +70,20 @@ def has_tokens(placing: Placing) -> bool:
     return placing.token_axis != _NO_TOKENS or placing.shifts_last_axis
 
 
+def has_other_tokens(dropped: Dropped, placing: Placing, extent: Extent, earlier_axis: int | None) -> bool:
+    """Tells whether padding would move the mask of a step of `generate`, whose tokens have no positions.
+
+    The module has dropped the tokens at `earlier_axis`. A single new token's own features are safe.
+    """
+    shape, (rows, tokens, _) = dropped.shape, extent
+    if len(shape) == 2 and placing.is_folded:  # OPT folds its tokens in, behind the beams.
+        return not shape[placing.axis] % (rows * tokens) and not has_tokens(placing)
+    if earlier_axis is None or earlier_axis in (_NO_TOKENS, placing.axis) or shape[earlier_axis] == tokens:
+        return False
+    length = shape[earlier_axis]
+    return len(shape) > 3 or length == tokens + 1 or (length == 1 and has_tokens(placing))
+
+
 def _own_axes(dropped: Dropped, placing: Placing) -> int:
     """Counts the axes of one sample, with the one that is folded into the batch's."""
     return len(dropped.shape) - (placing.axis != UNBATCHED) + placing.is_folded

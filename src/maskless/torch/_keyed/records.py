@@ -81,7 +81,8 @@ class KeyedBlock:
     has_unkeyed_sites: bool = False  # Those are other models' sites, which draw their keys from the generators.
     has_cpu_noise: bool = False
     seeds_python: bool = False  # NumPy's generator and that of `random` follow the key, so they draw no noise.
-    with_tokens: set[int] = field(default_factory=set)  # These modules have dropped a tensor that has the tokens.
+    # This has the axis at which a module first dropped the tokens, by the module's id and the tensor's rank.
+    with_tokens: dict[tuple[int, int], int] = field(default_factory=dict)
     tokenless_shape: tuple[int, ...] = ()  # A site dropped a tensor of this shape, in which it found no tokens.
     mapped_seed: Tensor | None = None  # Under a `vmap` of our own, this takes the place of the key's seed.
     log: Log | None = None  # Unless this is None, it gets each draw's tensor.

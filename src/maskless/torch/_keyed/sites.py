@@ -15,13 +15,13 @@ from maskless._core.mask import EVERYWHERE, Draw, Where, signed
 from maskless._front.samples import key_table
 from maskless.torch._internals import is_vmapping, runs_while_tracing
 from maskless.torch._keyed import passes, recall
-from maskless.torch._keyed.batches import Batch
 from maskless.torch._keyed.passes import PASSES
 from maskless.torch._keyed.placing import (
     NO_SAMPLES,
     Dropped,
     Placing,
     Seat,
+    has_other_tokens,
     has_tokens,
     placing_of,
     seat_of,
@@ -42,9 +42,9 @@ _CAPTURED = (
     "a CUDA graph must not be captured inside keyed, since each replay would repeat this block's masks. Capture it "
     "outside the block, or give each call its key and its samples as tensors on the GPU"
 )
-_GROWN = (
-    "it has a token more than there are positions, as in generate. Generate from prompts of one length without "
-    "padding, or leave out positions, and the masks then depend on the padding"
+_OTHER_TOKENS = (
+    "the positions have padding on the left, and its shape {} has other tokens, as in generate. Generate from prompts "
+    "of one length without padding, or leave out positions, and the masks then depend on the padding"
 )
 
 
@@ -122,11 +122,6 @@ def _misfit(site: Site, reason: ValueError) -> MisfitError:
     return error
 
 
-def _is_generating(dropped: Dropped, batch: Batch) -> bool:
-    """Tells whether one new query attends to padded tokens and to itself. The padding would move its mask."""
-    return tuple(dropped.shape[2:]) == (1, batch.extent.tokens + 1) and bool(batch.by_token()[1].any())
-
-
 def _key_of(site: Site, block: KeyedBlock | None, dropped: Dropped, seat: Seat) -> tuple[int, int] | KeyedIds:
     assert site.key is not None
     if block and block.log is not None:
@@ -134,10 +129,11 @@ def _key_of(site: Site, block: KeyedBlock | None, dropped: Dropped, seat: Seat) 
     if (placing := seat.placing).axis < 0 or site.batch is None:
         return site.key
     if block and site.batch.extent.tokens:
+        kind, extent = (site.module, len(dropped.shape)), site.batch.extent
+        if site.batch.is_padded_on_the_left and has_other_tokens(dropped, placing, extent, block.with_tokens.get(kind)):
+            raise _misfit(site, ValueError(_OTHER_TOKENS.format(tuple(dropped.shape))))
         if has_tokens(placing):
-            block.with_tokens.add(site.module)
-        elif site.module in block.with_tokens and _is_generating(dropped, site.batch):
-            raise _misfit(site, ValueError(_GROWN))
+            block.with_tokens.setdefault(kind, placing.token_axis)
         elif len(dropped.shape) > 2 and not dropped.shared_axes:
             block.tokenless_shape = tuple(dropped.shape)
     make = functools.partial(table_of, dropped, placing, site.batch, site.key[0], site.member.is_by_view)
