@@ -113,7 +113,7 @@ def test_instructions_an_element(call, limit, filled):
         assert_wide_accesses(code)
 
 
-@pytest.mark.parametrize(("keys", "limits"), [(512, (20, 42)), (197, (30, 63))])
+@pytest.mark.parametrize(("keys", "limits"), [(512, (21, 44)), (197, (30, 63))])
 def test_instructions_a_score(keys, limits):
     codes = codes_of(partial(attend, keys))
     forward, *backward = (code.main_loop.total() / code.elements for code in codes)

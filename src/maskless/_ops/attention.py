@@ -39,6 +39,11 @@ def _results(operands: Operands, shape: Ints) -> Ints:
     return (*shape[:-1], operands["value"].shape[-1])
 
 
+def folds_scale(itemsize: int, has_additive_mask: bool, scale: float) -> bool:
+    """Tells whether a GPU leaves the scores unscaled. A query's first statistic then holds the second one too."""
+    return itemsize == 2 and not has_additive_mask and scale > 1e-30
+
+
 def _statistics(operands: Operands, shape: Ints) -> Ints:
     """Each query keeps a number subtracted from its scores, and the log2 of their exponentials' sum after that."""
     return (*shape[:-1], 2)

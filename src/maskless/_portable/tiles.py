@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from maskless._core.mask import Draw, Ints, SharedTable, Where, is_table, split_table
-from maskless._ops.attention import AttentionBackward, AttentionForward
+from maskless._ops.attention import AttentionBackward, AttentionForward, folds_scale
 from maskless._ops.plan import Call
 from maskless._ops.softmax import SoftmaxBackward, SoftmaxForward
 from maskless._portable.kernels import exponentials, masked_scores, without_autocast
@@ -47,11 +47,13 @@ def _key_of(key: object, box: tuple[slice, ...]) -> object:
     return SharedTable(part, stream) if stream else part
 
 
-def _statistics(scores: Tensor, is_shifted: bool) -> Tensor:
-    """Returns what Triton's backward kernels read. Only with an additive mask do they surely read the shift."""
+def _statistics(scores: Tensor, call: AttentionCall) -> Tensor:
+    """Returns what Triton's backward kernels read."""
     peak, _, total = exponentials(scores)
-    shift = peak * is_shifted
-    return torch.cat([shift, torch.where(total == 0, math.inf, total.log2() + (peak - shift) / math.log(2))], -1)
+    log_total = torch.where(total == 0, math.inf, total.log2())
+    if folds_scale(call.key.itemsize, call.attn_mask is not None and call.attn_mask.is_floating_point(), call.scale):
+        peak, log_total = (peak + log_total * math.log(2)) / call.scale, torch.zeros_like(log_total)
+    return torch.cat([peak, log_total], -1)
 
 
 def _for_each_query_head(shared: Tensor, leading: Ints) -> Tensor:
@@ -103,7 +105,7 @@ def _attend(call: AttentionCall, draw: Draw, launch: Callable[[Call, Draw], None
                 if isinstance(call, AttentionForward):
                     if call.statistics is not None:
                         scores = masked_scores(weights * call.scale, mask, call.causal, diagonal)
-                        call.statistics[box[:-1]] = _statistics(scores, mask is not None and mask.is_floating_point())
+                        call.statistics[box[:-1]] = _statistics(scores, call)
                     launch(SoftmaxForward(x=weights, attn_mask=mask, out=weights, **shared), tile_draw)
                     call.out[box[:-1]] = weights @ seen_value
                     continue

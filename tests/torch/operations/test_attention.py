@@ -129,6 +129,20 @@ def test_unusual_scales(scale):
     assert_close(out, reference.attention(*map(array, inputs), mask, 0.3, scale, attn_mask=None, is_causal=True))
 
 
+@pytest.mark.parametrize("size", [2.0**10, 2.0**15])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_huge_scores(dtype, size):
+    """Scores reach 10^6 and 10^9. They are exact in float32, and each query has one that is far above the others."""
+    query, key = (np.random.default_rng(seed).integers(-8, 9, (length, 24)) / 8 for seed, length in enumerate((9, 40)))
+    assert np.diff(np.sort(query @ key.T)[:, -2:]).all()
+    query, key = (tensor((each * size).astype(dtype)) for each in (query, key))
+    (value,), kept = leaves((40, 8), dtype=dtype), tensor(reference.keep_mask((9, 40), 0.3, 2))
+    out = ours.scaled_dot_product_attention(query, key, value, None, 0.3, rng=2)
+    expected = ((query.float() @ key.float().T).softmax(-1) * kept / 0.7 @ value.float()).to(out.dtype)
+    assert_close(out, expected)
+    assert_close(*(torch.autograd.grad(each.sum(), value)[0] for each in (out, expected)))
+
+
 def test_attention_exports_for_any_length():
     class Attend(torch.nn.Module):
         def forward(self, x):

@@ -14,7 +14,7 @@ from maskless._gpu.kernels.memory import Divisor, Operand
 from maskless._gpu.kernels.scores import AttentionForm, Heads
 from maskless._gpu.kernels.walk import are_aligned, count_of, counter_of, element_strides, index_of, operand_of
 from maskless._gpu.runtime.work import Address, Constant, Settings, Short, Stage, Work
-from maskless._ops.attention import WIDEST_HEAD, AttentionForward, dmask_kind, head_loops
+from maskless._ops.attention import WIDEST_HEAD, AttentionForward, dmask_kind, folds_scale, head_loops
 from maskless._ops.problem import Problem
 
 # Heads have an axis for the batch, for the key's heads and for their groups, so a batch of one needs no new kernel.
@@ -104,7 +104,7 @@ def _stage(kernel: triton.JITFunction, problem: Problem, settings: Settings, sum
         table_width=problem.key_width,
         has_key_for_each_query=problem.key_steps[-2] > 0,
         is_aligned=is_aligned or not settings.threshold,
-        folds_scale=call.key.itemsize == 2 and not is_additive and settings.numbers["scale"] > 1e-30,
+        folds_scale=folds_scale(call.key.itemsize, is_additive, settings.numbers["scale"]),
         mask_is_a_row=call.attn_mask is not None and queries > 0 and not strides["attn_mask"][-2],
         backend=settings.backend,
     )

@@ -44,8 +44,8 @@ def _by_query(
 @triton.jit
 def _softmax_of(statistics: HeadMatrix, first: tensor, heads: Heads, FORM: tl.constexpr) -> tl.tuple:
     """Past the last query, these give weights of 0."""
-    shift = tl.zeros((1, 1), tl.float32) if FORM.folds_scale else _by_query(statistics, 0, first, heads, 0.0, FORM)
-    return shift, _by_query(statistics, 1, first, heads, float("inf"), FORM)
+    shift = _by_query(statistics, 0, first, heads, float("inf"), FORM)
+    return shift, None if FORM.folds_scale else _by_query(statistics, 1, first, heads, 0.0, FORM)
 
 
 @triton.jit

@@ -65,8 +65,8 @@ def attention_forward(
             k = load_rows(ks, start, order, keys if at_edge else None, FORM.key_width, FORM.key_lanes)
             scores = scores_of(q, k, mask, first, start, heads, factor, at_edge, FORM)
             higher = tl.maximum(peak, tl.max(scores, 1))
-            fade = tl.where(higher == peak, 1.0, powers_of(peak, higher, 0.0, factor, FORM))
-            powers = powers_of(scores, finite(higher)[:, None], 0.0, factor, FORM)
+            fade = tl.where(higher == peak, 1.0, powers_of(peak, higher, None, factor, FORM))
+            powers = powers_of(scores, finite(higher)[:, None], None, factor, FORM)
             peak, total = higher, total * fade + tl.sum(powers, 1)
             weights = dropped(powers, keep_block(scores, indices, first, start, decider, FORM), FORM)
             v = load_rows(vs, start, order, keys if at_edge else None, FORM.value_width, FORM.value_lanes)
@@ -76,8 +76,8 @@ def attention_forward(
     if statistics is not None:
         own = head_of(statistics, head, heads)
         places, exists = own.base + (first + rows).to(tl.int64) * own.row_step, rows < queries - first
-        shift, log_total = finite(peak), tl.log2(total)
-        if FORM.folds_scale:  # Backward then reads one number, and not two.
-            shift, log_total = tl.zeros_like(shift), log_total + shift * (factor * LOG2_E)
+        shift, log_total = finite(peak), tl.where(total == 0, float("inf"), tl.log2(total))
+        if FORM.folds_scale:  # Backward then reads one number. With two, it spills.
+            shift, log_total = shift + log_total / (factor * LOG2_E), tl.zeros_like(log_total)
         tl.store(places, shift, exists)
-        tl.store(places + own.column_step, tl.where(total == 0, float("inf"), log_total), exists)
+        tl.store(places + own.column_step, log_total, exists)

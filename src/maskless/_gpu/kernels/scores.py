@@ -36,7 +36,7 @@ class AttentionForm:
     table_width: int  # It is 0 without a table of keys.
     has_key_for_each_query: bool
     is_aligned: bool  # Each query's first mask index is a multiple of 8.
-    folds_scale: bool  # A positive scale joins the exponent's multiply-add, if there is no additive mask.
+    folds_scale: bool  # A positive scale joins the exponent's factor, if there is no additive mask.
     mask_is_a_row: bool  # All queries share it, as they do a padding mask.
     backend: str
 
@@ -208,13 +208,11 @@ def scores_of(
 
 
 @triton.jit
-def powers_of(scores: tensor, peak: tensor, less: tensor, scale: tensor, FORM: tl.constexpr) -> tensor:
-    """Return the exponentials of scores less their row's finite `peak`, divided by `2 ** less`."""
-    if FORM.folds_scale:
-        exponents = scores * (scale * LOG2_E) - (peak * (scale * LOG2_E) + less)
-    else:  # An additive mask may hold the lowest float32, which must not overflow.
-        exponents = (scores - peak) * LOG2_E - less
-    return tl.exp2(exponents)
+def powers_of(scores: tensor, peak: tensor, less: tensor | None, scale: tensor, FORM: tl.constexpr) -> tensor:
+    """Return the exponentials of scores less their row's finite `peak`, divided by `2 ** less` if that is given."""
+    # The peak goes first. Scaling it would round off a large score's distance from it, and could overflow.
+    exponents = (scores - peak) * (scale * LOG2_E if FORM.folds_scale else LOG2_E)
+    return tl.exp2(exponents if less is None else exponents - less)
 
 
 @triton.jit
