@@ -3,7 +3,10 @@ TEST := .venv-test/bin
 VISION := .venv-vision/bin
 LATEST := .venv-latest/bin
 BENCH := .venv-bench/bin
-WORKERS := -n auto --maxprocesses 12 --dist worksteal
+# Pytest would rewrite the assertions of each package that has a plugin, as huggingface_hub has. They then name a function
+# that changes in each test, so that we read every model's code again, which doubles the time.
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
+WORKERS := -p xdist -p hypothesispytest -n auto --maxprocesses 12 --dist worksteal
 # The warnings are those of other libraries. One of ours fails the test that gives it.
 QUIET := -q --disable-warnings
 KERNEL_TESTS := -m kernels $(addprefix tests/,compat core gpu numpy ops portable torch/test_branches.py torch/test_family.py \
@@ -38,7 +41,7 @@ test-more:
 	PYTHONPATH=build/oldest-triton $(TEST)/pytest $(QUIET) $(LAUNCH_TEST) & oldest=$$!; \
 		$(VISION)/pytest $(QUIET) $(WORKERS) $(call one-in,16) $(TORCH_TESTS) --deselect $(LAUNCH_TEST) \
 		--ignore tests/torch/runtime/test_distributed.py && wait $$oldest
-	PYTHONPATH=build/oldest-trainers $(TEST)/pytest --disable-plugin-autoload -p xdist $(QUIET) $(WORKERS) $(call one-in,2) \
+	PYTHONPATH=build/oldest-trainers $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,2) \
 		tests/torch/trainers/test_set_ups.py::test_with_the_trainer_alone
 	NUMBA_CPU_NAME=generic $(TEST)/pytest $(QUIET) $(WORKERS) $(call one-in,8) $(KERNEL_TESTS)
 ifeq ($(shell uname -m),x86_64)

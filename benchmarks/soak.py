@@ -2,10 +2,10 @@
 
 import math
 import random
-import resource
 import sys
 from collections.abc import Iterator
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ import set_ups
 from maskless import Key, Shard
 from maskless import _reference as reference
 from maskless.compat import etl, lightseq
-from measuring import P, leaves, race
+from measuring import P, leaves, peak_bytes, race
 
 Finding = tuple[str, str, bool]
 PIECE, PIECES = (256, 512, 512), 150
@@ -95,10 +95,6 @@ def keyed_statistics() -> Iterator[Finding]:
     yield from correlations(pairs)
 
 
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-
-
 def mixed_calls() -> Iterator[Finding]:
     chooser, layer, stream = random.Random(0), lightseq.Dropout(lightseq.Config(P), 10**6), etl.dropout_mask(P)
     calls = [
@@ -112,11 +108,11 @@ def mixed_calls() -> Iterator[Finding]:
     ]
     for number in tqdm(range(110_000), "calls"):
         if number == 10_000:  # by now the kernels are loaded, and the cache of plans is full
-            before = peak_megabytes()
+            before = peak_bytes()
         fresh = number < 5000 or number % 20 == 0
         shape = (chooser.randint(2, 40), chooser.randint(2, 100)) if fresh else (chooser.randint(2, 4), 37)
         chooser.choice(calls)(*leaves(torch.float32, shape, shape[1]), chooser.random())
-    growth = peak_megabytes() - before
+    growth = (peak_bytes() - before) / 1e6
     yield "100,000 mixed calls of varied shapes, rates and keys", f"peak memory grew by {growth:.1f} MB", growth < 10
 
 
@@ -149,7 +145,8 @@ def huge_tensor() -> Iterator[Finding]:
 
 def properties() -> Iterator[Finding]:
     """A disagreement raises, and shows its seed."""
-    kernels = [generated.check(seed) for seed in tqdm(range(MODULES), "generated modules")]
+    with mock.patch("maskless.torch._runtime.devices.LEAST_FUSED", 0):  # Most of these are too small to be fused.
+        kernels = [generated.check(seed) for seed in tqdm(range(MODULES), "generated modules")]
     ran, fused = sum(each is not None for each in kernels), sum(map(bool, kernels))
     yield "generated modules: stock, unfused and fused", f"{ran:,} agree, of which {fused:,} were fused", fused > 0
     with_gradients = sum(histories.check(seed) for seed in tqdm(range(HISTORIES), "call histories"))
