@@ -4,8 +4,10 @@ VISION := .venv-vision/bin
 LATEST := .venv-latest/bin
 BENCH := .venv-bench/bin
 # Pytest would rewrite the assertions of each package that has a plugin, as huggingface_hub has. They then name a function
-# that changes in each test, so that we read every model's code again, which doubles the time.
+# that changes in each test, so that we read every model's code again.
 export PYTEST_DISABLE_PLUGIN_AUTOLOAD := 1
+# The workers share the cores, where OpenMP's spinning threads made some tests three times slower. Benchmarks keep the default.
+test test-more test-latest test-platforms test-python gpu-tests: export OMP_WAIT_POLICY := passive
 WORKERS := -p xdist -p hypothesispytest -n auto --maxprocesses 12 --dist worksteal
 # The warnings are those of other libraries. One of ours fails the test that gives it.
 QUIET := -q --disable-warnings
