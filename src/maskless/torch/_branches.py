@@ -18,7 +18,7 @@ from maskless.torch._runtime.checks import check_axes, check_tensor
 from maskless.torch._runtime.draws import checked_draw
 from maskless.torch._runtime.keys import Rng, Samples
 from maskless.torch._runtime.operation import working_dtype
-from maskless.torch._skipping.guard import mixes_samples
+from maskless.torch._skipping.guard import BATCH_NORM, mixes_samples
 from maskless.torch._skipping.history import QUIET
 from maskless.torch._subsets import (
     NOT_PLAIN,
@@ -84,6 +84,8 @@ def _skipped(branch: Callable[..., Tensor], inputs: Any, residual: Tensor, p: fl
     """Returns the sum, or why the branch is to run whole."""
     if _is_too_small(x := inputs[0], residual, p):
         return TOO_SMALL
+    if _has_batch_norm(branch):
+        return BATCH_NORM
     subset = Subset.drawn_by(drop, x, residual.dim(), torch.float64)
     y = subset.run(_call, branch, [each if each is None else subset.of(each) for each in inputs], residual)
     return Computed(y, subset).plus(residual, is_first=False)
@@ -110,6 +112,8 @@ def _traced(
     """Does for compiled code what `_skipped` does. `fresh` has the rate and the scaling, unless there is a key."""
     if _is_too_small(x := inputs[0], residual, p, LEAST_RUN):
         return TOO_SMALL
+    if _has_batch_norm(branch):
+        return BATCH_NORM
     factors = drop(unit_factors(x.shape[0], residual.dim(), working_dtype(residual.dtype)))
     subset = TracedSubset(factors, x.device, peeking(_judge_for, fresh), [], [])
     taken = [each if each is None else subset.of(each) for each in inputs]
@@ -171,7 +175,7 @@ def drop_branch(
 
     choosing = [each for each in (rng, samples) if isinstance(each, Tensor)]
     tensors = [each for each in (*inputs, residual, *choosing) if each is not None]
-    if drops and all(each.is_cpu for each in choosing) and not _has_batch_norm(branch):
+    if drops and all(each.is_cpu for each in choosing):
         if not torch.compiler.is_dynamo_compiling():
             out = obstacle_to_subsets(tensors) or _skipped(branch, inputs, residual, p, drop)
         elif is_exporting():

@@ -45,7 +45,7 @@ def _records_on_the_stack() -> Iterator[tuple[Any, bool]]:
 
 
 def _all_records() -> list[object]:
-    """A search of the heap takes up to 50 ms. Each record refers to its class, so counts show when none is needed."""
+    """A search of the heap takes about 40 ms. Each record refers to its class, so counts show when none is needed."""
     classes = [each for each in BackwardCFunction.__subclasses__() if "checkpoint" in each.__name__.lower()]
     if module := sys.modules.get(_MODULE):
         classes.append(module._CheckpointFrame)

@@ -75,11 +75,11 @@ def _refuse_recomputation() -> None:
 
 
 @contextlib.contextmanager
-def _guarding_checkpoints(model: nn.Module) -> Iterator[None]:
+def _guarding_checkpoints(modules: list[nn.Module]) -> Iterator[None]:
     """Nothing shows which modules a checkpoint will run, so a change to any of them stops all that are waiting."""
-    classes = [(module, type(module)) for module in model.modules()]
+    classes = list(map(type, modules))
     yield
-    if any(type(module) is not cls for module, cls in classes):
+    if any(type(module) is not cls for module, cls in zip(modules, classes, strict=True)):
         before_any_recomputation(_refuse_recomputation)
 
 
@@ -93,10 +93,10 @@ def patch(model: nn.Module, *, fuse: bool = True, skip: bool = False) -> PatchRe
     for name, flag in (("fuse", fuse), ("skip", skip)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
-    forget_if_code_changed(model.modules())
-    roles = {id(module): role for layer in model.modules() for module, role in adapter_roles(layer)}
-    with _guarding_checkpoints(model):
-        for module in model.modules():
+    forget_if_code_changed(modules := list(model.modules()))
+    roles = {id(module): role for layer in modules for module, role in adapter_roles(layer)}
+    with _guarding_checkpoints(modules):
+        for module in modules:
             cls = own_class(module)
             role = own_role(module, cls) or roles.get(id(module), "")
             adapters = [each for each, its_role in adapter_roles(module) if its_role == LORA_LINEAR]
@@ -112,8 +112,8 @@ def patch(model: nn.Module, *, fuse: bool = True, skip: bool = False) -> PatchRe
 def unpatch(model: nn.Module) -> None:
     """Undo `patch`."""
     check_model(model)
-    with _guarding_checkpoints(model):
-        for module in model.modules():
+    with _guarding_checkpoints(modules := list(model.modules())):
+        for module in modules:
             patch_module(module, None)
 
 
