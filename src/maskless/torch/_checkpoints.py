@@ -6,6 +6,7 @@ A reentrant checkpoint's record is its autograd node. DeepSpeed's and Megatron's
 import gc
 import inspect
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +19,7 @@ Check = Callable[[], None]  # It raises if a recomputation would go wrong.
 _MODULE = "torch.utils.checkpoint"
 _RECOMPUTING_FIELDS = ("recompute_fn", "run_function")
 _IDLE_COUNTS: list[int] = []  # The records' classes had this many references when no record existed.
+_HAS_COUNTS = not sysconfig.get_config_var("Py_GIL_DISABLED")  # Without the GIL, objects are not counted.
 
 
 def checkpoint_of(hook: Callable[..., object]) -> tuple[object, bool]:
@@ -52,7 +54,7 @@ def _all_records() -> list[object]:
     if (counts := list(map(sys.getrefcount, classes))) == _IDLE_COUNTS:
         return []
     records = [each for each in gc.get_referrers(*classes) if type(each) in classes]
-    if not records:
+    if _HAS_COUNTS and not records:
         _IDLE_COUNTS[:] = counts
     return records
 

@@ -195,6 +195,16 @@ def test_generation_that_would_depend_on_the_padding_raises(make, length, beams,
     assert_generates_as_alone(make(), (length, length), beams, **options)
 
 
+def test_a_module_may_drop_left_padded_tokens_in_two_layouts():
+    drop, x = patched(nn.Dropout(0.3)), torch.ones(1, 3, 7, 4)
+
+    def run(x, padding):
+        with keyed(drop, 1, [5], positions=torch.arange(x.shape[2])[None] - padding):
+            return drop(drop(x).transpose(1, 2))[:, padding:]
+
+    assert_equal(run(x, 2), run(x[:, :, 2:], 0))
+
+
 class LikeConformer(nn.Module):
     def __init__(self):
         super().__init__()

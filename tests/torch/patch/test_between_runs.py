@@ -1,6 +1,7 @@
 """`patch` and `unpatch` between the two runs of a checkpoint."""
 
 import gc
+import sysconfig
 from functools import partial
 from unittest import mock
 
@@ -80,7 +81,7 @@ def test_the_heap_is_searched_only_while_a_checkpoint_exists(way):
     ours.patch(model := Squared(0.5))
     with mock.patch.object(gc, "get_referrers", wraps=gc.get_referrers) as search:
         ours.unpatch(model)
-        assert not search.called
+        assert search.called == bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
         _, out = forward(way, model)
         ours.patch(model)
     with pytest.raises(RuntimeError, match=REFUSAL):

@@ -81,7 +81,7 @@ def has_other_tokens(dropped: Dropped, placing: Placing, extent: Extent, earlier
     if earlier_axis is None or earlier_axis in (_NO_TOKENS, placing.axis) or shape[earlier_axis] == tokens:
         return False
     length = shape[earlier_axis]
-    return len(shape) > 3 or length == tokens + 1 or (length == 1 and has_tokens(placing))
+    return length == tokens + 1 or (length == 1 if has_tokens(placing) else len(shape) > 3)
 
 
 def _own_axes(dropped: Dropped, placing: Placing) -> int:

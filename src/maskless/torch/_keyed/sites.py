@@ -130,7 +130,8 @@ def _key_of(site: Site, block: KeyedBlock | None, dropped: Dropped, seat: Seat) 
         return site.key
     if block and site.batch.extent.tokens:
         kind, extent = (site.module, len(dropped.shape)), site.batch.extent
-        if site.batch.is_padded_on_the_left and has_other_tokens(dropped, placing, extent, block.with_tokens.get(kind)):
+        is_at_risk = site.batch.is_padded_on_the_left and site.member.token_axes is None  # Probing would have known.
+        if is_at_risk and has_other_tokens(dropped, placing, extent, block.with_tokens.get(kind)):
             raise _misfit(site, ValueError(_OTHER_TOKENS.format(tuple(dropped.shape))))
         if has_tokens(placing):
             block.with_tokens.setdefault(kind, placing.token_axis)
