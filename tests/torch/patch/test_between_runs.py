@@ -1,9 +1,7 @@
 """`patch` and `unpatch` between the two runs of a checkpoint."""
 
-import gc
 import sysconfig
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +10,7 @@ from torch.distributed._composable import checkpoint as checkpoint_by_hooks
 from torch.utils.checkpoint import checkpoint
 
 import maskless.torch as ours
-from support import assert_equal
+from support import assert_equal, run_python
 
 REFUSAL = "patch or unpatch was called between its two runs"
 
@@ -75,14 +73,22 @@ def test_a_call_that_changes_nothing_is_harmless(way):
     assert_backward_is_right(x, out)
 
 
-@pytest.mark.parametrize("way", ["reentrant", "not reentrant"])
-def test_the_heap_is_searched_only_while_a_checkpoint_exists(way):
-    gc.collect()
-    ours.patch(model := Squared(0.5))
-    with mock.patch.object(gc, "get_referrers", wraps=gc.get_referrers) as search:
-        ours.unpatch(model)
-        assert search.called == bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
-        _, out = forward(way, model)
+def test_the_heap_is_searched_only_while_a_checkpoint_exists():
+    """It needs a process of its own, since other tests leave checkpoints alive."""
+    code = """
+        import gc, torch
+        from unittest import mock
+        from torch.utils.checkpoint import checkpoint
+        import maskless.torch as ours
+
+        model, x = torch.nn.Dropout(0.5), torch.ones(4, requires_grad=True)
         ours.patch(model)
-    with pytest.raises(RuntimeError, match=REFUSAL):
-        out.sum().backward()
+        for reentrant in (None, True, False):
+            gc.collect()
+            out = None if reentrant is None else checkpoint(torch.sin, x, use_reentrant=reentrant)
+            with mock.patch.object(gc, "get_referrers", wraps=gc.get_referrers) as search:
+                ours.unpatch(model), ours.patch(model)
+            print(search.called)
+            del out
+    """
+    assert run_python(code).split() == [str(bool(sysconfig.get_config_var("Py_GIL_DISABLED"))), "True", "True"]
