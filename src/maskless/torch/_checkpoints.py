@@ -1,6 +1,7 @@
 """Finds torch's records of activation checkpoints, and makes them refuse to recompute with other masks.
 
-A reentrant checkpoint's record is its autograd node. DeepSpeed's and Megatron's have the same form.
+A reentrant checkpoint's record is its autograd node. Like torch's, the `CheckpointFunction` of DeepSpeed 0.20 and of
+Megatron Core 0.16 keeps what it recomputes there as `run_function`.
 """
 
 import gc
