@@ -131,13 +131,14 @@ def test_folded_models(make):
     assert check_keyed(model, kwargs=inputs, folded=True)
 
 
-def generated(model, prompts, ids, beams, key=1, **options):
+def generated(model, prompts, ids, beams, key=1, has_positions=True, **options):
     """Gives the logits of each step for the last prompt."""
     side = "right" if model.config.is_encoder_decoder else "left"
     tokens = nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_side=side)
     options |= {"num_beams": beams, "min_new_tokens": 4, "max_new_tokens": 4, "pad_token_id": 0}
     options |= {"decoder_start_token_id": 0, "return_dict_in_generate": True, "output_logits": True}
-    with ours.monte_carlo(model), keyed(model, key, ids, positions=tokens.sign().cumsum(1) - 1, folded=True):
+    positions = tokens.sign().cumsum(1) - 1 if has_positions else None
+    with ours.monte_carlo(model), keyed(model, key, ids, positions=positions, folded=True):
         return torch.stack(model.generate(tokens, attention_mask=tokens.sign(), **options).logits)[:, -beams:]
 
 
@@ -174,6 +175,16 @@ def without_attention_dropout(make):
 )
 def test_generation(make, lengths, beams):
     assert_generates_as_alone(make(), lengths, beams)
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_generation_without_positions(beams):
+    model, prompts = families.gpt2(), [torch.randint(1, 50, (length,)) for length in (12, 12, 5)]
+    run = partial(generated, model, ids=IDS[:2], beams=beams, has_positions=False)
+    assert_close(run(prompts[:2]), run(prompts[:2], has_positions=True))
+    padded = run(prompts[1:])
+    assert_close(padded, run(prompts[::2]))
+    assert not padded.allclose(run(prompts[1:], key=2))
 
 
 @pytest.mark.parametrize(
