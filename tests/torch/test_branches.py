@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -300,6 +301,18 @@ def in_a_list(block):
     return lambda x: layers[0](x)
 
 
+def through_a_helper(block, x):
+    return block.mixing(x)
+
+
+class HoldingANorm:
+    def __init__(self, block):
+        self.block = block
+
+    def __call__(self, x):
+        return self.block.mixing(x)
+
+
 REACHING_A_NORM = {
     "a module": lambda block: block.mixing,
     "a module without statistics": lambda block: nn.BatchNorm1d(2, track_running_stats=False).eval(),
@@ -311,6 +324,10 @@ REACHING_A_NORM = {
     "a checkpoint": lambda block: partial(checkpoint, block.method, use_reentrant=False),
     "an inner function": inner_function,
     "a list": in_a_list,
+    "a helper": lambda block: lambda x: block.frozen(through_a_helper(block, x)),
+    "an object": HoldingANorm,
+    "the function": lambda block: lambda x: F.batch_norm(x, None, None, training=True),
+    "the operator": lambda block: lambda x: torch.batch_norm(x, None, None, None, None, True, 0.1, 1e-5, False),
 }
 
 
@@ -324,6 +341,60 @@ def test_a_branch_with_a_batch_norm_in_training_runs_whole(way, is_compiled):
     call = torch.compile(ours.drop_branch, backend="eager") if is_compiled else ours.drop_branch
     assert_close(call(branch, x, p=0.5, rng=1), written_out(twin, x, p=0.5, rng=1))
     assert_close(*(block.mixing[0].running_mean for block in blocks))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_scripted_batch_norms():
+    block, x = WithNorms(), torch.randn(8, 2, 5)
+    for branch in (torch.jit.script(block.mixing), torch.jit.freeze(torch.jit.script(block.frozen))):
+        assert_close(*(call(branch, x, p=0.5, rng=1) for call in (ours.drop_branch, written_out)))
+
+
+class FunctionalNorm(nn.Module):
+    def forward(self, x):
+        return F.batch_norm(x, torch.zeros(2).to(x), torch.ones(2).to(x), training=self.training)
+
+
+def view_of_an_edited_result(norm, x):
+    view = (y := norm(x))[:]
+    y.mul_(2)
+    return view
+
+
+HIDING_A_NORM = {
+    "a view": lambda block: partial(view_of_an_edited_result, block.functional),
+    "a forward": lambda block: block.functional,
+    "a computed name": lambda block: lambda x, name="mixing": block.frozen(getattr(block, name)(x)),
+    "tokens as samples": lambda block: lambda x: block.functional(x.mT.flatten(0, 1)).view(len(x), 5, 2).mT,
+    "a checkpoint": lambda block: partial(checkpoint, block.functional, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("way", HIDING_A_NORM)
+def test_a_batch_norm_that_only_the_run_shows_is_refused(way, wrap):
+    block, (x,) = WithNorms().to(DEVICE), leaves((8, 2, 5))
+    block.functional = FunctionalNorm()
+    branch = HIDING_A_NORM[way](block)
+    with pytest.raises(ValueError, match=r"branch must treat each sample by itself.*batch norm.*eval\(\)"):
+        WRAPS[wrap](partial(ours.drop_branch, branch, p=0.5, rng=1), x).sum().backward()
+    block.eval()
+    assert_same(*(results(call(branch, x, p=0.5, rng=1), [x]) for call in (ours.drop_branch, written_out)))
+
+
+class StandardisedConvolution(nn.Conv1d):
+    def forward(self, x):
+        weight = F.batch_norm(self.weight.view(1, 2, -1), None, None, training=True).view_as(self.weight)
+        return F.instance_norm(F.conv1d(x, weight, padding=1))
+
+
+@pytest.mark.parametrize("p", [0.5, 1.0])
+def test_batch_norms_before_the_branch_or_of_one_row_do_not_stop_it(p):
+    layer, x, seen = StandardisedConvolution(2, 2, 3), nn.BatchNorm1d(2)(torch.randn(8, 2, 5)), []
+    for call in (ours.drop_branch, written_out):
+        seen.append(call(lambda x: seen.append(len(x)) or layer(x), x, p=p, rng=1))
+    assert seen[0] < 8
+    assert_close(seen[1], seen[3])
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

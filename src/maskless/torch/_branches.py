@@ -9,16 +9,17 @@ from torch import Tensor, nn
 
 from maskless._core.mask import check_p
 from maskless._front.docstrings import explained
-from maskless.torch._code.callees import modules_called_by
+from maskless.torch._batch_norms import has_mixed_samples, is_batch_norm_function, mixes_samples
+from maskless.torch._code.callees import callees_of
 from maskless.torch._compiled_subsets import LEAST_RUN, Permit, TracedSubset, enlisted, obstacle_to_tracing
 from maskless.torch._family import drop_path
-from maskless.torch._internals import is_exporting, is_real, runs_while_tracing, version_of
+from maskless.torch._internals import is_exporting, is_real, next_node_number, runs_while_tracing, version_of
 from maskless.torch._runtime import ambient
 from maskless.torch._runtime.checks import check_axes, check_tensor
 from maskless.torch._runtime.draws import checked_draw
 from maskless.torch._runtime.keys import Rng, Samples
 from maskless.torch._runtime.operation import working_dtype
-from maskless.torch._skipping.guard import BATCH_NORM, mixes_samples
+from maskless.torch._skipping.guard import BATCH_NORM
 from maskless.torch._skipping.history import QUIET
 from maskless.torch._subsets import (
     NOT_PLAIN,
@@ -73,21 +74,29 @@ def _is_too_small(x: Tensor, residual: Tensor, p: float, least_run: int = 1) -> 
     return is_too_small(elements, x.shape[0], ambient.site_rate(p, True), x.device, least_run)
 
 
-def _has_batch_norm(branch: object) -> bool:
+def _shows_a_batch_norm(branch: object) -> bool:
     """Dynamo cannot read a function, but there the graph shows its batch norms."""
     if isinstance(branch, nn.Module):
         return any(mixes_samples(each) for each in branch.modules())
-    return not torch.compiler.is_dynamo_compiling() and any(map(mixes_samples, modules_called_by(branch)))
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    return any(mixes_samples(each) or is_batch_norm_function(each) for each in callees_of(branch))
 
 
 def _skipped(branch: Callable[..., Tensor], inputs: Any, residual: Tensor, p: float, drop: _Drop) -> Tensor | str:
     """Returns the sum, or why the branch is to run whole."""
     if _is_too_small(x := inputs[0], residual, p):
         return TOO_SMALL
-    if _has_batch_norm(branch):
+    if _shows_a_batch_norm(branch):
         return BATCH_NORM
     subset = Subset.drawn_by(drop, x, residual.dim(), torch.float64)
+    first_node = next_node_number()
     y = subset.run(_call, branch, [each if each is None else subset.of(each) for each in inputs], residual)
+    if has_mixed_samples(y, first_node):  # A second run, of the whole batch, would repeat what else the branch does.
+        raise ValueError(
+            f"branch must treat each sample by itself, got {type(branch).__name__} that ran a batch norm in training. "
+            "Freeze the norm with eval(), or write x + drop_path(branch(x), p, training)"
+        )
     return Computed(y, subset).plus(residual, is_first=False)
 
 
@@ -112,7 +121,7 @@ def _traced(
     """Does for compiled code what `_skipped` does. `fresh` has the rate and the scaling, unless there is a key."""
     if _is_too_small(x := inputs[0], residual, p, LEAST_RUN):
         return TOO_SMALL
-    if _has_batch_norm(branch):
+    if _shows_a_batch_norm(branch):
         return BATCH_NORM
     factors = drop(unit_factors(x.shape[0], residual.dim(), working_dtype(residual.dtype)))
     subset = TracedSubset(factors, x.device, peeking(_judge_for, fresh), [], [])
@@ -127,7 +136,8 @@ def _traced(
 @explained(
     branch=(
         "A function or module that is called with `x` and `batched`. It must treat each sample by itself, and must "
-        "be given every tensor that has a batch axis as an argument. One with a batch norm in training runs whole."
+        "be given every tensor that has a batch axis as an argument. One that holds or names a batch norm in training "
+        "runs whole."
     ),
     x="The branch's input, with the samples along axis 0.",
     batched="Further arguments for the branch. Each is a tensor with the same samples along axis 0, or None.",

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from maskless.torch import _convolution
+from maskless.torch._batch_norms import takes_batch_statistics
 from maskless.torch._internals import in_forward_mode, is_transforming
 from maskless.torch._runtime import ambient
 from maskless.torch._runtime.devices import has_several_gpus
@@ -162,15 +162,10 @@ class _Spreading(torch.autograd.Function):
         return grad[ctx.saved_tensors[0]], None, None
 
 
-def _uses_the_batch(*args: object, training: object = False, **others: object) -> object:
-    """Takes the arguments of `F.batch_norm`."""
-    return args[5] if len(args) > 5 else training
-
-
 def _prepare_graph(count: int) -> None:
     if conditions := conditions_on(count):
         raise ValueError(f"it fixes the count of samples, with {conditions[0]}")
-    if any(call.target is F.batch_norm and _uses_the_batch(*call.args, **call.kwargs) for call in calls_on(count)):
+    if any(map(takes_batch_statistics, calls_on(count))):
         raise ValueError("it has a batch norm, which mixes samples in training")
     redirect_calls_on(count, _convolution.stand_in_for)
 

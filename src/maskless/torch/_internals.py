@@ -160,6 +160,27 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def nodes_since(first: int, result: Tensor) -> set[Any]:
+    """Returns the autograd nodes that lead to the result, and that this thread has made from that number on."""
+    waiting: list[Any] = [result.grad_fn]  # Reading this makes a new node for a view whose base has changed.
+    numbers, found = range(first, next_node_number()), set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in found and node._sequence_nr() in numbers:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+def argument_of(node: Any, name: str, default: object) -> object:
+    return getattr(node, f"_saved_{name}", default)
+
+
+def shape_of_result(node: Any) -> Sequence[int]:
+    """Reading a saved tensor instead would make a checkpoint recompute."""
+    return node._input_metadata[0].shape
+
+
 def set_reported_seed(seed: int) -> None:
     """Changes what `torch.initial_seed` gives, which is the first word of the generator's state, and not its stream."""
     state = torch.default_generator.get_state()

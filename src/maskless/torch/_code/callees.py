@@ -1,7 +1,6 @@
-"""Guesses from names which modules a piece of code calls."""
+"""Guesses from names which modules and functions a piece of code calls."""
 
 import functools
-from collections.abc import Iterator
 from types import FunctionType, MethodType
 
 from torch import nn
@@ -18,21 +17,32 @@ def modules_named_in(owner: nn.Module, names: frozenset[str]) -> list[nn.Module]
     return [each for name, child in owner.named_children() if name in reached for each in child.modules()]
 
 
-def modules_called_by(callee: object) -> Iterator[nn.Module]:
-    """Follows closures, globals, defaults and partial calls. If no child of a module is named, any may be called."""
-    seen, waiting = set(), [(callee, frozenset[str]())]
+def _held_by(function: FunctionType) -> list[object]:
+    references = {load.reference for load in bytecode.loads(function.__code__)}
+    variables = {each._replace(path=each.path[:1]) for each in references}
+    return [*defaults_of(function), *(resolve(function, each) for each in references | variables)]
+
+
+def callees_of(callee: object) -> list[object]:
+    """Follows closures, globals, defaults, partial calls and callable objects.
+
+    Of a module, it gives the children that any function on the way names. If none is named, any may be called.
+    """
+    names, seen, waiting = frozenset[str](), dict[int, object](), [callee]
     while waiting:
-        value, names = waiting.pop()
-        if isinstance(value, nn.Module):
-            yield from modules_named_in(value, names) or value.modules()
-        elif isinstance(value, MethodType):
-            waiting += [(value.__self__, names_in(value.__func__)), (value.__func__, names)]
+        if not callable(value := waiting.pop()) or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        names |= names_in(value)
+        if isinstance(value, MethodType):
+            waiting += [value.__self__, value.__func__]
         elif isinstance(value, functools.partial):
-            waiting += [(each, names_in(value.func)) for each in leaves_of((value.func, value.args, value.keywords))]
-        elif isinstance(value, FunctionType) and value not in seen and not is_library(value):
-            seen.add(value)
-            variables = {
-                load.reference._replace(path=load.reference.path[:1]) for load in bytecode.loads(value.__code__)
-            }
-            held = [*defaults_of(value), *(resolve(value, each) for each in variables)]
-            waiting += [(each, names_in(value)) for each in leaves_of(held)]
+            waiting += leaves_of((value.func, value.args, value.keywords))
+        elif isinstance(value, FunctionType):
+            waiting += [] if is_library(value) else leaves_of(_held_by(value))
+        elif not isinstance(value, nn.Module) and not is_library(type(value)):
+            waiting += leaves_of((type(value).__call__, getattr(value, "__dict__", None)))
+    found: list[object] = []
+    for value in seen.values():
+        found += (modules_named_in(value, names) or value.modules()) if isinstance(value, nn.Module) else [value]
+    return found

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, jit, nn
 
+from maskless.torch._batch_norms import mixes_samples
 from maskless.torch._keyed.batches import Batch, batch_of_rows, batch_of_tokens, checked_batch
 from maskless.torch._keyed.block import checked_key, open_block
 from maskless.torch._keyed.sites import MisfitError
@@ -150,7 +151,7 @@ def _real_tokens(inputs: Inputs, batch: Batch) -> np.ndarray | None:
 def _cause(module: nn.Module, drops: bool, part: _Part) -> str:
     if part.title == "again":
         return "noise"
-    if any(hasattr(each, "running_mean") and (each.training or each.running_mean is None) for each in module.modules()):
+    if any(map(mixes_samples, module.modules())):
         return "a batch norm"
     return "padding" if part.tokens is not None else "a folded axis" if drops else "mixed samples"
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from maskless.torch._batch_norms import mixes_samples
 from maskless.torch._code.callees import modules_named_in
 from maskless.torch._internals import BatchNorm, children_of, has_own_hooks, is_compiled_module
 from maskless.torch._modules import DropPath
@@ -14,7 +15,7 @@ from maskless.torch._patch.classes import own_class, patch_of
 from maskless.torch._patch.methods import is_drop_path
 from maskless.torch._patch.report import REFRESH_ATTRIBUTE, PatchReport, runs_replacement
 from maskless.torch._sites.catalogue import DROP_PATH
-from maskless.torch._skipping.guard import BATCH_NORM, COMPILED, HOOKS, mixes_samples
+from maskless.torch._skipping.guard import BATCH_NORM, COMPILED, HOOKS
 from maskless.torch._skipping.history import history_of
 from maskless.torch._skipping.regions import Branch
 
@@ -32,7 +33,8 @@ def gates_of(module: nn.Module) -> tuple[str, ...]:
 def _refusal(owner: nn.Module, branch: Branch) -> str:
     inside = modules_named_in(owner, frozenset([*branch.attributes, branch.gate]))
     weight = next(owner.parameters(), None)
-    if any(isinstance(each, BatchNorm) and (each.training or not owner.training) for each in inside):
+    # A model in evaluation is judged as it will be after `train()`.
+    if any(mixes_samples(each) if owner.training else isinstance(each, BatchNorm) for each in inside):
         return BATCH_NORM
     if any(map(is_compiled_module, inside)):
         return COMPILED

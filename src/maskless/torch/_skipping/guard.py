@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from maskless.torch._internals import BatchNorm, has_own_hooks, is_compiled_module
+from maskless.torch._batch_norms import mixes_samples
+from maskless.torch._internals import has_own_hooks, is_compiled_module
 from maskless.torch._probe.trees import leaves_of, tensors_of
 from maskless.torch._probe.watching import FRESH_KEY, Call, Marks, TrialWatcher
 from maskless.torch._runtime.keys import in_backward
@@ -24,11 +25,6 @@ _NARROW = (torch.float16, torch.bfloat16)
 _READING_VALUES = ("_local_scalar_dense", "equal", "is_nonzero", "item", "allclose")
 _KEEPING_PLACES = ("_to_copy", "copy_", "clone", "_unsafe_view", "masked_fill", "masked_fill_", "where")
 _ALONG_AXES = ("sum", "mean", "cumsum", "max", "min", "amax", "amin", "any", "all", "sort", "topk", "bincount")
-
-
-def mixes_samples(module: nn.Module) -> bool:
-    """A batch norm without running statistics uses those of the batch in evaluation too."""
-    return isinstance(module, BatchNorm) and (module.training or module.running_mean is None)
 
 
 class Refusal(BaseException):
