@@ -136,6 +136,23 @@ def test_a_block_inside_a_checkpoint(outer, reentrant):
     assert_equal(x.grad, 2 * out)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_block_inside_a_checkpoint_after_a_step_with_the_same_seed(reentrant):
+    drop, x = patched(nn.Dropout(0.5)), torch.ones(4, 64, device="cuda:1", requires_grad=True)
+    with ours.keyed(drop, 1, IDS):
+        checkpoint(lambda x: drop(x) * x, x, use_reentrant=reentrant).sum().backward()
+
+    def function(x):
+        with ours.keyed(drop, 2, IDS):
+            return drop(x) * x
+
+    torch.manual_seed(0)
+    x.grad = None
+    out = checkpoint(function, x, use_reentrant=reentrant)
+    out.sum().backward()
+    assert_equal(x.grad, 2 * out)
+
+
 def test_plain_nested_checkpoints_after_keyed_steps():
     """A device's thread numbers the inner checkpoint's nodes, from 0."""
     tower, x = patched(Tower()), torch.ones(4, 64, device="cuda:1", requires_grad=True)

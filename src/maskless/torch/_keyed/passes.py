@@ -36,7 +36,7 @@ class _Thread:
     """Stands for a thread, since the system gives a new thread the number of one that has ended."""
 
     passes_disowned = 0
-    last_stamped: "tuple[Pass, int] | None" = None  # This is its last recomputed pass, and `_plain_calls` then.
+    last_stamped: "tuple[Pass, int] | None" = None  # This is its last recomputed pass, and `_forward_calls` then.
 
 
 class _OwnThread(threading.local):

@@ -32,7 +32,7 @@ from maskless.torch._runtime.ambient import running
 
 # These take the place of a module's id. A checkpoint that starts inside a method recomputes with no module around it.
 NO_MODULE, OTHER_MODULE = 0, 1
-_are_stamps_in_use, _plain_calls, keyed_draws = False, 0, 0
+_are_stamps_in_use, _forward_calls, keyed_draws = False, 0, 0
 
 
 class Request(NamedTuple):
@@ -50,13 +50,13 @@ class Request(NamedTuple):
 
 def is_keying() -> bool:
     """Tells whether a draw now may be a keyed one, or repeat one."""
-    global _plain_calls
+    global _forward_calls
     if running.now.is_trial:
         return False
     if read_cursor() or live_pass():
         return True
     if running_node_number() is None:
-        _plain_calls += 1
+        _forward_calls += 1
     elif pass_being_recomputed() or _is_at_stamp():
         return True
     disown_nodes()
@@ -85,12 +85,12 @@ def _stamped(device: torch.device) -> tuple[Pass, int] | None:
     """Returns the pass and the place that the device's generator points at.
 
     Seeding repeats stamps. So they count only in a pass that something else points at too: the running node, a
-    recomputation around this one, or the cursor.
+    recomputation around this one, or the cursor. Any draw outside backward shows that a recomputation has ended.
     """
     if not _are_stamps_in_use or device.type == "cpu":
         return None
-    last, plain_calls = OWN.thread.last_stamped or (None, 0)
-    around = last if running_node_number() is not None and plain_calls == _plain_calls else None
+    last, forward_calls = OWN.thread.last_stamped or (None, 0)
+    around = last if running_node_number() is not None and forward_calls == _forward_calls else None
     stamp, passes = _stamp_of(device), (pass_being_recomputed(), around, at_cursor()[0])
     return next(((each, each.stamps[stamp]) for each in passes if each and stamp in each.stamps), None)
 
@@ -120,7 +120,7 @@ def _restored(device: torch.device, is_compiled: bool = False) -> tuple[Pass | N
 def _repeated(earlier: Pass, place: int, device: torch.device) -> Site:
     move_cursor(earlier, place + 1)
     if earlier.sites[place].stamp is not None:
-        OWN.thread.last_stamped = earlier, _plain_calls
+        OWN.thread.last_stamped = earlier, _forward_calls
         _move_device_on(device)
     return earlier.sites[place]
 
@@ -145,7 +145,7 @@ def site_label(name: str) -> str:
 
 def next_site(request: Request) -> Site:
     """Returns the site of the draw that is about to be made. It has no key if the module is no keyed model's."""
-    global keyed_draws, _are_stamps_in_use
+    global keyed_draws, _are_stamps_in_use, _forward_calls
     module, device = request.module, request.device
     live = live_pass()
     block = None if live is None else live.block_of(module)
@@ -159,6 +159,7 @@ def next_site(request: Request) -> Site:
     if live is not None and module == NO_MODULE:
         raise RuntimeError("inside keyed, a call outside the patched modules needs an rng. Is the model patched?")
     keyed_draws += 1
+    _forward_calls += running_node_number() is None
     earlier, place, site = _restored(device)
     if earlier is not None and site is not None:  # The user has restored the generator.
         if site.module == module and (request.fits(site) if live is None else site.block == (block and block.number)):
