@@ -75,8 +75,8 @@ def test_a_call_that_changes_nothing_is_harmless(way):
 
 def test_the_heap_is_searched_only_while_a_checkpoint_exists():
     """It needs a process of its own, since other tests leave checkpoints alive."""
-    code = """
-        import gc, torch
+    code = f"""
+        import gc, pytest, torch
         from unittest import mock
         from torch.utils.checkpoint import checkpoint
         import maskless.torch as ours
@@ -89,6 +89,8 @@ def test_the_heap_is_searched_only_while_a_checkpoint_exists():
             with mock.patch.object(gc, "get_referrers", wraps=gc.get_referrers) as search:
                 ours.unpatch(model), ours.patch(model)
             print(search.called)
+            if out is not None:
+                pytest.raises(RuntimeError, out.sum().backward).match({REFUSAL!r})
             del out
     """
     assert run_python(code).split() == [str(bool(sysconfig.get_config_var("Py_GIL_DISABLED"))), "True", "True"]
