@@ -391,10 +391,9 @@ class StandardisedConvolution(nn.Conv1d):
 @pytest.mark.parametrize("p", [0.5, 1.0])
 def test_batch_norms_before_the_branch_or_of_one_row_do_not_stop_it(p):
     layer, x, seen = StandardisedConvolution(2, 2, 3), nn.BatchNorm1d(2)(torch.randn(8, 2, 5)), []
-    for call in (ours.drop_branch, written_out):
-        seen.append(call(lambda x: seen.append(len(x)) or layer(x), x, p=p, rng=1))
+    out = ours.drop_branch(lambda x: seen.append(len(x)) or layer(x), x, p=p, rng=1)
     assert seen[0] < 8
-    assert_close(seen[1], seen[3])
+    assert_close(out, written_out(layer, x, p=p, rng=1))
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

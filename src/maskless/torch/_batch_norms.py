@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, jit
 
-from maskless.torch._internals import BatchNorm, argument_of, nodes_since, shape_of_result
+from maskless.torch._internals import BatchNorm, is_norm_in_training, nodes_since, shape_of_result
 
 _PLACE_OF_TRAINING = 5  # It is the same in both functions.
 
@@ -34,6 +34,4 @@ def takes_batch_statistics(call: torch.fx.Node) -> bool:
 def has_mixed_samples(y: Tensor, first_node: int) -> bool:
     """Instance norms, and convolutions that standardise their weights, run a batch norm on a single row."""
     norms = [node for node in nodes_since(first_node, y) if "BatchNorm" in node.name()]
-    # `SyncBatchNorm` has a node of its own, with no flag, and only in training.
-    in_training = [node for node in norms if argument_of(node, "training", node.name().startswith("Sync"))]
-    return any(shape_of_result(node)[0] > 1 for node in in_training)
+    return any(is_norm_in_training(node) and shape_of_result(node)[0] > 1 for node in norms)

@@ -69,11 +69,6 @@ def _warn(refusal: str) -> None:
         warn_once(Subset, refusal.partition(":")[0], f"drop_branch runs its branch whole: {refusal}")
 
 
-def _is_too_small(x: Tensor, residual: Tensor, p: float, least_run: int = 1) -> bool:
-    elements = max(x.numel(), residual.numel())
-    return is_too_small(elements, x.shape[0], ambient.site_rate(p, True), x.device, least_run)
-
-
 def _shows_a_batch_norm(branch: object) -> bool:
     """Dynamo cannot read a function, but there the graph shows its batch norms."""
     if isinstance(branch, nn.Module):
@@ -83,12 +78,18 @@ def _shows_a_batch_norm(branch: object) -> bool:
     return any(mixes_samples(each) or is_batch_norm_function(each) for each in callees_of(branch))
 
 
+def _foreseen_refusal(branch: object, x: Tensor, residual: Tensor, p: float, least_run: int = 1) -> str:
+    """The size is judged first, so that a small call does not pay for reading the branch."""
+    elements = max(x.numel(), residual.numel())
+    if is_too_small(elements, x.shape[0], ambient.site_rate(p, True), x.device, least_run):
+        return TOO_SMALL
+    return BATCH_NORM if _shows_a_batch_norm(branch) else ""
+
+
 def _skipped(branch: Callable[..., Tensor], inputs: Any, residual: Tensor, p: float, drop: _Drop) -> Tensor | str:
     """Returns the sum, or why the branch is to run whole."""
-    if _is_too_small(x := inputs[0], residual, p):
-        return TOO_SMALL
-    if _shows_a_batch_norm(branch):
-        return BATCH_NORM
+    if refusal := _foreseen_refusal(branch, x := inputs[0], residual, p):
+        return refusal
     subset = Subset.drawn_by(drop, x, residual.dim(), torch.float64)
     first_node = next_node_number()
     y = subset.run(_call, branch, [each if each is None else subset.of(each) for each in inputs], residual)
@@ -119,10 +120,8 @@ def _traced(
     fresh: tuple[float, bool] | None,
 ) -> Tensor | str:
     """Does for compiled code what `_skipped` does. `fresh` has the rate and the scaling, unless there is a key."""
-    if _is_too_small(x := inputs[0], residual, p, LEAST_RUN):
-        return TOO_SMALL
-    if _shows_a_batch_norm(branch):
-        return BATCH_NORM
+    if refusal := _foreseen_refusal(branch, x := inputs[0], residual, p, LEAST_RUN):
+        return refusal
     factors = drop(unit_factors(x.shape[0], residual.dim(), working_dtype(residual.dtype)))
     subset = TracedSubset(factors, x.device, peeking(_judge_for, fresh), [], [])
     taken = [each if each is None else subset.of(each) for each in inputs]

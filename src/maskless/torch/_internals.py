@@ -172,8 +172,9 @@ def nodes_since(first: int, result: Tensor) -> set[Any]:
     return found
 
 
-def argument_of(node: Any, name: str, default: object) -> object:
-    return getattr(node, f"_saved_{name}", default)
+def is_norm_in_training(node: Any) -> bool:
+    """Takes a batch norm's node. `SyncBatchNorm` has one of its own, with no flag, and only in training."""
+    return getattr(node, "_saved_training", node.name().startswith("Sync"))
 
 
 def shape_of_result(node: Any) -> Sequence[int]:
