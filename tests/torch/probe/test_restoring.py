@@ -128,14 +128,14 @@ def test_a_configuration_is_saved_with_its_own_rates(tmp_path):
     assert (saved["hidden_dropout"], saved["attention_dropout"]) == (0, 0)
 
 
-def interrupted(call, moment):
+def interrupted(call, moment, name=None):
     """Raises as a Ctrl-C would, at the start of a function. Tells whether the call lasted that long."""
     calls = itertools.count()
 
     def interrupt(frame, event, _):
         # In a finaliser Python would print the error and go on, and the progress bar would keep its own lock.
         is_spared = frame.f_code.co_filename.endswith("weakref.py") or "tqdm" in frame.f_code.co_filename
-        if event == "call" and not is_spared and next(calls) == moment:
+        if event == "call" and not is_spared and name in (None, frame.f_code.co_name) and next(calls) == moment:
             raise KeyboardInterrupt
 
     sys.setprofile(interrupt)
@@ -165,6 +165,28 @@ def test_ctrl_c_at_any_moment(way):
     with ThreadPoolExecutor(1) as pool:
         assert_same(pool.submit(sample, model, X).result(), expected)
     assert_equal(ours.dropout(X, 0.5, rng=1) != 0, ours.keep_mask(X.shape, 0.5, rng=1))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_as_any_context_ends():
+    model = Body()
+    before, expected = state_of(model), sample(model, X)
+    moments = itertools.takewhile(lambda each: interrupted(lambda: sample(model, X), each, "__exit__"), range(999))
+    assert 5 < len(list(moments)) < 999
+    assert state_of(model) == before
+    assert_same(sample(model, X), expected)
+
+
+def test_a_model_that_cannot_be_mapped_is_sampled_while_a_ctrl_c_is_handled():
+    class ReadsAValue(nn.Dropout):
+        def forward(self, x):
+            return (y := super().forward(x)) + y[0, 0].item()
+
+    expected = sample(model := ReadsAValue(0.3), X)
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        assert_same(sample(model, X), expected)
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import hashlib
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -80,9 +81,20 @@ class Sampler:
                     out = self._call()
                 # The model may have returned one of its buffers.
                 return with_leaves(out, lambda part: part.clone()[None])
+            return self._mapped_call(torch.tensor(list(map(signed, seeds)), device="cpu"))
+
+    def _mapped_call(self, seeds: Tensor) -> Picked:
+        """A Ctrl-C can make `vmap` fail as it ends, which would pass for a model that cannot be mapped."""
+        earlier = sys.exception()
+        try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")  # Torch then loops, as we would.
-                return torch.vmap(self._call)(torch.tensor(list(map(signed, seeds)), device="cpu"))
+                return torch.vmap(self._call)(seeds)
+        except RuntimeError as error:
+            if error.__context__ is earlier or not isinstance(error.__context__, KeyboardInterrupt):
+                raise
+        # Dropping the first one lets the exit that it stopped run now, before the thread is restored.
+        raise KeyboardInterrupt
 
     def on_rows(self, rows: np.ndarray, tokens: int = 0) -> "Sampler":
         width = self.is_real.shape[1] if tokens and self.is_real is not None else -1
